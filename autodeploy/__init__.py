@@ -1,0 +1,48 @@
+"""Deploy a Hugging Face model id. The names below are the public interface; everything else is private."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from autodeploy.errors import AutoDeployError, CheckpointError, ConfigError, RequestError, UnsupportedModelError
+
+if TYPE_CHECKING:
+    from autodeploy.async_llm import AsyncLLM
+    from autodeploy.llm import LLM
+    from autodeploy.outputs import CompletionOutput, Logprob, RequestOutput
+    from autodeploy.sampling_params import SamplingParams
+    from autodeploy.transforms.pipeline import transform
+    from autodeploy.transforms.program import Program
+
+# Imported on first use, so that `autodeploy --help` does not wait for torch.
+_MODULES = {
+    "AsyncLLM": "async_llm",
+    "CompletionOutput": "outputs",
+    "LLM": "llm",
+    "Logprob": "outputs",
+    "Program": "transforms.program",
+    "RequestOutput": "outputs",
+    "SamplingParams": "sampling_params",
+    "transform": "transforms.pipeline",
+}
+
+__all__ = [
+    "LLM",
+    "AsyncLLM",
+    "AutoDeployError",
+    "CheckpointError",
+    "CompletionOutput",
+    "ConfigError",
+    "Logprob",
+    "Program",
+    "RequestError",
+    "RequestOutput",
+    "SamplingParams",
+    "UnsupportedModelError",
+    "transform",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'autodeploy' has no attribute {name!r}")
+    return getattr(import_module(f"autodeploy.{_MODULES[name]}"), name)

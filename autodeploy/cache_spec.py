@@ -1,0 +1,52 @@
+"""What a cache holds. The compiler, the scheduler and the runtime share these plain values."""
+
+from dataclasses import dataclass
+
+FULL_ATTENTION = 0  # as a window: every earlier token is visible
+NULL_BLOCK = 0  # never handed to a request; padding writes here
+
+_DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    """What one layer stores for each token, and how far back it reads."""
+
+    kv_heads: int
+    head_dim: int
+    dtype: str
+    window: int = FULL_ATTENTION
+
+    @property
+    def kind(self) -> str:
+        return "sliding" if self.window else "full"
+
+    @property
+    def bytes_per_token(self) -> int:
+        return 2 * self.kv_heads * self.head_dim * _DTYPE_BYTES[self.dtype]
+
+    def first_needed(self, position: int) -> int:
+        """The earliest position that the token at `position` attends to."""
+        return max(0, position - self.window + 1) if self.window else 0
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Layers with one spec. They share a block table, so a block spans all of them."""
+
+    spec: CacheSpec
+    layers: int
+
+    @property
+    def bytes_per_token(self) -> int:
+        return self.layers * self.spec.bytes_per_token
+
+
+@dataclass(frozen=True)
+class SizedPool:
+    """A pool with its part of the KV memory."""
+
+    pool: Pool
+    share: float
+    blocks: int  # that requests can hold: ids 1 to `blocks`, after NULL_BLOCK
+    tokens_per_block: int

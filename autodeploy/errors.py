@@ -1,0 +1,21 @@
+"""Errors that a user can act on. Each message names the cause and the remedy."""
+
+
+class AutoDeployError(Exception):
+    """The base of every error that AutoDeploy raises on purpose."""
+
+
+class ConfigError(AutoDeployError, ValueError):
+    """A setting is unknown, invalid, or cannot be met on this device."""
+
+
+class RequestError(AutoDeployError, ValueError):
+    """One request is invalid. The engine and all other requests are unharmed."""
+
+
+class UnsupportedModelError(AutoDeployError):
+    """The model cannot be compiled into something that is known to be correct."""
+
+
+class CheckpointError(AutoDeployError):
+    """The model's files are missing, unreachable or damaged."""

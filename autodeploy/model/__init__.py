@@ -1,0 +1,1 @@
+"""Trace a transformers model and read its weights."""

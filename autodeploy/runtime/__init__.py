@@ -1,0 +1,1 @@
+"""Device buffers, CUDA graphs and sampling."""

@@ -1,0 +1,1 @@
+"""Settings: the schema, YAML layering and the model registry."""

@@ -1,0 +1,1 @@
+"""The ops that transforms put into a graph. Each has a torch reference, a fake and a CUDA path."""
