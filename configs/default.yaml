@@ -1,0 +1,32 @@
+# The first layer of every deployment's settings. docs/settings.md says what each one means.
+dtype: auto
+device: auto
+max_seq_len: null
+max_batch_size: 256
+max_num_tokens: 8192
+enable_chunked_prefill: true
+load_format: auto
+skip_tokenizer_init: false
+revision: null
+trust_remote_code: false
+model_kwargs: {}
+kv_cache_config:
+  layout: paged
+  tokens_per_block: 32
+  free_gpu_memory_fraction: 0.9
+  max_tokens: null
+  max_attention_window: null
+  avg_seq_len: null
+  enable_block_reuse: true
+scheduler_config:
+  context_chunking_policy: null
+cuda_graph_config:
+  batch_sizes: null
+  num_tokens: null
+  enable_padding: true
+plugins: []
+transforms:
+  normalize_sliding_window: {}
+  insert_cached_attention: {backend: auto}
+  group_kv_pools: {}
+  gather_logits: {}

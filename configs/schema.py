@@ -1,0 +1,160 @@
+"""Every setting, with its type, default and meaning. docs/settings.md is generated from this file."""
+
+import re
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr
+
+
+def _refuse_bool(value: Any) -> Any:
+    # pydantic would read true as 1.
+    if isinstance(value, bool):
+        raise ValueError("Input should be a number")
+    return value
+
+
+def _spelt(case: Callable[[str], str]) -> BeforeValidator:
+    """Accepts a choice in any letter case, and torch.float16 for float16."""
+    return BeforeValidator(lambda value: value if value is None else case(str(value).removeprefix("torch.")))
+
+
+def _check_device(name: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]*))?", name):
+        raise ValueError("Input should be 'auto', 'cpu', 'cuda' or 'cuda:N'")
+    return name
+
+
+Count = Annotated[int, Field(gt=0), BeforeValidator(_refuse_bool)]
+Counts = Annotated[list[Count], Field(min_length=1)]
+Fraction = Annotated[float, Field(gt=0, le=1), BeforeValidator(_refuse_bool)]
+
+
+class Section(BaseModel):
+    """Frozen settings. An unknown key is an error, but a quoted number is read as the number."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    @classmethod
+    def sections(cls) -> dict[str, type["Section"]]:
+        """The fields that hold settings of their own."""
+        return {
+            name: kind
+            for name, field in cls.model_fields.items()
+            for kind in (field.annotation, *get_args(field.annotation))
+            if kind in Section.__subclasses__()
+        }
+
+    @classmethod
+    def dotted_keys(cls) -> list[str]:
+        nested = [f"{name}.{key}" for name, section in cls.sections().items() for key in section.dotted_keys()]
+        return [*cls.model_fields, *nested]
+
+
+class KvCacheConfig(Section):
+    layout: Annotated[Literal["paged", "contiguous"], _spelt(str.lower)] = Field(
+        default="paged",
+        description="paged hands out blocks as a request grows. contiguous gives each request one slab, "
+        "runs as many requests as slabs fit, and reuses no blocks.",
+    )
+    tokens_per_block: Count = Field(default=32, description="Tokens in one block of a paged cache.")
+    free_gpu_memory_fraction: Fraction = Field(
+        default=0.9, description="The cache's part of the GPU memory that is free once the model is loaded."
+    )
+    max_tokens: Count | None = Field(
+        default=None, description="A cap on cached tokens. null is no cap on a GPU, and a modest one on a CPU."
+    )
+    max_attention_window: Counts | None = Field(
+        default=None,
+        description="Each layer's attention window, the list repeating over the layers. null keeps the model's.",
+    )
+    avg_seq_len: Count | None = Field(
+        default=None,
+        description="The usual length of a request, by which pools share the memory. null is max_seq_len.",
+    )
+    enable_block_reuse: bool = Field(
+        default=True, description="Keep computed blocks for later requests that start with the same tokens."
+    )
+
+
+class SchedulerConfig(Section):
+    context_chunking_policy: Annotated[
+        Literal["FIRST_COME_FIRST_SERVED", "EQUAL_PROGRESS"] | None, _spelt(str.upper)
+    ] = Field(
+        default=None,
+        description="How prompts share a step's tokens: the oldest takes all it can, or all advance together. "
+        "null is FIRST_COME_FIRST_SERVED.",
+    )
+
+
+class CudaGraphConfig(Section):
+    batch_sizes: Counts | None = Field(
+        default=None, description="Batch sizes to capture for decode steps. null chooses them."
+    )
+    num_tokens: Counts | None = Field(
+        default=None, description="Token counts to capture for prefill and mixed steps. null chooses them."
+    )
+    enable_padding: bool = Field(
+        default=True, description="Pad a step up to the next captured size, so that it too runs as a graph."
+    )
+
+
+class Config(Section):
+    dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], _spelt(str.lower)] = Field(
+        default="auto",
+        description="The type of weights and activations. auto is the checkpoint's on a GPU, "
+        "and the fastest accurate one on a CPU.",
+    )
+    device: Annotated[str, _spelt(str.lower), AfterValidator(_check_device)] = Field(
+        default="auto", description="cpu, cuda or cuda:N. auto takes a GPU if there is one."
+    )
+    max_seq_len: Count | None = Field(
+        default=None,
+        description="The most tokens in a request, prompt and output together. null is the model's limit, "
+        "lowered with a notice to what fits; a given value that cannot fit is an error.",
+    )
+    max_batch_size: Count = Field(default=256, description="The most requests that run at once.")
+    max_num_tokens: Count = Field(default=8192, description="The most tokens in one step.")
+    enable_chunked_prefill: bool = Field(
+        default=True,
+        description="Split a prompt over several steps. When off, a prompt longer than max_num_tokens is refused.",
+    )
+    load_format: Annotated[Literal["auto", "dummy"], _spelt(str.lower)] = Field(
+        default="auto",
+        description="auto reads the safetensors files. dummy makes seeded random weights, "
+        "at the config's initializer_range.",
+    )
+    skip_tokenizer_init: bool = Field(
+        default=False, description="Load no tokenizer: prompts and results are then token ids."
+    )
+    revision: str | None = Field(default=None, description="The branch, tag or commit of a hub model.")
+    trust_remote_code: bool = Field(default=False, description="Let the checkpoint run its own Python code.")
+    model_kwargs: dict[str, Any] = Field(default={}, description="Overrides of the model's transformers config.")
+    kv_cache_config: KvCacheConfig = Field(default=KvCacheConfig(), description="The KV cache's layout and size.")
+    scheduler_config: SchedulerConfig = Field(default=SchedulerConfig(), description="How requests share a step.")
+    cuda_graph_config: CudaGraphConfig | None = Field(
+        default=CudaGraphConfig(), description="Which steps run as CUDA graphs. null turns graphs off."
+    )
+    plugins: list[str] = Field(
+        default=[],
+        description="Modules or .py files that register transforms. A file is relative to the YAML that names it.",
+    )
+    # Their default list is in default.yaml alone, and the pipeline checks names and options.
+    transforms: dict[str, dict[str, Any]] = Field(
+        default={},
+        description="Graph transforms, in the order that they run. Each takes enabled, before or after, "
+        "and its own options.",
+    )
+
+    _origins: dict[str, str] = PrivateAttr(default={})
+
+    def origin(self, key: str) -> str:
+        """Where a dotted key got its value, such as "my.yaml:12" or "an argument"."""
+        return origin(self._origins, key)
+
+
+def origin(origins: dict[str, str], key: str) -> str:
+    """The origin of a dotted key, or else of the nearest setting that holds it."""
+    while key and key not in origins:
+        key = key.rpartition(".")[0]
+    return origins.get(key, "the default")
