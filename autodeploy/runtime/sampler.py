@@ -1,0 +1,106 @@
+"""The sampling state of every slot, kept on the device so that a step never waits for the host."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from autodeploy.custom_ops.sample import (
+    BIASED,
+    GENERATED,
+    IN_PROMPT,
+    MARKS_ALIGNMENT,
+    SETTINGS_LAYOUT,
+    STOPS,
+    Settings,
+    sample,
+)
+from autodeploy.step import Admission
+
+_INT32_MAX = 2**31 - 1
+
+
+class Sampler:
+    """Slot `max_batch_size` is for padding rows. It is never admitted, so it stays plain greedy."""
+
+    def __init__(self, max_batch_size: int, vocab_size: int, device: torch.device | str) -> None:
+        slots, width = max_batch_size + 1, _padded(vocab_size)
+        self.last_tokens = torch.zeros(slots, dtype=torch.int32, device=device)
+        self._settings = torch.zeros(slots, SETTINGS_LAYOUT.size // 8, dtype=torch.int64, device=device)
+        # Left unset: only a request with penalties, a bias or min_tokens touches its row.
+        self._marks = torch.empty(slots, width, dtype=torch.int32, device=device)
+        self._biases = torch.empty(slots, width, dtype=torch.float32, device=device)
+
+    @staticmethod
+    def memory(max_batch_size: int, vocab_size: int) -> int:
+        """The bytes that a Sampler holds on its device."""
+        return (max_batch_size + 1) * (4 + SETTINGS_LAYOUT.size + 8 * _padded(vocab_size))
+
+    def admit(self, admissions: list[Admission]) -> None:
+        """Give each request its slot, in stream order: steps that are already queued see the old state."""
+        if not admissions:
+            return
+        settings = [_settings(admission) for admission in admissions]
+        packed = np.frombuffer(bytearray().join(SETTINGS_LAYOUT.pack(*own) for own in settings), np.int64)
+        slots = [admission.slot for admission in admissions]
+        rows = self._upload(np.column_stack([slots, packed.reshape(len(slots), -1)]))
+        self._settings.index_copy_(0, rows[:, 0], rows[:, 1:])
+        if marked := [admission for admission, own in zip(admissions, settings, strict=True) if own.marked]:
+            self._marks.index_fill_(0, self._upload(np.array([admission.slot for admission in marked])), 0)
+            self._scatter(self._marks, {admission.slot: _marks(admission) for admission in marked})
+            self._scatter(self._biases, {slot: params.logit_bias or {} for slot, params, *_ in marked})
+
+    def sample(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
+        """The token that follows `positions[i]` in `slots[i]`, or -1 if row i has NaN or no finite maximum."""
+        return sample(logits, slots, positions, self._settings, self._marks, self._biases, self.last_tokens)
+
+    def _scatter(self, table: Tensor, rows: Mapping[int, Mapping[int, float]]) -> None:
+        """Set table[slot, token] to rows[slot][token]."""
+        width = table.shape[1]
+        places = np.concatenate([np.fromiter(row, np.int64) + slot * width for slot, row in rows.items()])
+        if len(places):
+            values = np.concatenate([np.fromiter(row.values(), np.float64) for row in rows.values()])
+            table.view(-1).index_copy_(0, self._upload(places), self._upload(values).to(table.dtype))
+
+    def _upload(self, array: NDArray[np.generic]) -> Tensor:
+        host, device = torch.from_numpy(array), self.last_tokens.device
+        # torch does not reuse pinned memory before the copies from it have run.
+        return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True)
+
+
+def _padded(vocab_size: int) -> int:
+    return vocab_size + -vocab_size % MARKS_ALIGNMENT
+
+
+def _within_float32(positive: float) -> float:
+    return min(max(positive, 1e-30), 1e30)
+
+
+def _settings(admission: Admission) -> Settings:
+    params: Any = admission.params  # no field that is read here is None any more
+    penalised = params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
+    return Settings(
+        seed=params.seed,
+        top_k=min(max(params.top_k, 0), _INT32_MAX),
+        marked=bool(penalised or params.logit_bias or (params.min_tokens and params.stop_token_ids)),
+        stops_from=min(admission.prompt_len + params.min_tokens - 1, _INT32_MAX),
+        temperature=params.temperature and _within_float32(params.temperature),
+        top_p=params.top_p,
+        min_p=params.min_p,
+        repetition_penalty=_within_float32(params.repetition_penalty),
+        presence_penalty=params.presence_penalty,
+        frequency_penalty=params.frequency_penalty,
+    )
+
+
+def _marks(admission: Admission) -> dict[int, int]:
+    _, params, tokens, prompt_len = admission
+    marks = dict.fromkeys(tokens[:prompt_len], IN_PROMPT) if params.repetition_penalty != 1 else {}
+    stops = set(params.stop_token_ids) if params.min_tokens else ()
+    for group, mark in (stops, STOPS), (params.logit_bias or (), BIASED), (tokens[prompt_len:], GENERATED):
+        for token in group:
+            marks[token] = marks.get(token, 0) + mark
+    return marks
