@@ -1,0 +1,130 @@
+"""Divides KV memory among pools. The engine allocates by these figures, and `plan` reports them."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+
+from autodeploy.cache_spec import CacheSpec, Pool, SizedPool
+from autodeploy.configs.schema import KvCacheConfig
+from autodeploy.errors import ConfigError
+
+_SLAB_MULTIPLE = 128  # a contiguous slab is a whole number of any kernel's tiles
+_SHORTEST_CONTEXT = 2  # a token in and a token out
+
+
+def blocks_needed(spec: CacheSpec, tokens_per_block: int, length: int, chunk: int) -> int:
+    """The most blocks that a request holds at once on its way to `length` tokens, `chunk` of them a step."""
+    visible = length - spec.first_needed(max(0, length - chunk))
+    # What the last chunk sees may begin anywhere in a block.
+    return min(_ceil_div(length, tokens_per_block), _ceil_div(visible - 1, tokens_per_block) + 1)
+
+
+def size_pools(
+    pools: list[Pool],
+    memory: int | None,
+    kv: KvCacheConfig,
+    *,
+    max_seq_len: int,
+    max_num_tokens: int,
+    max_batch_size: int,
+) -> list[SizedPool]:
+    """Give each pool its share of `memory` bytes, and never less than one longest request needs.
+
+    `memory` includes the null blocks. With None, only `kv.max_tokens` sets the size.
+    """
+    if not _fits(pools, memory, kv, max_seq_len, max_num_tokens):
+        longest = longest_context(pools, memory, kv, limit=max_seq_len, max_num_tokens=max_num_tokens)
+        raise ConfigError(
+            f"One request of max_seq_len {max_seq_len} does not fit in the KV cache. "
+            f"Set max_seq_len to {longest} or less, or {_remedy(pools, memory, kv, max_seq_len, max_num_tokens)}."
+        )
+    block_size = _block_size(kv, max_seq_len)
+    floors = _floors(pools, kv, max_seq_len, max_num_tokens)
+    caps = [] if memory is None else [memory // block_size]
+    if kv.max_tokens is not None:
+        caps.append(_block_cap(kv, kv.max_tokens, max_seq_len))
+    if kv.layout == "contiguous":
+        caps.append(max_batch_size)
+        windows = [max_seq_len] * len(pools)
+    else:
+        usual = min(kv.avg_seq_len or max_seq_len, max_seq_len)
+        windows = [min(pool.spec.window or usual, usual) for pool in pools]
+    if not caps:
+        raise ConfigError("Nothing limits the KV cache on this device. Set kv_cache_config.max_tokens.")
+
+    def blocks(widest: int) -> list[int]:
+        """Each pool's blocks when the one with the widest window has `widest`."""
+        return [max(floor, widest * window // max(windows)) for floor, window in zip(floors, windows, strict=True)]
+
+    widest = _largest(min(caps), lambda count: memory is None or _bytes(pools, blocks(count), block_size) <= memory)
+    # A pool's bytes per token already sum over its layers.
+    weights = [window * pool.bytes_per_token for pool, window in zip(pools, windows, strict=True)]
+    return [
+        SizedPool(pool, weight / sum(weights), count, block_size)
+        for pool, weight, count in zip(pools, weights, blocks(widest), strict=True)
+    ]
+
+
+def longest_context(
+    pools: list[Pool], memory: int | None, kv: KvCacheConfig, *, limit: int, max_num_tokens: int
+) -> int:
+    """The largest max_seq_len, up to `limit`, that `size_pools` accepts.
+
+    The windows need not be normalised: one that covers the whole context costs the same as full attention.
+    """
+    if not _fits(pools, memory, kv, _SHORTEST_CONTEXT, max_num_tokens):
+        remedy = _remedy(pools, memory, kv, _SHORTEST_CONTEXT, max_num_tokens)
+        raise ConfigError(f"The KV cache has no room for even the shortest request: {remedy}.")
+    return _largest(limit, lambda length: _fits(pools, memory, kv, length, max_num_tokens))
+
+
+def concurrent_requests(sized: SizedPool, seq_len: int, *, max_num_tokens: int) -> int:
+    """How many requests of `seq_len` tokens a pool holds, with one of them in prefill and nothing shared."""
+    prefilling = blocks_needed(sized.pool.spec, sized.tokens_per_block, seq_len, max_num_tokens)
+    decoding = blocks_needed(sized.pool.spec, sized.tokens_per_block, seq_len, 1)
+    return max(0, 1 + (sized.blocks - prefilling) // decoding)
+
+
+def _fits(pools: list[Pool], memory: int | None, kv: KvCacheConfig, max_seq_len: int, chunk: int) -> bool:
+    floors = _floors(pools, kv, max_seq_len, chunk)
+    if kv.max_tokens is not None and max(floors) > _block_cap(kv, kv.max_tokens, max_seq_len):
+        return False
+    return memory is None or _bytes(pools, floors, _block_size(kv, max_seq_len)) <= memory
+
+
+def _remedy(pools: list[Pool], memory: int | None, kv: KvCacheConfig, max_seq_len: int, chunk: int) -> str:
+    needed = _bytes(pools, _floors(pools, kv, max_seq_len, chunk), _block_size(kv, max_seq_len))
+    if memory is None or needed <= memory:
+        return f"raise kv_cache_config.max_tokens from {kv.max_tokens}"
+    return (
+        f"free device memory or raise kv_cache_config.free_gpu_memory_fraction "
+        f"(it needs {needed / 2**20:,.1f} MiB and has {max(memory, 0) / 2**20:,.1f} MiB)"
+    )
+
+
+def _floors(pools: list[Pool], kv: KvCacheConfig, max_seq_len: int, chunk: int) -> list[int]:
+    return [blocks_needed(pool.spec, _block_size(kv, max_seq_len), max_seq_len, chunk) for pool in pools]
+
+
+def _block_size(kv: KvCacheConfig, max_seq_len: int) -> int:
+    if kv.layout == "contiguous":
+        return _ceil_div(max_seq_len, _SLAB_MULTIPLE) * _SLAB_MULTIPLE
+    return kv.tokens_per_block
+
+
+def _block_cap(kv: KvCacheConfig, max_tokens: int, max_seq_len: int) -> int:
+    """The most blocks that a pool may have. In both layouts, a cap of max_seq_len tokens holds one request."""
+    return max_tokens // max_seq_len if kv.layout == "contiguous" else _ceil_div(max_tokens, kv.tokens_per_block)
+
+
+def _bytes(pools: list[Pool], blocks: list[int], block_size: int) -> int:
+    """With each pool's null block."""
+    return sum((count + 1) * block_size * pool.bytes_per_token for pool, count in zip(pools, blocks, strict=True))
+
+
+def _largest(limit: int, holds: Callable[[int], bool]) -> int:
+    """The largest of 1 to `limit` for which `holds`, or 0. It must hold for all smaller numbers too."""
+    return bisect_left(range(1, limit + 1), True, key=lambda number: not holds(number))
+
+
+def _ceil_div(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
