@@ -2,6 +2,8 @@
 
 import sys
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _counts: Counter[str] = Counter()
 
@@ -11,13 +13,24 @@ def record(kind: str) -> None:
 
 
 def total() -> int:
-    """NVRTC, Triton and Inductor compilations and CUDA graph captures so far."""
+    """NVRTC, Triton and Inductor compilations and CUDA graph captures so far, outside of warm-up."""
     # Inductor keeps its own count, and cannot have compiled anything before it is imported.
     dynamo = sys.modules.get("torch._dynamo.utils")
     return _counts.total() + (dynamo.counters["stats"]["unique_graphs"] if dynamo else 0)
 
 
-def watch_triton() -> None:
+@contextmanager
+def warming_up() -> Iterator[None]:
+    """Leave an engine's start-up out of the total, so that it does not show in another engine's count."""
+    _watch_triton()
+    before = total()
+    try:
+        yield
+    finally:
+        _counts["warm-up"] -= total() - before
+
+
+def _watch_triton() -> None:
     """Count Triton's compilations from now on. It re-specialises silently, on an argument's value or alignment."""
     try:
         from triton import knobs

@@ -1,0 +1,122 @@
+"""Read a model's weights one at a time, by the names that the model gives them."""
+
+import copy
+import zlib
+from collections import defaultdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+from autodeploy.errors import CheckpointError
+
+
+class Checkpoint:
+    """Safetensors files. transformers' own mappings rename their keys and merge or split their tensors."""
+
+    def __init__(self, model: Any, paths: list[Path], device: torch.device) -> None:
+        self._model, self._device, self._folder = model, device, paths[0].parent
+        self._expected = model.state_dict(keep_vars=True)
+        self._files = {key: file for file in map(_open, paths) for key in file.keys()}  # noqa: SIM118
+        self._keys: dict[str, str] = {}  # model name -> key, for tensors that are stored as they are
+        self._converted: dict[str, tuple[str, Any]] = {}  # model name -> the first of its group, and their converter
+        self._tied = defaultdict(list)
+        for name, tensor in self._expected.items():
+            self._tied[tensor].append(name)
+        self._match_keys()
+
+    def _match_keys(self) -> None:
+        mapping = get_model_conversion_mapping(self._model)
+        renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
+        converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
+        by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+        for key in sorted(self._files, key=dot_natural_key):
+            name, pattern = rename_source_key(key, renamings, converters, self._model.base_model_prefix, self._expected)
+            if name not in self._expected and key in self._expected:
+                name, pattern = key, None
+            if pattern is None:
+                self._keys[name] = key
+                continue
+            if name not in self._converted:
+                converter = copy.deepcopy(by_pattern[pattern])
+                for target in converter.target_patterns:
+                    self._converted[name.replace(converter.target_patterns[0], target)] = name, converter
+            self._converted[name][1].add_tensor(name, key, pattern, partial(self._load, key))
+
+    def require(self, names: list[str]) -> None:
+        """Fail before anything is loaded if a parameter is missing. Buffers may be left to the model."""
+        parameters = dict(self._model.named_parameters())
+        if missing := [name for name in names if name in parameters and not self._stored_as(name)]:
+            more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
+            raise CheckpointError(
+                f"The weights in {self._folder} lack {missing[0]}{more}. "
+                "Download them again, or check that config.json belongs to them."
+            )
+
+    def read(self, name: str) -> Tensor | None:
+        if not (stored := self._stored_as(name)):
+            return None
+        tensor, expected = self._read(stored[0]), self._expected[name]
+        if tensor.shape != expected.shape:
+            raise CheckpointError(
+                f"{stored[0]} is {list(tensor.shape)} in {self._folder}, but the config asks for "
+                f"{list(expected.shape)}. Check config.json and model_kwargs."
+            )
+        if different := [other for other in stored[1:] if not torch.equal(tensor, self._read(other))]:
+            raise CheckpointError(
+                f"The config ties {different[0]} to {stored[0]}, but they differ in {self._folder}. "
+                "Set model_kwargs.tie_word_embeddings to false."
+            )
+        return tensor.to(expected.dtype)
+
+    def _stored_as(self, name: str) -> list[str]:
+        aliases = self._tied[self._expected[name]] if name in self._expected else []
+        return [alias for alias in aliases if alias in self._keys or alias in self._converted]
+
+    def _read(self, name: str) -> Tensor:
+        if name in self._keys:
+            return self._load(self._keys[name])
+        first, converter = self._converted[name]
+        once = copy.copy(converter)  # converting uses up the list of sources
+        once.collected_tensors = dict(converter.collected_tensors)
+        try:
+            result = once.convert(first, model=self._model, config=self._model.config)[name]
+        except (KeyError, ValueError, RuntimeError) as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise CheckpointError(
+                f"{name} cannot be put together from the weights in {self._folder} ({error}). Download them again."
+            ) from error
+        return result[0] if isinstance(result, list) else result
+
+    def _load(self, key: str) -> Tensor:
+        # Always a copy: a tensor that maps the file would change, or crash, when the file is overwritten.
+        return self._files[key].get_tensor(key).to(self._device, copy=True)
+
+
+class RandomWeights:
+    """Seeded normal matrices. Vectors, such as norms and biases, stay as transformers initialises them."""
+
+    def __init__(self, model: Any, device: torch.device) -> None:
+        self._matrices = {name: parameter for name, parameter in model.named_parameters() if parameter.ndim > 1}
+        self._deviation = getattr(model.config.get_text_config(), "initializer_range", None) or 0.02
+        self._generator = torch.Generator(device)
+
+    def read(self, name: str) -> Tensor | None:
+        if (expected := self._matrices.get(name)) is None:
+            return None
+        generator = self._generator.manual_seed(zlib.crc32(name.encode()))
+        matrix = torch.empty(expected.shape, dtype=expected.dtype, device=generator.device)
+        return matrix.normal_(std=self._deviation, generator=generator)
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safe_open(path, framework="pt")
+    except (SafetensorError, OSError) as error:
+        raise CheckpointError(f"{path} is cut off or damaged ({error}). Download it again.") from error

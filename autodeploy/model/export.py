@@ -1,0 +1,106 @@
+"""Run torch.export on a transformers model, with the tokens of many sequences packed into one row."""
+
+import re
+import traceback
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+from torch.fx import Graph
+
+from autodeploy.errors import UnsupportedModelError
+from autodeploy.graph_values import TOKENS
+from autodeploy.model import hooks
+from autodeploy.model.positions import first_position
+
+aten = torch.ops.aten
+
+_EXAMPLE_TOKENS = 13  # an example of 1 would fix the length; the graph still runs on 1
+_MODEL_LINE = re.compile(r'File ".*?([^/\\"]*model[^/\\"]*\.py)", line (\d+)')
+
+
+class _Packed(nn.Module):
+    def __init__(self, model: Any, keep: Callable[[hooks.Recording], None]) -> None:
+        super().__init__()
+        self.model = model
+        self.first_position = first_position(model)
+        self.keep = keep  # export undoes a forward pass's changes to attributes
+
+    def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        counted = positions + self.first_position if self.first_position else positions
+        with hooks.recording(positions) as recording:
+            self.keep(recording)
+            return self.model(input_ids=tokens[None], position_ids=counted[None], use_cache=False).logits[0]
+
+
+def export(model: Any) -> tuple[Graph, dict[str, Tensor], int | None]:
+    """The graph from `tokens` and `positions` to logits, the tensors that only it holds, and its attention chunk."""
+    recordings: list[hooks.Recording] = []
+    packed = _Packed(model, recordings.append)
+    example = torch.zeros(_EXAMPLE_TOKENS, dtype=torch.int32), torch.arange(_EXAMPLE_TOKENS, dtype=torch.int32)
+    any_length = {0: torch.export.Dim.DYNAMIC}
+    for module in model.modules():
+        if hasattr(getattr(module, "config", None), "_attn_implementation"):
+            module.config._attn_implementation = hooks.IMPLEMENTATION
+    try:
+        with torch.no_grad():
+            program = torch.export.export(packed, example, dynamic_shapes=(any_length, any_length), strict=False)
+            if any(map(_needs_functionalizing, program.graph.nodes)):
+                program = program.run_decompositions({})
+    except Exception as error:
+        first_line = str(error).strip().partition("\n")[0]
+        cause = first_line if isinstance(error, UnsupportedModelError) else f"torch.export fails on it: {first_line}"
+        raise UnsupportedModelError(f"{cause}{at(_model_line(''.join(traceback.format_exception(error))))}") from error
+    constants: dict[str, Any] = {name.removeprefix("model."): tensor for name, tensor in program.constants.items()}
+    return _unlift(program, model), constants, recordings[-1].chunk
+
+
+def at(source: str | None) -> str:
+    return f" (at {source})" if source else ""
+
+
+def _model_line(stack: str | None) -> str | None:
+    lines = [f"{file}:{line}" for file, line in _MODEL_LINE.findall(stack or "") if file != "modeling_layers.py"]
+    return lines[-1] if lines else None
+
+
+def _needs_functionalizing(node: torch.fx.Node) -> bool:
+    """Whether the node writes in place or holds a subgraph. Removing those is slow, so most models skip it."""
+    if isinstance(node.target, torch._ops.OpOverload):
+        return node.target._schema.is_mutable and node.target != aten.detach_.default
+    return isinstance(node.target, torch._ops.HigherOrderOperator)
+
+
+def _unlift(program: ExportedProgram, model: Any) -> Graph:
+    """The program's graph with weights read by name, and with concrete example values."""
+    if len(program.graph_signature.output_specs) != 1:
+        raise UnsupportedModelError("it keeps state of its own between calls")
+    if len(program.range_constraints) != 1:
+        raise UnsupportedModelError("the shapes of its tensors depend on their values")
+    [(length, allowed)] = program.range_constraints.items()
+    if allowed.lower > 2 or allowed.upper < TOKENS:
+        raise UnsupportedModelError(f"its graph holds only for {allowed.lower} to {allowed.upper} tokens")
+
+    @cache
+    def evaluate(expression: Any) -> int:
+        return int(expression.subs(dict.fromkeys(expression.free_symbols or [length], TOKENS)))
+
+    def concrete(example: Any) -> Any:
+        if isinstance(example, Tensor):
+            return torch.empty(concrete(example.shape), dtype=example.dtype, device="meta")
+        if isinstance(example, list | tuple):
+            return [concrete(item) for item in example]
+        return evaluate(example.node.expr) if isinstance(example, torch.SymInt) else example
+
+    first_names = {parameter: name for name, parameter in model.named_parameters()}
+    untied = {name: first_names[parameter] for name, parameter in model.named_parameters(remove_duplicate=False)}
+    weights = {spec.arg.name: spec.target for spec in program.graph_signature.input_specs if spec.target}
+    for node in program.graph.nodes:
+        if node.op == "placeholder" and (name := weights.get(node.name)):
+            name = name.removeprefix("model.")
+            node.op, node.target = "get_attr", untied.get(name, name)
+        node.meta = {"val": concrete(node.meta.get("val")), "source": _model_line(node.meta.get("stack_trace"))}
+    return program.graph

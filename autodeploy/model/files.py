@@ -1,0 +1,94 @@
+"""Find a model's files in a folder or on the Hugging Face hub. Weights are fetched last, and only on request."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import errors as hub
+from huggingface_hub import snapshot_download
+
+from autodeploy.errors import CheckpointError
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
+_OTHER_FORMATS = ["onnx/*", "openvino/*", "coreml/*", "original/*"]
+_SINGLE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    name: str  # as the user gave it
+    folder: Path
+    commit: str | None  # None for a local folder
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """The file's contents, or nothing if the model has no such file."""
+        path = self.folder / name
+        try:
+            contents = json.loads(path.read_bytes()) if path.exists() else {}
+        except (OSError, ValueError) as error:
+            raise CheckpointError(f"{path} cannot be read ({error}). Repair it or download it again.") from None
+        if not isinstance(contents, dict):
+            raise CheckpointError(f"{path} must hold a JSON object. Repair it or download it again.")
+        return contents
+
+    def weights(self) -> list[Path]:
+        """The safetensors files, downloaded if need be."""
+        sharded = (self.folder / _INDEX).exists() and not (self.folder / _SINGLE_FILE).exists()
+        names = sorted(set(self.read_json(_INDEX).get("weight_map", {}).values())) if sharded else [_SINGLE_FILE]
+        if self.commit and not all((self.folder / name).exists() for name in names):
+            _download(self.name, self.commit, names)
+        if missing := [name for name in names if not (self.folder / name).is_file()]:
+            remedy = (
+                f"{_INDEX} lists it. Download the model again."
+                if sharded
+                else "Only safetensors are read: convert other formats with transformers' save_pretrained, "
+                "or set load_format: dummy for random weights."
+            )
+            raise CheckpointError(f"{self.name} has no {missing[0]}. {remedy}")
+        return [self.folder / name for name in names]
+
+
+def locate(model: str, revision: str | None, with_code: bool) -> ModelFiles:
+    """Everything but the weights of a local folder or a hub id."""
+    path = Path(model).expanduser()
+    if path.is_dir():
+        if revision:
+            raise CheckpointError(f"{model} is a local folder, which has no revision {revision!r}. Unset `revision`.")
+        files = ModelFiles(model, path, None)
+    elif path.exists() or model.startswith((".", "/", "~")):
+        raise CheckpointError(f"{model} is not a folder. Give the folder that holds config.json, or a hub id.")
+    else:
+        folder = _download(model, revision, _SMALL_FILES + ["*.py"] * with_code)
+        files = ModelFiles(model, folder, folder.name)
+    if not (files.folder / "config.json").is_file():
+        raise CheckpointError(f"{model} has no config.json. Give a model in the transformers format.")
+    return files
+
+
+def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
+    try:
+        return Path(
+            snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns=_OTHER_FORMATS)
+        )
+    except (OSError, hub.HFValidationError) as error:
+        raise CheckpointError(_explain(model, revision, error)) from error
+
+
+def _explain(model: str, revision: str | None, error: Exception) -> str:
+    if isinstance(error, hub.GatedRepoError):
+        return f"{model} is gated. Accept its terms at https://huggingface.co/{model}, then run `hf auth login`."
+    if isinstance(error, hub.RevisionNotFoundError):
+        return f"{model} has no revision {revision!r}. Set `revision` to one of its branches, tags or commits."
+    if isinstance(error, hub.RepositoryNotFoundError | hub.HFValidationError):
+        return (
+            f"{model} is neither a folder nor a model on the hub. "
+            "Check the spelling; for a private model, run `hf auth login`."
+        )
+    cause = str(error.__cause__ or error).strip().partition("\n")[0]
+    if isinstance(error, hub.LocalEntryNotFoundError | hub.HfHubHTTPError | ConnectionError):
+        return (
+            f"{model} is not in the local cache, and the hub cannot be reached or refuses it ({cause}). "
+            "Check the network, HF_TOKEN and HF_HUB_OFFLINE, or give a local folder."
+        )
+    return f"{model} cannot be saved to the hub's cache ({cause}). Free some space, or set HF_HOME to another folder."

@@ -1,0 +1,54 @@
+"""Give a graph its weights.
+
+The graph is its own load plan. Whatever depends on weights alone, such as the concatenation that merges three
+projections, is computed here, once, and its sources are let go at once. So no transform costs a second copy.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
+
+from autodeploy.graph_values import constants
+
+
+def resident(graph: Graph) -> list[Node]:
+    """The constants that the rest of the graph reads, which are the ones that stay in memory."""
+    constant = constants(graph)
+    return [node for node in graph.nodes if node in constant and not constant.issuperset(node.users)]
+
+
+@torch.no_grad()
+def load(graph: Graph, read: Callable[[str], Tensor]) -> GraphModule:
+    """A runnable copy of `graph`. `read` gives a weight by its name."""
+    constant, kept = constants(graph), resident(graph)
+    readers = Counter(source for node in constant for source in node.all_input_nodes) + Counter(kept)
+    values: dict[Node, Any] = {}
+
+    def compute(node: Node) -> Any:
+        """The node's value, for one of its readers."""
+        if node not in values:
+            if node.op == "get_attr":
+                values[node] = read(str(node.target))
+            else:
+                sources = {source: compute(source) for source in node.all_input_nodes}
+                args, kwargs = map_arg((node.args, node.kwargs), sources.__getitem__)
+                values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+        readers[node] -= 1
+        return values[node] if readers[node] else values.pop(node)
+
+    weights = torch.nn.Module()
+    loaded = Graph()
+    copies: dict[Node, Node] = {}
+    for node in kept:
+        setattr(weights, f"w_{node.name}", compute(node))
+        copies[node] = loaded.get_attr(f"w_{node.name}")
+        copies[node].meta = dict(node.meta)
+    for node in graph.nodes:
+        if node not in constant:
+            copies[node] = loaded.node_copy(node, copies.__getitem__)
+    return GraphModule(weights, loaded)

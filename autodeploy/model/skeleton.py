@@ -1,0 +1,82 @@
+"""Build the transformers model without its weights."""
+
+import difflib
+import re
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from autodeploy.errors import CheckpointError, ConfigError, UnsupportedModelError
+from autodeploy.model.files import ModelFiles
+
+
+def read_config(files: ModelFiles, overrides: dict[str, Any], trust_remote_code: bool) -> Any:
+    """The transformers config, with `overrides` merged in before it derives anything from them."""
+    stored = files.read_json("config.json")
+    if quantization := stored.get("quantization_config"):
+        raise UnsupportedModelError(
+            f"{files.name} is quantized with {quantization.get('quant_method', 'an unnamed method')}, "
+            "which cannot be loaded. Use its unquantized checkpoint."
+        )
+    try:
+        config = AutoConfig.from_pretrained(files.folder, trust_remote_code=trust_remote_code)
+    except Exception as error:
+        if "auto_map" in stored and not trust_remote_code:
+            raise UnsupportedModelError(
+                f"{files.name} is defined by code in its checkpoint. Read that code, then set trust_remote_code."
+            ) from error
+        raise CheckpointError(f"transformers cannot read the config.json of {files.name}: {error}") from error
+    if not overrides:
+        return config
+    known = {*stored, *config.to_dict(), *config.attribute_map}
+    for key in overrides.keys() - known:
+        nearest = difflib.get_close_matches(key, known, n=1, cutoff=0)[0]
+        raise ConfigError(f"model_kwargs.{key} is not in the config of {files.name}. Did you mean {nearest}?")
+    merged = _merge(stored, {config.attribute_map.get(key, key): item for key, item in overrides.items()})
+    if "num_hidden_layers" in overrides and "layer_types" not in overrides and merged.get("layer_types"):
+        merged["layer_types"] = merged["layer_types"][: overrides["num_hidden_layers"]]
+    try:
+        return type(config).from_dict(merged)
+    except Exception as error:
+        raise ConfigError(f"transformers rejects these model_kwargs: {error}") from error
+
+
+def _merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    nested = {
+        k: _merge(base[k], v) for k, v in changes.items() if isinstance(v, dict) and isinstance(base.get(k), dict)
+    }
+    return base | changes | nested
+
+
+def build_skeleton(config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+    """The model with real buffers and vectors, but with matrices that take no memory.
+
+    Building all of it on the meta device would lose buffers that no checkpoint holds, such as rope's frequencies.
+    """
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        return nn.Parameter(parameter.to("meta"), False) if parameter.ndim > 1 and not parameter.is_meta else None
+
+    try:
+        with register_module_parameter_registration_hook(to_meta), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            model = AutoModelForCausalLM.from_config(
+                config, dtype=dtype, attn_implementation="eager", trust_remote_code=trust_remote_code
+            )
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise UnsupportedModelError(
+            f"transformers cannot build {config.model_type} as a causal language model: {cause}"
+        ) from error
+
+    kept_precise = model._get_dtype_plan(dtype)
+    stand_ins: dict[nn.Parameter, nn.Parameter] = {}  # tied weights stay one object
+    for name, parameter in list(model.named_parameters(remove_duplicate=False)):
+        wanted = next((to for pattern, to in kept_precise.items() if re.search(pattern, name)), parameter.dtype)
+        data = torch.zeros((), dtype=wanted).expand(parameter.shape) if parameter.is_meta else parameter.data.to(wanted)
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, stand_ins.setdefault(parameter, nn.Parameter(data, False)))
+    return model.eval()

@@ -1,0 +1,106 @@
+"""A model as the rest of the system sees it: files, a trace, and weights on request."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoTokenizer
+
+from autodeploy.configs.schema import Config
+from autodeploy.errors import CheckpointError, ConfigError
+from autodeploy.model import positions
+from autodeploy.model.checkpoint import Checkpoint, RandomWeights
+from autodeploy.model.files import locate
+from autodeploy.model.skeleton import build_skeleton, read_config
+from autodeploy.model.trace import trace
+
+log = logging.getLogger("autodeploy")
+
+_TOKENIZER_FILES = ("tokenizer.json", "tekken.json", "vocab.*", "*.model", "*.tiktoken")
+
+
+class Source:
+    """Opening one reads the config and traces the model. No weight is downloaded until `weights` is called."""
+
+    def __init__(self, name: str, config: Config, device: torch.device) -> None:
+        self._config, self._device = config, device
+        self.files = locate(name, config.revision, with_code=config.trust_remote_code)
+        self.model_config = read_config(self.files, config.model_kwargs, config.trust_remote_code)
+        self.dtype = _choose_dtype(config.dtype, self.model_config, device)
+        self._skeleton = build_skeleton(self.model_config, self.dtype, config.trust_remote_code)
+        switch = positions.longrope_switch(self._skeleton)
+        long = bool(switch and config.max_seq_len and config.max_seq_len > switch)
+        positions.freeze_rope(self._skeleton, long)
+        self.trace = trace(self._skeleton)
+        self.context_length = self._context_length()
+        if switch and long:
+            log.warning("max_seq_len is over %d, so longrope's long factors apply to short sequences too.", switch)
+        elif switch and not config.max_seq_len and switch < self.context_length:
+            log.warning(
+                "max_seq_len is %d, where longrope's short factors end. Set it higher for its long ones.", switch
+            )
+            self.context_length = switch
+
+    def _context_length(self) -> int:
+        wanted, chunk = self._config.max_seq_len, self.trace.chunk
+        limit = positions.context_length(self._skeleton) or wanted
+        if limit is None:
+            raise ConfigError(f"The config of {self.files.name} gives no context length. Set max_seq_len.")
+        why = "the model's context length"
+        if chunk and chunk < limit:
+            limit, why = chunk, "the model's attention chunk, past which its attention is not supported"
+            log.warning("The context is limited to %d tokens, %s.", limit, why)
+        if wanted and wanted > limit:
+            raise ConfigError(f"max_seq_len is {wanted}, but {limit} is {why}. Set it to {limit} or less.")
+        return limit
+
+    def weights(self, names: list[str]) -> Callable[[str], Tensor]:
+        """A function that reads any of the graph's tensors in `names` onto the device."""
+        store: Checkpoint | RandomWeights
+        if self._config.load_format == "dummy":
+            store = RandomWeights(self._skeleton, self._device)
+        else:
+            store = Checkpoint(self._skeleton, self.files.weights(), self._device)
+            store.require(names)
+        built: dict[str, Tensor] = {
+            **self.trace.constants,
+            **dict(self._skeleton.named_buffers(remove_duplicate=False)),
+            **dict(self._skeleton.named_parameters()),
+        }
+
+        def read(name: str) -> Tensor:
+            stored = store.read(name)
+            return built[name].detach().to(self._device) if stored is None else stored
+
+        return read
+
+    def tokenizer(self) -> Any:
+        if self._config.skip_tokenizer_init:
+            return None
+        remedy = "Add its files, or set skip_tokenizer_init and give token ids."
+        # Given no files, transformers makes an empty tokenizer rather than fail.
+        if not any(any(self.files.folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
+            raise CheckpointError(f"{self.files.name} has no tokenizer. {remedy}")
+        try:
+            return AutoTokenizer.from_pretrained(self.files.folder, trust_remote_code=self._config.trust_remote_code)
+        except Exception as error:
+            raise CheckpointError(f"The tokenizer of {self.files.name} cannot be loaded ({error}). {remedy}") from error
+
+    def generation_config(self) -> dict[str, Any]:
+        text = self.model_config.get_text_config(decoder=True)
+        ends = [getattr(config, "eos_token_id", None) for config in (self.model_config, text)]
+        stored = {key: item for key, item in self.files.read_json("generation_config.json").items() if item is not None}
+        return {"eos_token_id": next((end for end in ends if end is not None), None), **stored}
+
+
+def _choose_dtype(setting: str, model_config: Any, device: torch.device) -> torch.dtype:
+    stored = model_config.dtype or model_config.get_text_config().dtype or torch.float32
+    if setting == "float16" and stored == torch.bfloat16:
+        log.warning(
+            "This model is made for bfloat16, and its activations may overflow float16. Prefer dtype: bfloat16."
+        )
+    if setting != "auto":
+        return getattr(torch, setting)
+    return stored if device.type == "cuda" else torch.float32

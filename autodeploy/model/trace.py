@@ -1,0 +1,67 @@
+"""Turn a weightless transformers model into a checked FX graph, through the disk cache."""
+
+import inspect
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+import transformers
+from torch import Tensor
+from torch.fx import Graph
+
+from autodeploy import disk_cache
+from autodeploy.errors import UnsupportedModelError
+from autodeploy.model.canonical import canonicalize
+from autodeploy.model.export import export
+from autodeploy.model.serialize import graph_from_json, graph_to_json
+from autodeploy.model.token_wise import check_token_wise
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A graph from packed `tokens` and `positions` to every token's logits."""
+
+    text: str
+    constants: dict[str, Tensor]  # tensors that the forward pass made; neither parameters nor buffers
+    chunk: int | None  # the length past which the model's chunked attention is not plain causal attention
+
+    def graph(self, device: torch.device) -> Graph:
+        return graph_from_json(self.text, device)
+
+
+def trace(model: Any) -> Trace:
+    try:
+        # Code from a checkpoint may import anything, so no key could cover it.
+        built_in = type(model).__module__.startswith("transformers.")
+        entry = disk_cache.cached("graphs", _key(model), lambda: _build(model)) if built_in else _build(model)
+    except UnsupportedModelError as error:
+        raise UnsupportedModelError(
+            f"This {model.config.model_type} model cannot be deployed: {error}. Run it with transformers instead."
+        ) from error
+    constants = safetensors.torch.load(entry)
+    header = json.loads(constants.pop("header").numpy().tobytes())
+    return Trace(header["graph"], constants, header["chunk"])
+
+
+def _build(model: Any) -> bytes:
+    graph, constants, chunk = export(model)
+    canonicalize(graph)
+    check_token_wise(graph)
+    used = {str(node.target) for node in graph.find_nodes(op="get_attr")} - dict(model.named_buffers()).keys()
+    tensors = {name: constants[name].contiguous().clone() for name in used & constants.keys()}
+    header = json.dumps({"graph": graph_to_json(graph), "chunk": chunk}).encode()
+    return safetensors.torch.save({"header": torch.frombuffer(bytearray(header), dtype=torch.uint8), **tensors})
+
+
+def _key(model: Any) -> str:
+    here = Path(__file__).parent
+    sources = [inspect.getfile(type(model)), *sorted(here.glob("*.py")), here.parent / "graph_values.py"]
+    config = model.config.to_dict() | {"_name_or_path": None}
+    # Rope's scaling is a Python number, which a frozen longrope may have changed.
+    scalings = [getattr(module, "attention_scaling", None) for module in model.modules()]
+    dtypes = [str(parameter.dtype) for parameter in model.parameters()]
+    versions = [torch.__version__, transformers.__version__]
+    return json.dumps([versions, config, scalings, dtypes, [Path(path).read_text() for path in sources]], default=str)

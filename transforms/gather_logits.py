@@ -1,0 +1,30 @@
+import torch
+
+from autodeploy.transforms.graph import TOKENS, call, constants, is_call, token_axis, value
+from autodeploy.transforms.pipeline import transform
+from autodeploy.transforms.program import Program
+
+aten = torch.ops.aten
+
+
+@transform
+def gather_logits(program: Program) -> int:
+    """Pick the rows that are sampled or scored before the vocabulary projection, rather than after it.
+
+    Tracing has shown that only attention mixes tokens, so the order makes no difference to the result.
+    """
+    rows = program.input("logit_rows")
+    [selection] = rows.users
+    constant = constants(program.graph)
+    logits = node = selection.all_input_nodes[0]
+    while len(node.users) == 1:
+        varying = [source for source in node.all_input_nodes if source not in constant]
+        if len(varying) != 1:
+            break
+        hidden = varying[0]
+        if is_call(node, aten.linear.default, aten.matmul.default) and TOKENS in value(hidden).shape:
+            node.replace_input_with(hidden, call(node, aten.index_select.default, hidden, token_axis(hidden), rows))
+            selection.replace_all_uses_with(logits)
+            return 1
+        node = hidden
+    return 0

@@ -1,0 +1,47 @@
+"""Helpers for reading and editing a traced graph.
+
+Every node carries an example of its result: a meta tensor whose token axis has the size TOKENS.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from autodeploy.graph_values import TOKENS, argument, constants, token_axis, value
+
+__all__ = ["TOKENS", "argument", "call", "constants", "is_call", "replace", "reshape", "token_axis", "value"]
+
+aten = torch.ops.aten
+
+
+def is_call(node: object, *targets: Callable[..., Any]) -> bool:
+    return isinstance(node, Node) and node.op == "call_function" and node.target in targets
+
+
+def call(before: Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+    """Insert `target(*args, **kwargs)` ahead of the node `before`, and work out its example value."""
+    graph: Graph = before.graph
+    with graph.inserting_before(before):
+        node = graph.call_function(target, args, kwargs)
+    on_meta = {**kwargs, "device": "meta"} if "device" in kwargs else kwargs
+    node.meta["val"] = target(*map_arg(args, value), **map_arg(on_meta, value))
+    node.meta["source"] = before.meta.get("source")
+    return node
+
+
+def reshape(before: Node, node: Node, shape: tuple[int, ...] | list[int]) -> Node:
+    """`node` in the shape of an example value, for any number of tokens."""
+    if tuple(shape) == value(node).shape:
+        return node
+    return call(before, aten.reshape.default, node, [-1 if size % TOKENS == 0 else size for size in shape])
+
+
+def replace(old: Node, new: Node) -> None:
+    """Give `old`'s users `new` instead, unless they are `new` itself. The pipeline removes what falls dead."""
+    was, now = value(old), value(new)
+    if isinstance(was, torch.Tensor) and (was.shape, was.dtype) != (now.shape, now.dtype):
+        raise ValueError(f"{new} is {now.dtype} {list(now.shape)}, but {old} was {was.dtype} {list(was.shape)}")
+    old.replace_all_uses_with(new, delete_user_cb=lambda user: user is not new)

@@ -1,0 +1,82 @@
+import logging
+from typing import Literal
+
+import torch
+from torch.fx import Node
+
+from autodeploy.cache_spec import CacheSpec
+from autodeploy.custom_ops.attention import attention
+from autodeploy.custom_ops.cached_attention import cached_attention, unsupported
+from autodeploy.custom_ops.write_kv import write_kv
+from autodeploy.errors import ConfigError
+from autodeploy.transforms.graph import TOKENS, argument, call, replace, value
+from autodeploy.transforms.pipeline import transform
+from autodeploy.transforms.program import Program
+
+aten = torch.ops.aten
+log = logging.getLogger("autodeploy")
+
+
+@transform
+def insert_cached_attention(program: Program, backend: Literal["auto", "cuda", "torch"] = "auto") -> int:
+    """Each attention writes its keys and values to a cache of its own, then attends to that cache."""
+    nodes = program.calls(attention)
+    # Caches go by node, not by layer: some models attend twice in one layer.
+    for index, node in enumerate(nodes):
+        _cache(program, node, index)
+    _choose_backends(program, backend)
+    return len(nodes)
+
+
+def _cache(program: Program, node: Node, index: int) -> None:
+    # A cache has one head size. Zeros change neither a score nor a weighted sum.
+    head_dim = max(value(argument(node, name)).shape[-1] for name in ("key", "value"))
+    query, key, values = (
+        _fit(node, argument(node, name), head_dim, program.dtype) for name in ("query", "key", "value")
+    )
+    spec = CacheSpec(value(key).shape[1], head_dim, str(program.dtype).removeprefix("torch."), argument(node, "window"))
+    program.caches[f"cache_{index}"] = spec
+    program.tables[f"table_{index}"] = [f"cache_{index}"]
+
+    shape = 2, 2, program.tokens_per_block, spec.kv_heads, head_dim
+    cache = program.input(f"cache_{index}", torch.empty(shape, dtype=program.dtype, device="meta"))
+    table = program.input(f"table_{index}", _integers(2, -(-program.max_seq_len // program.tokens_per_block)))
+    slots = program.input("slots", _integers(TOKENS))
+    spans = [program.input(name, _integers(TOKENS, 4)) for name in ("decodes", "prefills")]
+    if program.kv_cache_config.layout == "paged":
+        # Pinned, so that no batch can ask for a kernel or a launch shape that warm-up has not seen.
+        max_kv_len: int | Node = min(spec.window or program.max_seq_len, program.max_seq_len)
+    else:
+        max_kv_len = program.input("max_kv_len", program.max_seq_len)
+
+    call(node, write_kv, key, values, cache, table, slots, program.input("positions"))
+    options = {**node.kwargs, "max_kv_len": max_kv_len, "backend": "torch"}
+    result = call(node, cached_attention, query, cache, table, *spans, argument(node, "sinks"), **options)
+    replace(node, _fit(node, result, value(node).shape[-1], value(node).dtype))
+
+
+def _integers(*shape: int) -> torch.Tensor:
+    return torch.empty(shape, dtype=torch.int32, device="meta")
+
+
+def _fit(before: Node, heads: Node, head_dim: int, dtype: torch.dtype) -> Node:
+    if extra := head_dim - value(heads).shape[-1]:
+        heads = call(before, aten.constant_pad_nd.default, heads, [0, extra])
+    return heads if value(heads).dtype == dtype else call(before, aten.to.dtype, heads, dtype)
+
+
+def _choose_backends(program: Program, backend: str) -> None:
+    obstacles: set[str] = set()
+    for node in program.calls(cached_attention):
+        head_dim = value(node).shape[-1]
+        on_gpu = program.device.type == "cuda"
+        obstacle = unsupported(program.dtype, head_dim, program.tokens_per_block) if on_gpu else "this is not a GPU"
+        if backend == "cuda" and obstacle:
+            raise ConfigError(f"transforms.insert_cached_attention.backend is cuda, but {obstacle}. Set it to auto.")
+        if backend != "torch" and not obstacle:
+            node.update_kwarg("backend", "cuda")
+        elif on_gpu:
+            obstacles.add(obstacle or "its backend is set to torch")
+    for reason in sorted(obstacles):
+        program.capturable = False  # the torch path reads the batch's lengths on the host
+        log.warning("Attention takes the slower torch path, without CUDA graphs: %s.", reason)

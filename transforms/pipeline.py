@@ -1,0 +1,134 @@
+"""Register transforms, and run the ones that the settings list."""
+
+import difflib
+import inspect
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, TypeVar, get_type_hints, overload
+
+import pydantic
+from torch.fx import Graph
+
+from autodeploy.configs.schema import Config
+from autodeploy.errors import ConfigError
+from autodeploy.transforms.program import Program
+
+Function = TypeVar("Function", bound=Callable[..., int])
+Names = str | tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Transform:
+    function: Callable[..., int]
+    options: type[pydantic.BaseModel]
+    before: tuple[str, ...]
+    after: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A transform with its validated options."""
+
+    name: str
+    function: Callable[..., int]
+    options: dict[str, Any]
+
+
+class _Common(pydantic.BaseModel, extra="forbid"):
+    """The options that every transform takes."""
+
+    enabled: bool = True
+    before: str | None = None
+    after: str | None = None
+
+
+_registered: dict[str, Transform] = {}
+
+
+@overload
+def transform(function: Function, /) -> Function: ...
+@overload
+def transform(*, before: Names = (), after: Names = ()) -> Callable[[Function], Function]: ...
+def transform(function: Any = None, /, *, before: Names = (), after: Names = ()) -> Any:
+    """Register `function(program, **options) -> number of matches` under its own name.
+
+    Its annotated parameters are its options in YAML. `before` and `after` name transforms that it must precede or
+    follow wherever both are enabled.
+    """
+
+    def register(function: Function) -> Function:
+        name, earlier = function.__name__, _registered.get(function.__name__)
+        if earlier and earlier.function.__module__.startswith("autodeploy.transforms."):
+            raise ConfigError(f"{name} is a built-in transform. Give the one in {function.__module__} another name.")
+        hints = get_type_hints(function)
+        fields: dict[str, Any] = {
+            option.name: (hints.get(option.name, Any), ... if option.default is option.empty else option.default)
+            for option in list(inspect.signature(function).parameters.values())[1:]
+        }
+        options = pydantic.create_model(name, __base__=_Common, **fields)
+        _registered[name] = Transform(function, options, _as_tuple(before), _as_tuple(after))
+        return function
+
+    return register(function) if function else register
+
+
+def _as_tuple(names: Names) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
+def stages(config: Config) -> list[Stage]:
+    """The enabled transforms in order. Any mistake in the settings shows here, before a model is read."""
+    options = {name: _validate(name, config) for name in config.transforms}
+    order = list(options)
+    for name, given in options.items():
+        for side, offset in (("before", 0), ("after", 1)):
+            if anchor := given.pop(side):
+                order.remove(name)
+                if anchor not in order:
+                    raise _unknown(
+                        config, f"transforms.{name}.{side}", f"{anchor} is not another listed one", anchor, order
+                    )
+                order.insert(order.index(anchor) + offset, name)
+    order = [name for name in order if options[name].pop("enabled")]
+    for name in order:
+        pairs = [(name, later) for later in _registered[name].before] + [(e, name) for e in _registered[name].after]
+        for first, second in pairs:
+            if first in order and second in order and order.index(first) > order.index(second):
+                raise ConfigError(f"{first} must run before {second}. Set transforms.{first}.before to {second}.")
+    return [Stage(name, _registered[name].function, options[name]) for name in order]
+
+
+def _validate(name: str, config: Config) -> dict[str, Any]:
+    path = f"transforms.{name}"
+    if name not in _registered:
+        raise _unknown(config, path, "no such transform is built in or registered by `plugins`", name, _registered)
+    schema = _registered[name].options
+    try:
+        return dict(schema(**config.transforms[name]))
+    except pydantic.ValidationError as error:
+        fault = error.errors()[0]
+        key = str(fault["loc"][0])
+        if fault["type"] == "extra_forbidden":
+            raise _unknown(config, f"{path}.{key}", "no such option", key, schema.model_fields) from None
+        raise ConfigError(f"{config.origin(f'{path}.{key}')}: {path}.{key}: {fault['msg']}.") from None
+
+
+def _unknown(config: Config, path: str, problem: str, word: str, valid: Iterable[str]) -> ConfigError:
+    nearest = difflib.get_close_matches(word, list(valid), n=1, cutoff=0)
+    return ConfigError(f"{config.origin(path)}: {path}: {problem}. Did you mean {nearest[0]}?")
+
+
+def run(stage: Stage, program: Program) -> None:
+    matches = stage.function(program, **stage.options)
+    if not isinstance(matches, int):
+        raise ConfigError(f"The transform {stage.name} must return its number of matches, not {matches!r}.")
+    program.matches[stage.name] = matches
+    _remove_dead_nodes(program.graph)
+    program.graph.lint()
+
+
+def _remove_dead_nodes(graph: Graph) -> None:
+    for node in reversed(graph.nodes):
+        writes = getattr(getattr(node.target, "_schema", None), "is_mutable", False)
+        if not node.users and node.op not in ("placeholder", "output") and not writes:
+            graph.erase_node(node)

@@ -1,0 +1,52 @@
+"""A model on its way through the transforms."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from autodeploy.cache_spec import CacheSpec, Pool
+from autodeploy.configs.schema import KvCacheConfig
+
+
+@dataclass
+class Program:
+    """An FX graph over packed tokens, and what a transform may know about where it will run.
+
+    The graph's inputs are named: `tokens`, `positions` and `logit_rows` at first, and whatever transforms add.
+    Its result is the logits of the tokens in `logit_rows`.
+    """
+
+    graph: Graph
+    device: torch.device
+    dtype: torch.dtype
+    max_seq_len: int
+    tokens_per_block: int
+    kv_cache_config: KvCacheConfig
+    caches: dict[str, CacheSpec] = field(default_factory=dict)  # by the name of the graph input
+    tables: dict[str, list[str]] = field(default_factory=dict)  # each block table input, and the caches it serves
+    capturable: bool = True  # whether a CUDA graph can hold it
+    matches: dict[str, int] = field(default_factory=dict)
+
+    def calls(self, *targets: Callable[..., Any]) -> list[Node]:
+        """The calls of these ops, in the order in which they run."""
+        return [node for node in self.graph.nodes if node.op == "call_function" and node.target in targets]
+
+    def input(self, name: str, example: Any = None) -> Node:
+        """The graph input `name`. Given an example value, it is added if it is new."""
+        inputs = self.graph.find_nodes(op="placeholder")
+        if found := [node for node in inputs if node.target == name]:
+            return found[0]
+        if example is None:
+            raise KeyError(f"The graph has no input {name!r}")
+        with self.graph.inserting_after(inputs[-1]):
+            node = self.graph.placeholder(name)
+        node.meta["val"] = example
+        return node
+
+    @property
+    def pools(self) -> list[Pool]:
+        """One for each block table, in the order of `tables`."""
+        return [Pool(self.caches[names[0]], len(names)) for names in self.tables.values()]
