@@ -1,5 +1,6 @@
 """Every setting, with its type, default and meaning. docs/settings.md is generated from this file."""
 
+import os
 import re
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, get_args
@@ -17,6 +18,10 @@ def _refuse_bool(value: Any) -> Any:
 def _spelt(case: Callable[[str], str]) -> BeforeValidator:
     """Accepts a choice in any letter case, and torch.float16 for float16."""
     return BeforeValidator(lambda value: value if value is None else case(str(value).removeprefix("torch.")))
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _check_device(name: str) -> str:
@@ -135,7 +140,7 @@ class Config(Section):
     cuda_graph_config: CudaGraphConfig | None = Field(
         default=CudaGraphConfig(), description="Which steps run as CUDA graphs. null turns graphs off."
     )
-    plugins: list[str] = Field(
+    plugins: list[Annotated[str, BeforeValidator(_path_as_text)]] = Field(
         default=[],
         description="Modules or .py files that register transforms. A file is relative to the YAML that names it.",
     )

@@ -62,7 +62,7 @@ def parse_yaml(content: bytes | str, name: str) -> Document:
         raise ConfigError(f"{name}:{line}: this is not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
     except RecursionError:
         raise ConfigError(f"{name}: values are nested more than {MAX_DEPTH} deep.") from None
-    except (ValueError, KeyError, AttributeError) as error:  # what PyYAML's constructors raise
+    except (ValueError, LookupError, TypeError, AttributeError) as error:  # what PyYAML's constructors raise
         raise ConfigError(f"{name}: a value does not fit its !!tag ({error}). Remove the tag.") from None
 
 
@@ -83,7 +83,6 @@ def _survey(root: yaml.Node, name: str) -> dict[str, str]:
             raise ConfigError(f"{place(node)}: values are nested more than {MAX_DEPTH} deep, or contain themselves.")
         if isinstance(node, yaml.SequenceNode):
             for index, item in enumerate(node.value):
-                origins[".".join((*path, str(index)))] = place(item)
                 visit(item, (*path, str(index)))
         elif isinstance(node, yaml.MappingNode):
             seen = set()

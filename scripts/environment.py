@@ -24,8 +24,7 @@ def main(extras: list[str]) -> None:
     if PYTHON.exists() and stamp.exists() and stamp.read_text(encoding="utf-8") == wanted:
         return
     say(f"Setting up {VENV}. The first time takes a few minutes.")
-    if not (PYTHON.exists() and ask("import pip; print('ready')")):
-        create()
+    create()
     [torch] = [need for need in tomllib.loads(project)["project"]["dependencies"] if re.match(r"torch[<>=]", need)]
     if not ask("import importlib.metadata as m; print(m.version('torch'))") and not borrow_torch(torch):
         prefer_cpu_torch()
@@ -35,10 +34,14 @@ def main(extras: list[str]) -> None:
 
 
 def create() -> None:
+    """Keeps a .venv that is already there, whatever made it."""
     try:
-        venv.create(VENV, clear=True, symlinks=True, with_pip=True)
+        if not PYTHON.exists():
+            venv.create(VENV, symlinks=True)
+        if not ask("import pip; print(pip.__version__)"):
+            subprocess.run([PYTHON, "-I", "-m", "ensurepip"], stdout=subprocess.DEVNULL, check=True)
     except (OSError, subprocess.CalledProcessError) as error:
-        sys.exit(f"Cannot make {VENV}: {error}. On Debian and Ubuntu, Python needs the python3-venv package for this.")
+        sys.exit(f"Cannot set up {VENV}: {error}\nRemove it and try again. Debian and Ubuntu need python3-venv.")
 
 
 def borrow_torch(requirement: str) -> bool:

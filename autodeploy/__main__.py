@@ -1,0 +1,3 @@
+from autodeploy.cli import main
+
+main()

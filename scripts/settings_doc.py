@@ -1,0 +1,41 @@
+"""Rewrites the reference tables of docs/settings.md from the schema."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from autodeploy.configs.schema import Config, Section
+
+PAGE = Path(__file__).resolve().parent.parent / "docs" / "settings.md"
+MARK = "<!-- scripts/settings_doc.py writes the rest of this page from configs/schema.py. -->\n"
+TYPES = {"integer": "integer", "number": "number", "boolean": "true or false", "string": "text", "object": "mapping"}
+
+
+def updated(page: str) -> str:
+    sections = {"Top level": Config, **{f"`{name}`": section for name, section in Config.sections().items()}}
+    return page.partition(MARK)[0] + MARK + "".join(table(title, section) for title, section in sections.items())
+
+
+def table(title: str, section: type[Section]) -> str:
+    rows = ["| Setting | Takes | Default | Meaning |", "|---|---|---|---|"]
+    for name, field in section.model_json_schema()["properties"].items():
+        default = "`" + json.dumps(field["default"]).strip('"') + "`"
+        if name in section.sections():
+            default = f"[below](#{name})"
+        elif name == "transforms":
+            default = "[default.yaml](../configs/default.yaml)"
+        rows.append(f"| `{name}` | {takes(field)} | {default} | {field['description']} |")
+    return f"\n## {title}\n\n" + "\n".join(rows) + "\n"
+
+
+def takes(field: dict[str, Any]) -> str:
+    if "anyOf" in field:
+        return " or ".join(map(takes, field["anyOf"]))
+    if "enum" in field:
+        return ", ".join(f"`{choice}`" for choice in field["enum"])
+    kind = field.get("type", "object")
+    return f"list of {takes(field['items'])}" if kind == "array" else TYPES.get(kind, kind)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(updated(PAGE.read_text(encoding="utf-8")), encoding="utf-8")

@@ -1,0 +1,25 @@
+from pathlib import Path
+
+import pytest
+
+GEMMA = Path(__file__).parents[1] / "models" / "gemma-3-1b"
+
+
+def test_the_pool_that_limits_concurrency_is_marked(autodeploy):
+    flags = ["--memory", "8GiB", "--max-seq-len", 8192]
+    plan = autodeploy("plan", GEMMA, *flags, "--json").json()
+    limit = plan["pools"][plan["limiting_pool"]]
+    assert plan["memory"] == 8 << 30
+    assert {(pool["kind"], pool["layers"]) for pool in plan["pools"]} == {("sliding", 22), ("full", 4)}
+    assert all(limit["concurrent_requests"] <= pool["concurrent_requests"] for pool in plan["pools"])
+
+    [marked] = [row for row in autodeploy("plan", GEMMA, *flags).out.splitlines() if "(limit)" in row]
+    assert marked.startswith(limit["kind"])
+    assert f" {limit['concurrent_requests']:,} (limit)" in marked
+
+
+@pytest.mark.parametrize("size", ["80", "", "lots", "0GiB", "-1GB"])
+def test_memory_needs_a_size_with_its_unit(autodeploy, size):
+    status, _, err = autodeploy("plan", GEMMA, "--memory", size)
+    assert status == 2
+    assert "such as 80GiB" in err
