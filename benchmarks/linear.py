@@ -1,0 +1,81 @@
+"""Time all of a decode step but attention and sampling, in a CUDA graph, on random weights.
+
+python benchmarks/linear.py tests/models/llama-3.1-8b --rows 1 4 16 64
+"""
+
+import argparse
+import json
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from autodeploy.custom_ops.fused_linear import NO_NORMS, fused_linear
+from autodeploy.custom_ops.rope_write_kv import rope_write_kv
+
+
+def random(*shape: int) -> Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16, device="cuda") / shape[-1] ** 0.5
+
+
+class Decoder:
+    """The fused ops that a Llama-like model of these sizes compiles to."""
+
+    def __init__(self, folder: Path) -> None:
+        config = json.loads((folder / "config.json").read_text())
+        self.hidden, inner = config["hidden_size"], config["intermediate_size"]
+        self.heads = [config["num_attention_heads"], *2 * [config["num_key_value_heads"]]]
+        self.head_dim = config.get("head_dim", self.hidden // self.heads[0])
+        qkv, output = (sum(self.heads) * self.head_dim, self.hidden), (self.hidden, self.heads[0] * self.head_dim)
+        shapes = qkv, output, (2 * inner, self.hidden), (self.hidden, inner), (2, self.hidden)
+        self.layers = [[random(*shape) for shape in shapes] for _ in range(config["num_hidden_layers"])]
+        self.head = random(config["vocab_size"], self.hidden)
+        self.bytes = self.head.nbytes + sum(weight.nbytes for layer in self.layers for weight in layer)
+
+    def step(self, rows: int) -> Callable[[], object]:
+        embedded, angles = random(rows, self.hidden), random(2, rows, 1, self.head_dim)
+        positions = torch.arange(rows, dtype=torch.int32, device="cuda")
+        slots = torch.zeros_like(positions)
+        cache = random(2, 1, rows, self.heads[1], self.head_dim), slots[None], slots, positions
+
+        def run() -> object:
+            x = total = embedded
+            for qkv, output, gate_up, down, norms in self.layers:
+                x, total = fused_linear(x, qkv, None, "identity", False, total, None, norms[0], None, 1e-5, False)
+                x = rope_write_kv(*x.view(rows, -1, self.head_dim).split(self.heads, 1), *angles, None, None, 0, *cache)
+                x, _ = fused_linear(x.flatten(1), output, None, "identity", False, *NO_NORMS)
+                x, total = fused_linear(x, gate_up, None, "silu", True, total, None, norms[1], None, 1e-5, False)
+                x, _ = fused_linear(x, down, None, "identity", False, *NO_NORMS)
+            return fused_linear(x, self.head, None, "identity", False, *NO_NORMS)
+
+        return run
+
+
+def milliseconds(run: Callable[[], object], repeats: int = 15) -> float:
+    run()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        run()
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+    for event in events:
+        graph.replay()
+        event.record()
+    torch.cuda.synchronize()
+    return statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:]))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Time a decode step's matmuls, norms and rope.")
+    parser.add_argument("model", type=Path, help="a folder with a config.json")
+    parser.add_argument("--rows", type=int, nargs="+", default=[1, 2, 4, 8, 16, 64])
+    arguments = parser.parse_args()
+    decoder = Decoder(arguments.model)
+    for rows in arguments.rows:
+        time = milliseconds(decoder.step(rows))
+        print(f"{rows:4} rows  {time:7.3f} ms  {decoder.bytes / time / 1e9:.2f} TB/s of weights")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,45 @@
+"""The activation and multiply of a gated MLP."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from autodeploy.custom_ops.kernel import kernel
+from autodeploy.custom_ops.library import cuda, fake, op, torch_path
+from autodeploy.custom_ops.vectors import VECTOR, as_rows, ceil_div, obstacle
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "identity": lambda x: x,
+    "silu": F.silu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "gelu": F.gelu,
+}
+ACTIVATION_NUMBERS = {name: number for number, name in enumerate(ACTIVATIONS)}  # for csrc/activation.cuh
+THREADS = 128
+
+
+@op()
+def gated_activation(x: Tensor, activation: str) -> Tensor:
+    """activation(gate) * up, where `x` is gate and up side by side."""
+    gate, up = x.chunk(2, -1)
+    return ACTIVATIONS[activation](gate) * up
+
+
+@fake(gated_activation)
+def _empty_result(x: Tensor, activation: str) -> Tensor:
+    return x.new_empty((*x.shape[:-1], x.shape[-1] // 2))
+
+
+@cuda(gated_activation)
+def gated_activation_cuda(x: Tensor, activation: str) -> Tensor:
+    width = x.shape[-1] // 2
+    if reason := obstacle(x, width):
+        return torch_path(gated_activation, reason)(x, activation)
+    out, rows = _empty_result(x, activation), as_rows(x)
+    if len(rows):
+        variant = kernel("gated_activation", BF16=x.dtype == torch.bfloat16, ACTIVATION=ACTIVATION_NUMBERS[activation])
+        variant.launch((len(rows), ceil_div(width, VECTOR * THREADS)), THREADS, out, rows, rows.stride(0), width)
+    return out

@@ -1,0 +1,12 @@
+// The activation functions, numbered as in activation.py. Any other number is the identity.
+#pragma once
+#include "common.cuh"
+
+DEVICE float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
+
+DEVICE float activated(float x, int kind) {
+  if (kind == 1) return x * sigmoid(x);
+  if (kind == 2) return x * sigmoid(x * (1.5957691216f + 0.0713548163f * x * x));  // (1 + tanh(u)) / 2 is sigmoid(2u)
+  if (kind == 3) return 0.5f * x * (1.f + erff(0.7071067812f * x));
+  return x;
+}
