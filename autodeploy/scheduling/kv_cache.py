@@ -1,6 +1,6 @@
 """Each request's blocks across all pools: prefix hits, growth, and release."""
 
-import struct
+from array import array
 from hashlib import sha256
 from typing import NamedTuple
 
@@ -9,8 +9,6 @@ from autodeploy.scheduling.block_pool import BlockPool
 from autodeploy.scheduling.memory import blocks_needed
 from autodeploy.scheduling.request import Request
 from autodeploy.step import Step
-
-_TOKEN_BYTES = 4
 
 
 class Hit(NamedTuple):
@@ -117,11 +115,10 @@ class KvCache:
         hashes = request.hashes
         if len(hashes) >= columns or (not self._reuse_blocks and request.group is None):
             return
-        tokens = request.tokens[len(hashes) * self.block_size : columns * self.block_size]
-        data = struct.Struct(f"{len(tokens)}i").pack(*tokens)
+        tokens = array("I", request.tokens[len(hashes) * self.block_size : columns * self.block_size])
+        data, stride = tokens.tobytes(), self.block_size * tokens.itemsize
         # With reuse off, a salt keeps a group's blocks to its own siblings.
         digest = hashes[-1] if hashes else sha256(b"" if self._reuse_blocks else str(request.group).encode()).digest()
-        stride = self.block_size * _TOKEN_BYTES
         for start in range(0, len(data), stride):
             digest = sha256(digest + data[start : start + stride]).digest()
             hashes.append(digest)

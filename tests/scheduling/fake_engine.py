@@ -1,0 +1,191 @@
+"""The real scheduler on a fake device, whose every cache entry is the token prefix that produced it."""
+
+import zlib
+from collections import defaultdict, deque
+from itertools import count
+
+from autodeploy.cache_spec import CacheSpec, Pool, SizedPool
+from autodeploy.scheduling.request import NO_SLOT, Request
+from autodeploy.scheduling.scheduler import Scheduler
+from autodeploy.step import PENDING
+
+FIRST_COME, EQUAL = "FIRST_COME_FIRST_SERVED", "EQUAL_PROGRESS"
+VOCAB = 5
+
+
+def sized(blocks, window=0, block_size=4):
+    return SizedPool(Pool(CacheSpec(1, 1, "float16", window), 1), 1.0, blocks, block_size)
+
+
+def sample(seed, tokens):
+    return zlib.crc32(repr((seed, *tokens)).encode()) % VOCAB
+
+
+def alone(request):
+    """The tokens that a request ends with when nothing else happens."""
+    tokens = request.tokens[: request.prompt_len]
+    while True:
+        tokens.append(sample(request.params, tokens))
+        if len(tokens) == request.max_len or tokens[-1] in request.stop_tokens:
+            return tokens
+
+
+class FakeRunner:
+    """Knows only what the steps tell it. A request's `params` is its seed."""
+
+    def __init__(self, pools):
+        self.pools = pools
+        self.cache = {}  # by pool, block and offset
+        self.admissions, self.tables, self.tokens = {}, {}, {}  # by slot
+
+    def run(self, step):
+        for admission in step.admitted:
+            self.admissions[admission.slot] = admission
+            self.tables[admission.slot] = {}
+            self.tokens[admission.slot] = list(admission.tokens)
+        assert len({entry[:3] for entry in step.new_blocks}) == len(step.new_blocks), "two entries for one cell"
+        for pool, slot, column, block in step.new_blocks:
+            assert 1 <= block <= self.pools[pool].blocks
+            self.tables[slot][pool, column] = block
+
+        spans = list(zip(step.slots, step.starts, step.lengths, strict=True))
+        rows = [(slot, position) for slot, start, length in spans for position in range(start, start + length)]
+        for (slot, position), token in zip(rows, step.tokens, strict=True):
+            if token == PENDING:
+                assert position == len(self.tokens[slot]) - 1 >= len(self.admissions[slot].tokens), "wrong token"
+            else:
+                assert token == self.tokens[slot][position], "wrong token"
+        for pool in range(len(self.pools)):
+            for slot, position in rows:
+                self.cache[self.address(pool, slot, position)] = self.tokens[slot][: position + 1]
+            for slot, start, length in spans:
+                for position in range(self.first_seen(pool, start), start + length):
+                    found = self.cache.get(self.address(pool, slot, position))
+                    assert found == self.tokens[slot][: position + 1], "stale read"
+
+        samples = []
+        for slot, start, length in (spans[span] for span in step.sampled):
+            assert start + length == len(self.tokens[slot]), "sampled before the last token"
+            samples.append(sample(self.admissions[slot].params, self.tokens[slot]))
+            self.tokens[slot].append(samples[-1])
+        return samples
+
+    def first_seen(self, pool, position):
+        window = self.pools[pool].pool.spec.window
+        return max(0, position + 1 - window) if window else 0
+
+    def address(self, pool, slot, position):
+        column, offset = divmod(position, self.pools[pool].tokens_per_block)
+        assert (pool, column) in self.tables[slot], "stale read of the block table"
+        return pool, self.tables[slot][pool, column], offset
+
+    def blocks(self, slot, start, end, write):
+        """The blocks that computing positions `start` to `end` writes, or else reads."""
+        return {
+            self.address(pool, slot, position)[:2]
+            for pool in range(len(self.pools))
+            for position in range(start if write else self.first_seen(pool, start), end)
+        }
+
+
+class FakeEngine:
+    def __init__(self, pools, max_batch_size=8, max_num_tokens=64, chunking=FIRST_COME, reuse_blocks=True):
+        self.scheduler = Scheduler(
+            pools,
+            max_batch_size=max_batch_size,
+            max_num_tokens=max_num_tokens,
+            chunking=chunking,
+            reuse_blocks=reuse_blocks,
+        )
+        self.runner = FakeRunner(pools)
+        self.max_batch_size, self.max_num_tokens, self.chunking = max_batch_size, max_num_tokens, chunking
+        self.requests = []
+        self.uncommitted = deque()
+        self.targets = defaultdict(list)
+        self.computed_tokens = 0
+        self._ids = count()
+
+    def add(self, prompt, max_tokens=1, **fields):
+        number = next(self._ids)
+        request = Request(number, list(prompt), number, len(prompt) + max_tokens, **fields)
+        self.scheduler.add(request)
+        self.requests.append(request)
+        return request
+
+    def launch(self):
+        decoding = [r for r in self.requests if r.slot != NO_SLOT and r.computed in self._decode_positions(r)]
+        step = self.scheduler.schedule()
+        if step is None:
+            assert self.uncommitted or not self.scheduler.has_work, "left unfinished"
+            return None
+        requests = self.scheduler.spans(step)
+        assert all(request in requests or request.slot == NO_SLOT for request in decoding), "starved decode"
+        self._check_shape(step, requests)
+        self.uncommitted.append((step, self.runner.run(step)))
+        self._check_writes(step)
+        for span, targets, top in step.scored:
+            request = requests[span]
+            assert 0 < len(targets) <= step.lengths[span] and top == request.prompt_top
+            assert step.starts[span] == len(self.targets[request]), "scored from the wrong row"
+            self.targets[request] += targets
+        self.computed_tokens += len(step.tokens)
+        return step
+
+    def commit(self):
+        step, samples = self.uncommitted.popleft()
+        requests = [self.scheduler.spans(step)[span] for span in step.sampled]
+        expected = [None if request.finish_reason else request for request in requests]
+        assert self.scheduler.commit(step, samples) == expected
+
+    def step(self):
+        step = self.launch()
+        while self.uncommitted:
+            self.commit()
+        return step
+
+    def finish(self, overlap=False):
+        """Run until nothing is left, and check every result."""
+        for _ in range(5000):
+            if not self.scheduler.has_work:
+                break
+            launched = len(self.uncommitted) < 2 and self.launch()
+            if not (overlap and launched and len(self.uncommitted) == 1):
+                self.commit()
+        assert all(request.finish_reason for request in self.requests), "left unfinished"
+        assert not any(self.scheduler.blocks_in_use()), "leak"
+        for request in self.requests:
+            self._check_result(request)
+
+    def _decode_positions(self, request):
+        """Where a running request is once it has sampled since its admission, and while it needs another token."""
+        return range(len(self.runner.admissions[request.slot].tokens), request.max_len - 1)
+
+    def _check_shape(self, step, requests):
+        assert len(step.tokens) <= self.max_num_tokens
+        assert len(set(step.slots)) == len(step.slots) == len(requests)
+        assert all(0 <= slot < self.max_batch_size for slot in step.slots)
+        assert {admission.slot for admission in step.admitted} <= set(step.slots)
+        assert step.lengths == sorted(step.lengths, key=lambda length: length > 1)
+        for request, start, length in zip(requests, step.starts, step.lengths, strict=True):
+            assert request.finish_reason is None and start < start + length < request.max_len
+            if self.chunking is None and len(request.tokens) <= self.max_num_tokens:
+                assert start + length >= len(request.tokens), "chunked with chunking off"
+
+    def _check_writes(self, step):
+        needed = {r.slot: (r.computed, r.computed) for r in self.requests if r.slot != NO_SLOT}
+        for slot, start, length in zip(step.slots, step.starts, step.lengths, strict=True):
+            needed[slot] = (start, start + length)
+        read = {slot: self.runner.blocks(slot, *span, write=False) for slot, span in needed.items()}
+        for slot in step.slots:
+            written = self.runner.blocks(slot, *needed[slot], write=True)
+            assert all(written.isdisjoint(read[other]) for other in read if other != slot), "write to a shared block"
+
+    def _check_result(self, request):
+        tokens, targets = alone(request), self.targets[request]
+        wanted = [] if request.prompt_top is None else tokens[1 : request.prompt_len]
+        if request.finish_reason == "abort":
+            assert request.tokens == tokens[: len(request.tokens)] and targets == wanted[: len(targets)]
+        else:
+            assert request.tokens == tokens, "wrong output"
+            assert targets == wanted, "wrong rows scored"
+            assert request.finish_reason == ("stop" if tokens[-1] in request.stop_tokens else "length")

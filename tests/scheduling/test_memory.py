@@ -1,0 +1,140 @@
+import re
+
+import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+from autodeploy.cache_spec import CacheSpec, Pool
+from autodeploy.configs.schema import KvCacheConfig
+from autodeploy.errors import ConfigError
+from autodeploy.scheduling.memory import blocks_needed, concurrent_requests, longest_context, size_pools
+from tests.scheduling.fake_engine import FakeEngine, sized
+
+GIB = 2**30
+
+
+def pool(window, heads=1, layers=1):
+    return Pool(CacheSpec(heads, 64, "float16", window), layers)  # 256 bytes per token, head and layer
+
+
+def size(pools, memory, max_seq_len, max_num_tokens=512, max_batch_size=256, **kv):
+    return size_pools(
+        pools,
+        memory,
+        KvCacheConfig(**kv),
+        max_seq_len=max_seq_len,
+        max_num_tokens=max_num_tokens,
+        max_batch_size=max_batch_size,
+    )
+
+
+def allocated(pools):
+    return [(p.blocks + 1) * p.tokens_per_block * p.pool.bytes_per_token for p in pools]
+
+
+@pytest.mark.parametrize(
+    ("pools", "max_seq_len", "shares"),
+    [
+        ([pool(0, heads=3)], 8192, [1.0]),
+        ([pool(1024, layers=5)], 8192, [1.0]),
+        ([pool(1024), pool(4096), pool(8192)], 8192, [0.0769, 0.3077, 0.6154]),
+        ([pool(1024, 2), pool(4096, 12), pool(8192, 2)], 8192, [0.0303, 0.7273, 0.2424]),
+        ([pool(1024, 8), pool(2048, 4), pool(4096, 2)], 8192, [1 / 3] * 3),
+        ([pool(1024, layers=3), pool(4096)], 8192, [0.4286, 0.5714]),
+        ([pool(1024), pool(131072)], 4096, [0.2, 0.8]),
+        ([pool(1024), pool(0)], 4096, [0.2, 0.8]),
+    ],
+)
+def test_shares(pools, max_seq_len, shares):
+    result = size(pools, 8 * GIB, max_seq_len)
+    assert [p.share for p in result] == pytest.approx(shares, abs=5e-5)
+    assert [used / (8 * GIB) for used in allocated(result)] == pytest.approx(shares, abs=1e-4)
+
+
+def test_avg_seq_len_balances_the_pools_for_short_requests():
+    def concurrency(**kv):
+        pools = size([pool(512, layers=22), pool(0, layers=4)], 16 * GIB, 131072, **kv)
+        return [concurrent_requests(p, 512, max_num_tokens=512) for p in pools]
+
+    sliding, full = concurrency()
+    assert full > 200 * sliding
+    assert concurrency(avg_seq_len=512)[0] == concurrency(avg_seq_len=512)[1] > 40 * sliding
+
+
+def test_small_share_is_raised_to_a_window_and_a_chunk():
+    sliding, full = size([pool(128), pool(0)], 12 * 2**20, 32768, max_num_tokens=8192)
+    assert (sliding.blocks, full.blocks) == (261, 1536 - 261 - 2)
+
+
+def test_max_tokens_caps_the_widest_pool_and_the_others_keep_their_shares():
+    for memory in (None, GIB):
+        assert [p.blocks for p in size([pool(1024), pool(0)], memory, 4096, max_tokens=16384)] == [128, 512]
+
+
+@pytest.mark.parametrize(
+    ("memory", "kv", "slabs"), [(GIB, {}, 8), (5 * 256 * 512, {}, 4), (None, {"max_tokens": 400}, 2)]
+)
+def test_contiguous_layout_has_as_many_slabs_as_fit(memory, kv, slabs):
+    pools = size([pool(64), pool(0)], memory, 200, max_batch_size=8, layout="contiguous", **kv)
+    assert [(p.blocks, p.tokens_per_block, p.share) for p in pools] == [(slabs, 256, 0.5)] * 2
+
+
+@pytest.mark.parametrize(
+    ("memory", "kv", "message"),
+    [
+        (2**20, {}, r"max_seq_len to 4064 or less.*free_gpu_memory_fraction.*needs 2\.0 MiB and has 1\.0 MiB"),
+        (GIB, {"max_tokens": 64}, r"max_seq_len to 64 or less.*kv_cache_config\.max_tokens from 64"),
+        (-5, {}, "even the shortest request.*free_gpu_memory_fraction"),
+        (None, {}, r"Set kv_cache_config\.max_tokens"),
+    ],
+)
+def test_errors_name_what_would_fit(memory, kv, message):
+    with pytest.raises(ConfigError, match=message):
+        size([pool(0)], memory, 8192, **kv)
+
+
+@given(
+    pools=st.lists(st.builds(pool, st.integers(0, 300), st.integers(1, 3)), min_size=1, max_size=3),
+    memory=st.integers(2**20, 2**22),
+    max_seq_len=st.integers(2, 6000),
+    chunk=st.integers(1, 300),
+    kv=st.fixed_dictionaries(
+        {
+            "layout": st.sampled_from(["paged", "contiguous"]),
+            "tokens_per_block": st.sampled_from([1, 4, 32]),
+            "max_tokens": st.none() | st.integers(2, 6000),
+        }
+    ),
+)
+def test_longest_context_is_exactly_what_fits(pools, memory, max_seq_len, chunk, kv):
+    longest = longest_context(pools, memory, KvCacheConfig(**kv), limit=max_seq_len, max_num_tokens=chunk)
+    normalised = [pool(p.spec.window if p.spec.window < longest else 0, p.spec.kv_heads) for p in pools]
+    result = size(normalised, memory, longest, chunk, **kv)
+    assert sum(allocated(result)) <= memory
+    assert all(concurrent_requests(p, longest, max_num_tokens=chunk) >= 1 for p in result)
+    if longest < max_seq_len:
+        with pytest.raises(ConfigError, match=re.escape(f"max_seq_len to {longest} or less")):
+            size(pools, memory, longest + 1, chunk, **kv)
+
+
+@given(window=st.integers(0, 20), block_size=st.integers(1, 8), length=st.integers(1, 60), chunk=st.integers(1, 20))
+def test_blocks_needed_covers_every_chunk_with_at_most_one_to_spare(window, block_size, length, chunk):
+    spec = pool(window).spec
+    most = max(
+        len({position // block_size for position in range(spec.first_needed(start), min(start + chunk, length))})
+        for start in range(length)
+    )
+    assert most <= blocks_needed(spec, block_size, length, chunk) <= most + 1
+
+
+@given(blocks=st.integers(1, 40), window=st.sampled_from([0, 6]), seq_len=st.integers(12, 30))
+def test_concurrent_requests_do_run_together(blocks, window, seq_len):
+    one = sized(blocks, window)
+    count = concurrent_requests(one, seq_len, max_num_tokens=16)
+    assume(count)
+    engine = FakeEngine([one], max_batch_size=16, max_num_tokens=16)
+    for number in range(count):
+        engine.add([number], max_tokens=seq_len - 1)
+    assert len(engine.step().slots) == count
+    engine.finish()
+    assert engine.scheduler.preemptions == 0

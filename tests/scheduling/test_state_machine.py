@@ -1,0 +1,183 @@
+"""Random traffic on small mixed pools. The fake engine checks every step, read and result."""
+
+import sys
+from contextlib import nullcontext
+from itertools import count
+
+import pytest
+from hypothesis import Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from autodeploy.cache_spec import CacheSpec
+from autodeploy.errors import RequestError
+from autodeploy.scheduling.block_pool import BlockPool
+from autodeploy.scheduling.kv_cache import Hit, KvCache
+from autodeploy.scheduling.memory import blocks_needed
+from autodeploy.scheduling.request import NO_SLOT, Request
+from autodeploy.scheduling.scheduler import Scheduler
+from tests.scheduling.fake_engine import EQUAL, FIRST_COME, FakeEngine, sized
+
+LONGEST = 32
+# Prompts are cut from a few texts that part at different places, so that prefixes are often shared.
+TEXTS = [[7] * 20, [7] * 6 + [8] * 14, [7] * 12 + [9] * 8, list(range(20))]
+
+
+class Traffic(RuleBasedStateMachine):
+    engine = None
+
+    @initialize(
+        pools=st.lists(st.tuples(st.sampled_from([0, 3, 8, 0, 1, 5]), st.integers(0, 6)), min_size=1, max_size=3),
+        block_size=st.sampled_from([2, 4, 1, 3, LONGEST]),
+        max_batch_size=st.sampled_from([4, 8, 2, 1]),
+        max_num_tokens=st.sampled_from([8, 13, 3, 40, 1]),
+        chunking=st.sampled_from([FIRST_COME, EQUAL, None]),
+        reuse_blocks=st.sampled_from([True, True, False]),
+        overlap=st.booleans(),
+    )
+    def start(self, pools, block_size, overlap, **options):
+        def smallest(window):
+            return blocks_needed(CacheSpec(1, 1, "float16", window), block_size, LONGEST, options["max_num_tokens"])
+
+        self.pools = [sized(smallest(window) + spare, window, block_size) for window, spare in pools]
+        self.engine = FakeEngine(self.pools, **options)
+        self.overlap, self.reuse_blocks, self.groups = overlap, options["reuse_blocks"], count()
+
+    @rule(
+        text=st.sampled_from(TEXTS),
+        length=st.integers(1, 20),
+        max_tokens=st.integers(1, 12),
+        stop_tokens=st.sampled_from([frozenset(), frozenset(), frozenset({0})]),
+        prompt_top=st.sampled_from([None, None, 0, 2]),
+        n=st.integers(1, 3),
+    )
+    def add(self, text, length, n, **fields):
+        refused = self.engine.chunking is None and length > self.engine.max_num_tokens
+        group = next(self.groups) if n > 1 else None
+        for _ in range(n):
+            with pytest.raises(RequestError) if refused else nullcontext():
+                self.engine.add(text[:length], group=group, **fields)
+
+    @rule(steps=st.integers(1, 6), catch_up=st.booleans())
+    def step(self, steps, catch_up):
+        """Leaves up to two steps in flight for the other rules to meet."""
+        for _ in range(steps):
+            if len(self.engine.uncommitted) > self.overlap:
+                self.engine.commit()
+            if not self.engine.launch() and self.engine.uncommitted:
+                self.engine.commit()
+        while catch_up and self.engine.uncommitted:
+            self.engine.commit()
+
+    @precondition(lambda self: self.engine.requests)
+    @rule(age=st.integers(0, 7))
+    def abort(self, age):
+        self.engine.scheduler.abort(self.engine.requests[-1 - age % len(self.engine.requests)])
+
+    @invariant()
+    def blocks_in_use_are_those_of_running_requests(self):
+        running = [request for request in self.engine.requests if request.slot != NO_SLOT]
+        assert not any(request.finish_reason for request in running)
+        assert self.engine.scheduler.running == len(running)
+        held = [{block for request in running for block in request.blocks[pool]} for pool in range(len(self.pools))]
+        assert self.engine.scheduler.blocks_in_use() == [len(blocks) for blocks in held], "leak"
+
+    @invariant()
+    def only_siblings_share_when_reuse_is_off(self):
+        assert self.reuse_blocks or not any(r.cached_tokens for r in self.engine.requests if r.group is None)
+
+    def teardown(self):
+        if self.engine and sys.exception() is None:  # or a second failure would hide the first
+            self.engine.finish(self.overlap)
+
+
+def test_random_traffic():
+    run_state_machine_as_test(Traffic, settings=settings(max_examples=200, stateful_step_count=30))
+
+
+def leak_one_block(patch):
+    release = BlockPool.release
+    patch.setattr(BlockPool, "release", lambda self, blocks: release(self, list(blocks)[1:]))
+
+
+def release_a_token_early(patch):
+    first_column = BlockPool.first_column
+
+    def early(self, position):
+        return first_column(self, position + (self.sized.pool.spec.window > 1))
+
+    patch.setattr(BlockPool, "first_column", early)
+
+
+def share_without_counting(patch):
+    share = BlockPool.share
+    patch.setattr(BlockPool, "share", lambda self, blocks: share(self, [b for b in blocks if b not in self._holders]))
+    release = BlockPool.release
+    patch.setattr(BlockPool, "release", lambda self, blocks: release(self, [b for b in blocks if b in self._holders]))
+
+
+def write_into_the_last_shared_block(patch):
+    attach = KvCache.attach
+
+    def rewound(self, request, hit, step):
+        attach(self, request, hit, step)
+        if hit.columns and not request.scored and not any(pool.sized.pool.spec.window for pool in self.pools):
+            request.computed -= 1
+
+    patch.setattr(KvCache, "attach", rewound)
+
+
+def take_the_minimum_of_per_pool_hits(patch):
+    def find(self, request):
+        hashes = self.usable_hashes(request)
+        found = [pool.find(hashes, len(hashes)) for pool in self.pools]
+        columns = min(length for length, _ in found)
+        return Hit(columns, [blocks[: max(0, len(blocks) - length + columns)] for length, blocks in found])
+
+    patch.setattr(KvCache, "find", find)
+
+
+def hash_blocks_without_their_prefix(patch):
+    chained = KvCache._hash
+
+    def unchained(self, request, columns):
+        chained(self, request, columns)
+        size = self.block_size
+        request.hashes[:] = [bytes(request.tokens[at * size : (at + 1) * size]) for at in range(len(request.hashes))]
+
+    patch.setattr(KvCache, "_hash", unchained)
+
+
+def hit_past_unscored_tokens(patch):
+    patch.setattr(Request, "skippable", property(lambda self: len(self.tokens) - 1))
+
+
+def forget_preempted_requests(patch):
+    patch.setattr(Scheduler, "_preempt", lambda self: self._vacate((self._prefilling or self._decoding)[-1]))
+
+
+@pytest.mark.parametrize(
+    ("plant", "symptom"),
+    [
+        (leak_one_block, "leak|left unfinished"),
+        (release_a_token_early, "stale read|write to a shared block"),
+        (share_without_counting, "stale read|write to a shared block|leak"),
+        (write_into_the_last_shared_block, "write to a shared block"),
+        (take_the_minimum_of_per_pool_hits, "stale read"),
+        (hash_blocks_without_their_prefix, "stale read"),
+        (hit_past_unscored_tokens, "wrong row"),
+        (forget_preempted_requests, "left unfinished"),
+    ],
+)
+def test_planted_bug_is_caught(plant, symptom, monkeypatch):
+    plant(monkeypatch)
+    search = settings(max_examples=2000, stateful_step_count=30, phases=[Phase.generate], report_multiple_bugs=False)
+    with pytest.raises(AssertionError, match=symptom):
+        run_state_machine_as_test(Traffic, settings=search)
