@@ -1,7 +1,8 @@
 """How one request is sampled and when it ends."""
 
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from difflib import get_close_matches
 from numbers import Integral, Real
@@ -57,7 +58,10 @@ class SamplingParams:
         for name, (key, neutral) in _FROM_GENERATION_CONFIG.items():
             if getattr(self, name) is None:
                 value = generation_config.get(key)
-                filled[name] = neutral if value is None else _CHECKS[name](f"{key} in generation_config.json", value)
+                try:
+                    filled[name] = neutral if value is None else _CHECKS[name](key, value)
+                except RequestError as error:
+                    raise RequestError(f"In generation_config.json, {error} Set {name} in the request.") from None
         # A length that the file suggests gives way to one that the request asks for.
         if filled.get("max_tokens") and self.min_tokens:
             filled["max_tokens"] = max(filled["max_tokens"], self.min_tokens)
@@ -95,15 +99,16 @@ def _number(least: float, most: float, wanted: str = "") -> Check:
 
 
 def _flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool):
+    if not isinstance(value, bool) and getattr(value, "dtype", None) != "bool":  # the latter is numpy's
         raise _invalid(name, "True or False", value)
-    return value
+    return bool(value)
 
 
 def _items(name: str, value: Any, wanted: str) -> tuple[Any, ...]:
-    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
-        raise _invalid(name, wanted, value)
-    return tuple(value)
+    if not isinstance(value, str | bytes | Mapping):
+        with suppress(TypeError):
+            return tuple(value)
+    raise _invalid(name, wanted, value)
 
 
 def _strings(name: str, value: Any) -> tuple[str, ...]:
