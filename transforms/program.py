@@ -9,6 +9,7 @@ from torch.fx import Graph, Node
 
 from autodeploy.cache_spec import CacheSpec, Pool
 from autodeploy.configs.schema import KvCacheConfig
+from autodeploy.graph_values import value
 
 
 @dataclass
@@ -45,6 +46,10 @@ class Program:
             node = self.graph.placeholder(name)
         node.meta["val"] = example
         return node
+
+    @property
+    def vocab_size(self) -> int:
+        return value(self.graph.output_node().all_input_nodes[0]).shape[-1]
 
     @property
     def pools(self) -> list[Pool]:

@@ -24,11 +24,11 @@ _TOKENIZER_FILES = ("tokenizer.json", "tekken.json", "vocab.*", "*.model", "*.ti
 class Source:
     """Opening one reads the config and traces the model. No weight is downloaded until `weights` is called."""
 
-    def __init__(self, name: str, config: Config, device: torch.device) -> None:
+    def __init__(self, name: str, config: Config, device: torch.device, for_gpu: bool = False) -> None:
         self._config, self._device = config, device
         self.files = locate(name, config.revision, with_code=config.trust_remote_code)
         self.model_config = read_config(self.files, config.model_kwargs, config.trust_remote_code)
-        self.dtype = _choose_dtype(config.dtype, self.model_config, device)
+        self.dtype = _choose_dtype(config.dtype, self.model_config, for_gpu or device.type == "cuda")
         self._skeleton = build_skeleton(self.model_config, self.dtype, config.trust_remote_code)
         switch = positions.longrope_switch(self._skeleton)
         long = bool(switch and config.max_seq_len and config.max_seq_len > switch)
@@ -95,7 +95,7 @@ class Source:
         return {"eos_token_id": next((end for end in ends if end is not None), None), **stored}
 
 
-def _choose_dtype(setting: str, model_config: Any, device: torch.device) -> torch.dtype:
+def _choose_dtype(setting: str, model_config: Any, for_gpu: bool) -> torch.dtype:
     stored = model_config.dtype or model_config.get_text_config().dtype or torch.float32
     if setting == "float16" and stored == torch.bfloat16:
         log.warning(
@@ -103,4 +103,4 @@ def _choose_dtype(setting: str, model_config: Any, device: torch.device) -> torc
         )
     if setting != "auto":
         return getattr(torch, setting)
-    return stored if device.type == "cuda" else torch.float32
+    return stored if for_gpu else torch.float32

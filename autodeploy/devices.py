@@ -1,0 +1,40 @@
+"""Choose the device, and say what it has room for."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+
+from autodeploy.errors import ConfigError
+
+
+def choose_device(setting: str) -> torch.device:
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if setting == "cpu" or (setting == "auto" and not count):
+        return torch.device("cpu")
+    index = int(setting.partition(":")[2] or (torch.cuda.current_device() if count else 0))
+    if index >= count:
+        cause = f"torch sees {count} GPUs" if torch.version.cuda else "this build of torch has no CUDA"
+        raise ConfigError(f"device is {setting}, but {cause}. Set it to auto or cpu, or make that GPU available.")
+    return torch.device("cuda", index)
+
+
+def free_memory(device: torch.device) -> int | None:
+    """None on a CPU, where the cache has a modest cap instead."""
+    if device.type != "cuda":
+        return None
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
+
+
+@contextmanager
+def running_on(device: torch.device) -> Iterator[None]:
+    """Make `device` the current one, and explain running out of its memory."""
+    try:
+        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+            yield
+    except torch.OutOfMemoryError as error:
+        raise ConfigError(
+            f"{device} ran out of memory. Lower kv_cache_config.free_gpu_memory_fraction or max_num_tokens, "
+            "or stop other programs that use it."
+        ) from error

@@ -1,0 +1,46 @@
+"""One prompt's work: its sequences, and the output that grows as they run."""
+
+from dataclasses import dataclass
+
+from autodeploy.detokenizer import Detokenizer
+from autodeploy.errors import AutoDeployError
+from autodeploy.outputs import CompletionOutput, Logprobs, RequestOutput
+from autodeploy.scheduling.request import Request
+
+
+@dataclass(eq=False, slots=True)
+class Completion:
+    """One of a prompt's `n` sequences."""
+
+    request: Request
+    output: CompletionOutput
+    detokenizer: Detokenizer | None
+    named_stops: frozenset[int]  # the request's own stop tokens, as opposed to end-of-sequence
+
+    def append(self, token: int, logprobs: Logprobs | None) -> None:
+        """Take a token that the scheduler has committed."""
+        output, reason = self.output, self.request.finish_reason
+        output.token_ids.append(token)
+        if logprobs and output.logprobs is not None:
+            output.logprobs.append(logprobs)
+        if reason == "stop":
+            self.finish(reason, token if token in self.named_stops else None)
+        elif self.detokenizer and (stop := self.detokenizer.push(token)):
+            self.finish("stop", stop)
+        elif reason:
+            self.finish(reason)
+        elif self.detokenizer:
+            output.text = self.detokenizer.text
+
+    def finish(self, reason: str, stop_reason: str | int | None = None) -> None:
+        if self.detokenizer:
+            self.detokenizer.finish()
+            self.output.text = self.detokenizer.text
+        self.output.finish_reason, self.output.stop_reason = reason, stop_reason
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    output: RequestOutput
+    completions: list[Completion]
+    error: AutoDeployError | None = None  # why it was aborted, if not by its caller

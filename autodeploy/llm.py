@@ -1,0 +1,133 @@
+"""The blocking interface: give it prompts, get their outputs."""
+
+import gc
+import os
+import threading
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import closing
+from itertools import islice
+from numbers import Integral
+from reprlib import repr as brief
+from typing import Any, Self
+
+import torch
+from tqdm.auto import tqdm
+
+from autodeploy.configs.layers import load_config
+from autodeploy.deployment import Deployment
+from autodeploy.devices import running_on
+from autodeploy.errors import AutoDeployError, RequestError
+from autodeploy.intake import Prompt
+from autodeploy.job import Job
+from autodeploy.outputs import RequestOutput
+from autodeploy.sampling_params import SamplingParams
+
+File = str | os.PathLike[str]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A model, compiled and warmed up. `config` is one YAML file or several, and `settings` win over them."""
+
+    def __init__(self, model: File, config: File | Sequence[File] | None = None, **settings: Any) -> None:
+        name = os.fspath(model)
+        self._open: Deployment | None = Deployment(name, load_config(name, config, settings))
+        self._turn = threading.RLock()  # calls from several threads run one after another
+
+    def generate(
+        self, prompts: Prompt | Sequence[Prompt], params: Params = None, use_tqdm: bool = True
+    ) -> list[RequestOutput]:
+        """Continue one prompt or many, each a string or token ids. If one is invalid, none runs."""
+        if isinstance(prompts, bytes | Mapping) or not isinstance(prompts, Iterable):
+            raise RequestError(f"prompts must be a string, or a list of strings or of token ids, not {brief(prompts)}.")
+        items: list[Any] = [prompts] if isinstance(prompts, str) else list(prompts)
+        if items and isinstance(items[0], Integral):
+            items = [items]
+        return self._complete(self.prepare, items, params, use_tqdm)
+
+    def chat(
+        self, messages: Sequence[Any], params: Params = None, use_tqdm: bool = True, tools: Sequence[Any] | None = None
+    ) -> list[RequestOutput]:
+        """Answer one conversation, a list of messages, or a list of conversations."""
+        many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+        conversations = list(messages) if many else [messages]
+        return self._complete(lambda each, own: self.prepare_chat(each, own, tools), conversations, params, use_tqdm)
+
+    def stats(self) -> dict[str, Any]:
+        return self._deployment.stats()
+
+    def close(self) -> None:
+        """Free all device memory. Closing twice is harmless."""
+        with self._turn:
+            self._open = None
+        gc.collect()  # graphs hold their weights in reference cycles
+        torch.cuda.empty_cache()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    # The rest is private to this package: the command line uses it.
+
+    @property
+    def vocab_size(self) -> int:
+        return self._deployment.intake.vocab_size
+
+    @property
+    def max_seq_len(self) -> int:
+        return self._deployment.intake.max_seq_len
+
+    def prepare(self, prompt: Prompt, params: SamplingParams | None = None) -> Job:
+        return self._deployment.intake.prepare(prompt, params)
+
+    def prepare_chat(
+        self, messages: Sequence[Any], params: SamplingParams | None = None, tools: Sequence[Any] | None = None
+    ) -> Job:
+        return self._deployment.intake.prepare_chat(messages, params, tools)
+
+    def stream(self, jobs: Iterable[Job], concurrency: int | None = None) -> Generator[RequestOutput, None, None]:
+        """Run the jobs, at most `concurrency` at once, and yield a job's output each time that it grows."""
+        engine, queued, running = self._deployment.engine, iter(jobs), set[Job]()
+        with self._turn, running_on(self._deployment.device):
+            try:
+                while True:
+                    for job in islice(queued, concurrency and concurrency - len(running)):
+                        running.add(job)
+                        engine.add(job)
+                    if not running:
+                        return
+                    for job in engine.step():
+                        if job.error:
+                            raise job.error
+                        if job.output.finished:
+                            running.remove(job)
+                        yield job.output
+            finally:
+                for job in running:
+                    engine.abort(job)
+
+    @property
+    def _deployment(self) -> Deployment:
+        if self._open is None:
+            raise AutoDeployError("This LLM is closed. Create a new one.")
+        return self._open
+
+    def _complete(
+        self, prepare: Callable[[Any, Any], Job], items: list[Any], params: Params, use_tqdm: bool
+    ) -> list[RequestOutput]:
+        each = params if isinstance(params, list | tuple) else [params] * len(items)
+        if len(each) != len(items):
+            raise RequestError(f"{len(items)} prompts have {len(each)} SamplingParams. Give one, or one for each.")
+        jobs = []
+        for index, (item, own) in enumerate(zip(items, each, strict=True)):
+            try:
+                jobs.append(prepare(item, own))
+            except RequestError as error:
+                raise RequestError(f"Prompt {index}: {error}" if len(items) > 1 else str(error)) from None
+        with tqdm(total=len(jobs), unit="prompt", disable=not use_tqdm) as bar, closing(self.stream(jobs)) as outputs:
+            for output in outputs:
+                if output.finished:
+                    bar.update()
+        return [job.output for job in jobs]

@@ -1,0 +1,136 @@
+"""Compile a model and divide the device's memory, before any weight is read."""
+
+import logging
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from autodeploy.cache_spec import SizedPool
+from autodeploy.compiler import compile_program
+from autodeploy.configs.schema import Config, KvCacheConfig
+from autodeploy.devices import choose_device, free_memory, running_on
+from autodeploy.errors import ConfigError
+from autodeploy.graph_values import TOKENS, constants, token_axis, value
+from autodeploy.model.load import resident
+from autodeploy.model.source import Source
+from autodeploy.runtime.kv_memory import table_shape
+from autodeploy.runtime.runner import SCORED_ROWS
+from autodeploy.runtime.sampler import Sampler
+from autodeploy.scheduling.memory import concurrent_requests, longest_context, size_pools
+from autodeploy.transforms import pipeline
+from autodeploy.transforms.plugins import load_plugins
+from autodeploy.transforms.program import Program
+
+log = logging.getLogger("autodeploy")
+
+_CPU_CACHE_BYTES, _CPU_CACHE_TOKENS = 2 << 30, 65_536  # the default is the smaller
+_LIBRARY_BYTES = 512 << 20  # CUDA graphs, loaded kernels and cuBLAS's workspaces
+_LIVE_ACTIVATIONS = 6  # of the widest: fused ops have temporaries, and graphs a pool of their own
+_LIVE_LOGITS = 4  # in float32: each sampling graph's result, and two copies for log-probabilities
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a deployment allocates."""
+
+    source: Source
+    program: Program
+    sized_pools: list[SizedPool]
+    config: Config
+    memory: int | None  # free on the device, before loading
+    weight_bytes: int
+    working_bytes: int
+    longest_context: int
+
+    @property
+    def device(self) -> str:
+        return str(self.program.device)
+
+    @property
+    def dtype(self) -> str:
+        return str(self.program.dtype).removeprefix("torch.")
+
+    @property
+    def max_seq_len(self) -> int:
+        return self.program.max_seq_len
+
+    @property
+    def request_len(self) -> int:
+        return min(self.config.kv_cache_config.avg_seq_len or self.max_seq_len, self.max_seq_len)
+
+    @property
+    def pools(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "kind": sized.pool.spec.kind,
+                "window": sized.pool.spec.window,
+                "layers": sized.pool.layers,
+                "bytes_per_token": sized.pool.bytes_per_token,
+                "share": sized.share,
+                "blocks": sized.blocks,
+                "tokens": sized.blocks * sized.tokens_per_block,
+                "bytes": (1 + sized.blocks) * sized.tokens_per_block * sized.pool.bytes_per_token,
+                "concurrent_requests": concurrent_requests(
+                    sized, self.request_len, max_num_tokens=self.config.max_num_tokens
+                ),
+            }
+            for sized in self.sized_pools
+        ]
+
+
+def plan(model: str, config: Config, memory: int | None = None) -> Plan:
+    """The plan for the configured device, or for a GPU with `memory` free bytes."""
+    load_plugins(config)
+    if "insert_cached_attention" not in [stage.name for stage in pipeline.stages(config)]:
+        raise ConfigError("Generation needs the KV cache. Enable transforms.insert_cached_attention.")
+    device = torch.device("cpu") if memory else choose_device(config.device)
+    with running_on(device):
+        memory = memory or free_memory(device)
+        source = Source(model, config, device, for_gpu=memory is not None)
+        program = compile_program(source, config, device, config.max_seq_len or source.context_length)
+        weights, working = _weight_bytes(program), _working_bytes(program, config)
+        kv, kv_bytes = _kv_budget(program, config, memory, weights, working)
+        chunk = config.max_num_tokens
+        longest = longest_context(program.pools, kv_bytes, kv, limit=source.context_length, max_num_tokens=chunk)
+        if not config.max_seq_len and longest < program.max_seq_len:
+            log.warning(
+                "max_seq_len is %d, the most that the KV cache holds, not the model's %d.", longest, program.max_seq_len
+            )
+            program = compile_program(source, config, device, longest)  # windows are normalised against it
+    limits = {"max_seq_len": program.max_seq_len, "max_num_tokens": chunk, "max_batch_size": config.max_batch_size}
+    pools = size_pools(program.pools, kv_bytes, kv, **limits)
+    return Plan(source, program, pools, config, memory, weights, working, longest)
+
+
+def _kv_budget(
+    program: Program, config: Config, memory: int | None, weights: int, working: int
+) -> tuple[KvCacheConfig, int | None]:
+    """What limits the cache: its settings, with the CPU's default cap filled in, and its bytes on a GPU."""
+    kv = config.kv_cache_config
+    if memory is None:
+        modest = min(_CPU_CACHE_TOKENS, _CPU_CACHE_BYTES // sum(pool.bytes_per_token for pool in program.pools))
+        return kv.model_copy(update={"max_tokens": kv.max_tokens or max(modest, config.max_seq_len or 0)}), None
+    if weights + working >= memory:
+        raise ConfigError(
+            f"The model needs {weights / 2**30:.1f} GiB for weights and {working / 2**30:.1f} GiB to work in, but "
+            f"{memory / 2**30:.1f} GiB is free. Free the GPU, lower max_num_tokens, or use a smaller model or dtype."
+        )
+    return kv, int((memory - weights - working) * kv.free_gpu_memory_fraction)
+
+
+def _weight_bytes(program: Program) -> int:
+    return sum(value(node).nbytes for node in resident(program.graph) if isinstance(value(node), torch.Tensor))
+
+
+def _working_bytes(program: Program, config: Config) -> int:
+    """An estimate from the graph's shapes, so that `plan` needs no weights and start-up no trial run."""
+    graph, batch_size = program.graph, config.max_batch_size
+    [selection] = program.input("logit_rows").users
+    varying = set(graph.nodes) - constants(graph)
+    body = [node for node in varying if node < selection and token_axis(node) is not None]
+    activations = max(value(node).nbytes for node in body) // TOKENS * config.max_num_tokens
+    logits = max(batch_size, SCORED_ROWS) * program.vocab_size * 4
+    state = Sampler.memory(batch_size, program.vocab_size) + 4 * math.prod(table_shape(program, batch_size))
+    return _LIVE_ACTIVATIONS * activations + _LIVE_LOGITS * logits + state + _LIBRARY_BYTES

@@ -1,0 +1,33 @@
+"""The caches and block tables on the device."""
+
+import numpy as np
+import torch
+
+from autodeploy.cache_spec import SizedPool
+from autodeploy.runtime.transfer import upload
+from autodeploy.transforms.program import Program
+
+
+class KvMemory:
+    def __init__(self, program: Program, pools: list[SizedPool], max_batch_size: int) -> None:
+        self.max_seq_len = program.max_seq_len
+        self.contiguous = program.kv_cache_config.layout == "contiguous"
+        # Zero is the null block, and the extra row, which padding uses, never holds another.
+        self._tables = torch.zeros(table_shape(program, max_batch_size), dtype=torch.int32, device=program.device)
+        self.inputs = dict(zip(program.tables, self._tables, strict=True))  # by their names in the graph
+        for names, sized in zip(program.tables.values(), pools, strict=True):
+            spec = sized.pool.spec
+            shape = len(names), 2, 1 + sized.blocks, sized.tokens_per_block, spec.kv_heads, spec.head_dim
+            # Attention ignores what was never written, and on a CPU untouched pages cost nothing.
+            self.inputs.update(zip(names, torch.empty(shape, dtype=program.dtype, device=program.device), strict=True))
+
+    def assign(self, new_blocks: list[tuple[int, int, int, int]]) -> None:
+        if new_blocks:
+            *cell, blocks = np.array(new_blocks).T
+            places = np.ravel_multi_index(cell, self._tables.shape)
+            device = self._tables.device
+            self._tables.view(-1).index_copy_(0, upload(places, device), upload(blocks.astype(np.int32), device))
+
+
+def table_shape(program: Program, max_batch_size: int) -> tuple[int, int, int]:
+    return len(program.tables), max_batch_size + 1, -(-program.max_seq_len // program.tokens_per_block)

@@ -1,0 +1,53 @@
+"""A loaded graph, cut in two where it picks the rows that get logits."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+
+from autodeploy.graph_values import value
+
+
+class Network:
+    """The body runs on a step's tokens and the head on its sampled rows, so each has its own buckets."""
+
+    def __init__(self, module: GraphModule) -> None:
+        nodes = list(module.graph.nodes)
+        [selection] = module.graph.find_nodes(op="placeholder", target="logit_rows")[0].users
+        hidden, self._axis, _ = selection.args
+        result = module.graph.output_node().all_input_nodes[0]
+        head = {selection}
+        for node in nodes:
+            if node.op != "output" and not head.isdisjoint(node.all_input_nodes):
+                head.add(node)
+        inputs = [node for node in nodes if node.op == "placeholder" and node.target != "logit_rows"]
+        body = [node for node in nodes if node.op == "call_function" and node not in head]
+
+        self._inputs = [str(node.target) for node in inputs]
+        self._body = _extract(module, inputs, body, hidden)
+        self._head = _extract(module, [selection], [node for node in nodes if node in head - {selection}], result)
+        self.hidden_row: Tensor = value(hidden).movedim(self._axis, 0)[0]  # an example, on the meta device
+        self.vocab_size: int = value(result).shape[-1]
+
+    def body(self, inputs: dict[str, Any]) -> Tensor:
+        """One row for each token."""
+        return self._body.forward(*[inputs[name] for name in self._inputs]).movedim(self._axis, 0)
+
+    def head(self, rows: Tensor) -> Tensor:
+        """Logits, [rows, vocabulary]."""
+        return self._head.forward(rows.movedim(0, self._axis))
+
+
+def _extract(module: GraphModule, inputs: list[Node], calls: list[Node], result: Node) -> GraphModule:
+    graph = Graph()
+    copies = {node: graph.placeholder(node.name) for node in inputs}
+
+    def copy(node: Node) -> Node:
+        if node not in copies:
+            copies[node] = graph.node_copy(node, copy)
+        return copies[node]
+
+    for node in calls:
+        copy(node)
+    graph.output(copy(result))
+    return GraphModule(module, graph)
