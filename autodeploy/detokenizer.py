@@ -81,13 +81,19 @@ class _Decoder:
         self._tokenizer = tokenizer
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
         self._skip = skip_special_tokens
-        context: list[int] = []
-        for token in reversed(prompt_ids[-_WINDOW:]):  # back to the start of the prompt's last character
-            if self._is_visible(token):
-                context.insert(0, token)
-                if self._decode(context)[:1] not in ("", _BROKEN):
-                    break
-        self._restart(context)
+        self._restart(prompt_ids)
+
+    def _restart(self, earlier: Sequence[int]) -> None:
+        self._context: list[int] = []  # the earlier tokens, back to the start of their last character
+        self._pending: list[int] = []  # the tokens since text was last returned
+        self._shown = ""  # the start of the text of both, which is not to be returned again
+        for token in filter(self._is_visible, reversed(earlier[-_WINDOW:])):
+            self._context.insert(0, token)
+            self._shown = self._decode(self._context)
+            if self._shown[:1] not in ("", _BROKEN):
+                break
+        can_stream = self._backend is not None and not self._shown.endswith(_BROKEN)
+        self._stream = DecodeStream(self._context, self._skip) if can_stream else None
 
     def step(self, token: int) -> str:
         if self._stream is not None:
@@ -104,7 +110,7 @@ class _Decoder:
             self._context, self._shown, text = [], "", self._decode(self._pending)
         piece = text[len(self._shown) :]
         if piece and not piece.endswith(_BROKEN):
-            self._restart(self._pending)
+            self._restart(self._context + self._pending)
             return piece
         # An incomplete character has at most three bytes, so any U+FFFD before those is there to stay.
         piece = piece[: max(len(piece.rstrip(_BROKEN)), len(piece) - 3)]
@@ -118,13 +124,6 @@ class _Decoder:
 
     def flush(self) -> str:
         return "" if self._stream else self._decode(self._context + self._pending)[len(self._shown) :]
-
-    def _restart(self, context: list[int]) -> None:
-        self._context = context
-        self._pending: list[int] = []  # the tokens since text was last returned
-        self._shown = self._decode(context)  # the start of the window's text that is not to be returned again
-        can_stream = self._backend is not None and not self._shown.endswith(_BROKEN)
-        self._stream = DecodeStream(context, self._skip) if can_stream else None
 
     def _decode(self, tokens: list[int]) -> str:
         if self._backend is not None:

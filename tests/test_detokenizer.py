@@ -88,6 +88,11 @@ def test_a_broken_byte_does_not_take_back_the_character_before_it():
     assert stream(tokenizer, encode(tokenizer, "a"), tokens)[0][-1] == "é\ufffd a"
 
 
+def test_characters_in_bytes_survive_a_run_of_real_replacement_characters():
+    tokenizer, text = load("sentencepiece"), "\ufffd" * 4 + "é😀é"
+    assert stream(tokenizer, [], encode(tokenizer, text))[0][-1] == text
+
+
 @EVERY_KIND
 @given(prompt=texts, parts=st.lists(texts | st.none(), max_size=4), skip=st.booleans())
 def test_streaming_equals_decoding_at_once(kind, prompt, parts, skip):

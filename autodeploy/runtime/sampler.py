@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from autodeploy.custom_ops.sample import (
@@ -18,6 +17,7 @@ from autodeploy.custom_ops.sample import (
     Settings,
     sample,
 )
+from autodeploy.runtime.transfer import upload
 from autodeploy.step import Admission
 
 _INT32_MAX = 2**31 - 1
@@ -43,32 +43,20 @@ class Sampler:
         """Give each request its slot, in stream order: steps that are already queued see the old state."""
         if not admissions:
             return
+        device = self.last_tokens.device
         settings = [_settings(admission) for admission in admissions]
         packed = np.frombuffer(bytearray().join(SETTINGS_LAYOUT.pack(*own) for own in settings), np.int64)
         slots = [admission.slot for admission in admissions]
-        rows = self._upload(np.column_stack([slots, packed.reshape(len(slots), -1)]))
+        rows = upload(np.column_stack([slots, packed.reshape(len(slots), -1)]), device)
         self._settings.index_copy_(0, rows[:, 0], rows[:, 1:])
         if marked := [admission for admission, own in zip(admissions, settings, strict=True) if own.marked]:
-            self._marks.index_fill_(0, self._upload(np.array([admission.slot for admission in marked])), 0)
-            self._scatter(self._marks, {admission.slot: _marks(admission) for admission in marked})
-            self._scatter(self._biases, {slot: params.logit_bias or {} for slot, params, *_ in marked})
+            self._marks.index_fill_(0, upload(np.array([admission.slot for admission in marked]), device), 0)
+            _scatter(self._marks, {admission.slot: _marks(admission) for admission in marked})
+            _scatter(self._biases, {slot: params.logit_bias or {} for slot, params, *_ in marked})
 
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
         """The token that follows `positions[i]` in `slots[i]`, or -1 if row i has NaN or no finite maximum."""
         return sample(logits, slots, positions, self._settings, self._marks, self._biases, self.last_tokens)
-
-    def _scatter(self, table: Tensor, rows: Mapping[int, Mapping[int, float]]) -> None:
-        """Set table[slot, token] to rows[slot][token]."""
-        width = table.shape[1]
-        places = np.concatenate([np.fromiter(row, np.int64) + slot * width for slot, row in rows.items()])
-        if len(places):
-            values = np.concatenate([np.fromiter(row.values(), np.float64) for row in rows.values()])
-            table.view(-1).index_copy_(0, self._upload(places), self._upload(values).to(table.dtype))
-
-    def _upload(self, array: NDArray[np.generic]) -> Tensor:
-        host, device = torch.from_numpy(array), self.last_tokens.device
-        # torch does not reuse pinned memory before the copies from it have run.
-        return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True)
 
 
 def _padded(vocab_size: int) -> int:
@@ -104,3 +92,11 @@ def _marks(admission: Admission) -> dict[int, int]:
         for token in group:
             marks[token] = marks.get(token, 0) + mark
     return marks
+
+
+def _scatter(table: Tensor, rows: Mapping[int, Mapping[int, float]]) -> None:
+    """Set table[slot, token] to rows[slot][token]."""
+    places = np.concatenate([np.fromiter(row, np.int64) + slot * table.shape[1] for slot, row in rows.items()])
+    if len(places):
+        values = np.concatenate([np.fromiter(row.values(), np.float64) for row in rows.values()])
+        table.view(-1).index_copy_(0, upload(places, table.device), upload(values, table.device).to(table.dtype))

@@ -41,6 +41,10 @@ struct alignas(16) Group {
 #define CLUSTER __cluster_dims__(BLOCKS, 1, 1)
 DEVICE void sync_row() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
+// A block must be running before another writes to its shared memory.
+DEVICE void announce_start() { asm volatile("barrier.cluster.arrive.relaxed;"); }
+DEVICE void wait_for_all_to_start() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
 template <typename T>
 DEVICE T* in_block(T* shared, int block) {
   asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(block));
@@ -49,6 +53,8 @@ DEVICE T* in_block(T* shared, int block) {
 #else
 #define CLUSTER
 DEVICE void sync_row() { __syncthreads(); }
+DEVICE void announce_start() {}
+DEVICE void wait_for_all_to_start() {}
 
 template <typename T>
 DEVICE T* in_block(T* shared, int) { return shared; }
@@ -279,9 +285,9 @@ DEVICE int draw(Row& row, const Settings& settings, float top) {
 extern "C" __global__ void CLUSTER __launch_bounds__(THREADS, 1024 / THREADS)
     sample(int* tokens, const logit_t* logits, int logits_stride, int vocab, const int* slots, const int* positions,
            const Settings* settings, int* marks, const float* biases, int marks_stride, int* last_tokens) {
-  for (int i = threadIdx.x; i < DIGITS * BINS; i += THREADS)
-    block_counts[i / BINS][i % BINS] = row_counts[i / BINS][i % BINS] = 0;
-  sync_row();  // a block must be running before another writes to its shared memory
+  if (threadIdx.x < BINS)
+    for (int digit = 0; digit < DIGITS; ++digit) block_counts[digit][threadIdx.x] = row_counts[digit][threadIdx.x] = 0;
+  announce_start();
   wait_for_inputs();
 
   const int index = blockIdx.x / BLOCKS, slot = slots[index];
@@ -294,6 +300,7 @@ extern "C" __global__ void CLUSTER __launch_bounds__(THREADS, 1024 / THREADS)
   Best own;
   row.scan(-INF, [&](float score, int token) { own.offer(fminf(score, INF), token); });  // fminf makes NaN infinite
   row.own_max = own.value;
+  wait_for_all_to_start();
   const Best top = row.best(own);
   int token = FAILED;
   if (fabsf(top.value) < INF) token = own_settings.temperature == 0 ? top.token : draw(row, own_settings, top.value);
