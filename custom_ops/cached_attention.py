@@ -1,26 +1,86 @@
 """Causal attention over a paged KV cache."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
-from autodeploy.custom_ops.library import fake, op
+from autodeploy.custom_ops import attention_kernels, kernel
+from autodeploy.custom_ops.library import cuda, fake, op, references, torch_path
+
+_MOST_QUERIES = 256  # at a time: smaller pieces skip more of the masked scores, larger ones cost fewer calls
+_MOST_SCORES = 1 << 25
+
+
+def unsupported(dtype: torch.dtype, head_dim: int, tokens_per_block: int) -> str | None:
+    """Why the kernels do not cover this case on the current GPU, or None if they do. Any block size is covered."""
+    if kernel.current_gpu().capability < 80:
+        return "the attention kernels need compute capability 8.0 or newer"
+    if dtype not in kernel.HALF_DTYPES:
+        return f"the attention kernels take bfloat16 and float16, not {str(dtype).removeprefix('torch.')}"
+    if head_dim % 8 or head_dim > 256:
+        return f"the attention kernels take head sizes that are multiples of 8 up to 256, not {head_dim}"
+    return None
 
 
 def attend(
     query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, scale: float, window: int, softcap: float
 ) -> Tensor:
-    """Causal attention for one sequence whose last tokens are the queries. All are [tokens, heads, head_dim]."""
-    kv_heads, count, length = key.shape[1], len(query), len(key)
-    scores = torch.einsum("qhgd,khd->hgqk", query.float().unflatten(1, (kv_heads, -1)), key.float()) * scale
+    """Causal attention in float32 for one sequence whose last tokens are the queries.
+
+    All are [tokens, heads, head_dim]. The queries go in pieces, so that memory grows only linearly with the length.
+    """
+    count, heads, _ = query.shape
+    past = len(key) - count
+    key, value = key.float().transpose(0, 1), value.float().transpose(0, 1)
+    result = query.new_empty((count, heads, value.shape[-1]))
+    step = max(1, min(_MOST_QUERIES, _MOST_SCORES // (heads * (past + count))))
+    for start in range(0, count, step):
+        seen = slice(_first_visible(past + start, window), past + start + step)
+        piece = query[start : start + step].float()
+        result[start : start + step] = _attend_piece(piece, key[:, seen], value[:, seen], sinks, scale, window, softcap)
+    return result
+
+
+def _attend_piece(
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, scale: float, window: int, softcap: float
+) -> Tensor:
+    """`key` and `value` are [kv_heads, tokens, head_dim], and hold only tokens that some query sees."""
+    count, heads, _ = query.shape
+    kv_heads, length, _ = key.shape
+    visible = None
+    if count > 1:
+        visible = query.new_ones((count, length), dtype=torch.bool).tril_(length - count)
+        if window:
+            visible.triu_(length - count - window + 1)
+    if not softcap and sinks is None:
+        # One token's heads can stand in for tokens, which reads each KV head once.
+        rows = query.reshape(kv_heads, heads // kv_heads, -1) if count == 1 else query.transpose(0, 1)
+        out = scaled_dot_product_attention(rows[None], key[None], value[None], visible, scale=scale, enable_gqa=True)
+        return out.reshape(heads, count, -1).transpose(0, 1)
+
+    scores = torch.einsum("qhgd,hkd->hgqk", query.unflatten(1, (kv_heads, -1)), key) * scale
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)
-    indices = torch.arange(length, device=query.device)
-    distance = indices[length - count :, None] - indices
-    scores.masked_fill_((distance < 0) | (distance >= (window or length)), -torch.inf)
+    if visible is not None:
+        scores.masked_fill_(~visible, -torch.inf)
     if sinks is not None:
         scores = torch.cat([scores, sinks.float().view(kv_heads, -1, 1, 1).expand(-1, -1, count, 1)], dim=-1)
-    weights = scores.softmax(-1)[..., :length]
-    return torch.einsum("hgqk,khd->qhgd", weights, value.float()).flatten(1, 2).to(query.dtype)
+    return torch.einsum("hgqk,hkd->qhgd", scores.softmax(-1)[..., :length], value).flatten(1, 2)
+
+
+def _first_visible(position: int, window: int) -> int:
+    return max(0, position - window + 1) if window else 0
+
+
+def _read(cache: Tensor, blocks: Tensor, first: int, end: int) -> Tensor:
+    """Keys and values [2, tokens, kv_heads, head_dim] from position `first` up to `end`."""
+    column, offset = divmod(first, cache.shape[2])
+    blocks = blocks[column : (end - 1) // cache.shape[2] + 1]
+    # One block may be a whole contiguous sequence, and needs no copy.
+    tokens = cache[:, int(blocks)] if len(blocks) == 1 else cache.index_select(1, blocks).flatten(1, 2)
+    return tokens[:, offset : offset + end - first]
 
 
 @op()
@@ -44,14 +104,12 @@ def cached_attention(
     decodes, prefills: int32 [spans, 4], the spans of one token and of more. A row is (slot, first row of `query`,
         tokens in this step, tokens in all). Rows of zeros may follow the real ones.
     max_kv_len: may shape the launch, but never changes the result.
+    backend: "torch" runs this reference on a GPU too. It reads the spans on the host, so no CUDA graph can hold it.
     """
     result = torch.zeros_like(query, memory_format=torch.contiguous_format)
-    tokens_per_block = cache.shape[2]
     for slot, row, count, length in decodes.tolist() + prefills.tolist():
         if count:
-            first = max(0, length - count - window + 1) if window else 0
-            positions = torch.arange(first, length, device=query.device)
-            key, value = cache[:, table[slot, positions // tokens_per_block], positions % tokens_per_block]
+            key, value = _read(cache, table[slot], _first_visible(length - count, window), length).unbind()
             result[row : row + count] = attend(query[row : row + count], key, value, sinks, scale, window, softcap)
     return result
 
@@ -59,3 +117,17 @@ def cached_attention(
 @fake(cached_attention)
 def _(query: Tensor, *args: object, **kwargs: object) -> Tensor:
     return query.new_empty(query.shape)
+
+
+@cuda(cached_attention)
+def _(
+    query: Tensor, cache: Tensor, table: Tensor, decodes: Tensor, prefills: Tensor, sinks: Tensor | None, **options: Any
+) -> Tensor:
+    tensors = query, cache, table, decodes, prefills, sinks
+    if options["backend"] == "torch":
+        return references[cached_attention](*tensors, **options)
+    if reason := unsupported(query.dtype, query.shape[2], cache.shape[2]):
+        return torch_path(cached_attention, reason)(*tensors, **options)
+    return attention_kernels.run(
+        kernel.current_gpu(), *tensors, options["scale"], options["window"], options["softcap"]
+    )

@@ -2,7 +2,12 @@
 
 from torch import Tensor
 
-from autodeploy.custom_ops.library import fake, op
+from autodeploy.custom_ops.attention_kernels import check_cache
+from autodeploy.custom_ops.kernel import kernel
+from autodeploy.custom_ops.library import cuda, fake, op, torch_path
+from autodeploy.custom_ops.vectors import aligned, ceil_div
+
+_THREADS = 256
 
 
 @op(mutates=("cache",))
@@ -21,4 +26,22 @@ def write_kv(key: Tensor, value: Tensor, cache: Tensor, table: Tensor, slots: Te
 
 @fake(write_kv)
 def _(key: Tensor, value: Tensor, cache: Tensor, table: Tensor, slots: Tensor, positions: Tensor) -> None:
+    return None
+
+
+@cuda(write_kv)
+def _(key: Tensor, value: Tensor, cache: Tensor, table: Tensor, slots: Tensor, positions: Tensor) -> None:
+    _, _, tokens_per_block, kv_heads, head_dim = cache.shape
+    tokens, chunk = len(key), 16 // cache.itemsize
+    if head_dim % chunk:
+        reason = f"a head of {head_dim} values is no multiple of 16 bytes"
+        return torch_path(write_kv, reason)(key, value, cache, table, slots, positions)
+    check_cache(cache, table, slots, positions)
+    if any(new.dtype != cache.dtype or new.shape != (len(slots), kv_heads, head_dim) for new in (key, value)):
+        raise ValueError(f"Keys and values must be {cache.dtype} {(len(slots), kv_heads, head_dim)} to fit the cache.")
+    sources = [arg for new in map(aligned, (key, value)) for arg in (new, *(n // chunk for n in new.stride()[:2]))]
+    blocks = ceil_div(key.numel(), chunk * _THREADS)
+    kernel("write_kv", KV_HEADS=kv_heads, HEAD_CHUNKS=head_dim // chunk, TOKENS_PER_BLOCK=tokens_per_block).launch(
+        (blocks,), _THREADS, *sources, *cache, table, table.stride(0), slots, positions, tokens
+    )
     return None

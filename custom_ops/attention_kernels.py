@@ -1,0 +1,137 @@
+"""Choose and launch the attention kernels. Only shapes and the GPU decide; the kernels read the real lengths."""
+
+import ctypes
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from autodeploy.custom_ops import kernel as kernels
+from autodeploy.custom_ops.vectors import aligned, ceil_div
+
+_NO_WINDOW = 1 << 30
+_MOST_BLOCKS_PER_MULTIPROCESSOR = 8
+TUNE: dict[str, int] = {}
+
+_arrival_counters: WeakKeyDictionary[torch.UntypedStorage, Tensor] = WeakKeyDictionary()
+
+
+class _Batch(ctypes.Structure):
+    """`Batch` of csrc/attention.cuh."""
+
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("query", "keys", "values", "table", "spans", "sinks")),
+        *((name, ctypes.c_int) for name in ("span_count", "table_stride", "token_stride", "head_stride", "window")),
+        *((name, ctypes.c_float) for name in ("scale", "softcap")),
+    )
+
+
+def check_cache(cache: Tensor, table: Tensor, *indices: Tensor) -> None:
+    """Refuse what a kernel would misread. A copy is no remedy: kernels read metadata before earlier ones finish."""
+    if not all(part.is_contiguous() and part.storage_offset() * part.itemsize % 16 == 0 for part in cache):
+        raise ValueError("The cache's keys and values must each be contiguous and start on a multiple of 16 bytes.")
+    packed = table[0].is_contiguous() and all(index.is_contiguous() for index in indices)
+    if not packed or any(index.dtype != torch.int32 or index.device != cache.device for index in (table, *indices)):
+        raise ValueError("Block tables, spans, slots and positions must be contiguous int32 on the cache's device.")
+
+
+def run(
+    gpu: kernels.Gpu,
+    query: Tensor,
+    cache: Tensor,
+    table: Tensor,
+    decodes: Tensor,
+    prefills: Tensor,
+    sinks: Tensor | None,
+    scale: float,
+    window: int,
+    softcap: float,
+) -> Tensor:
+    """cached_attention for a case that the kernels cover."""
+    check_cache(cache, table, decodes, prefills)
+    _, _, tokens_per_block, kv_heads, head_dim = cache.shape
+    if query.dtype != cache.dtype or query.shape[1] % kv_heads or query.shape[2] != head_dim:
+        raise ValueError(
+            f"Queries of {query.dtype} {tuple(query.shape)} do not fit a cache of {cache.dtype} {tuple(cache.shape)}."
+        )
+    query = aligned(query)
+    if sinks is not None:
+        sinks = (sinks if sinks.dtype == query.dtype else sinks.float()).contiguous()
+    defines = {
+        "BF16": query.dtype == torch.bfloat16,
+        "HEAD_DIM": head_dim,
+        "KV_HEADS": kv_heads,
+        "GROUP": query.shape[1] // kv_heads,
+        "TOKENS_PER_BLOCK": tokens_per_block,
+        "SOFTCAP": bool(softcap),
+        "SINK_BYTES": 0 if sinks is None else sinks.itemsize,
+    }
+
+    def batch(spans: Tensor) -> _Batch:
+        pointers = [None if part is None else part.data_ptr() for part in (query, *cache, table, spans, sinks)]
+        return _Batch(*pointers, len(spans), table.stride(0), *query.stride()[:2], window or _NO_WINDOW, scale, softcap)
+
+    result = query.new_empty(query.shape)
+    if len(decodes):
+        _decode(gpu, result, batch(decodes), defines, _arrivals(gpu, cache))
+    if len(prefills):
+        (_prefill_wgmma if gpu.capability == 90 else _prefill)(gpu, result, batch(prefills), defines)
+    return result
+
+
+def _decode(gpu: kernels.Gpu, result: Tensor, batch: _Batch, defines: dict[str, int], arrivals: Tensor) -> None:
+    head_dim, group = defines["HEAD_DIM"], defines["GROUP"]
+    wide = head_dim > 128  # such a head takes most of a thread's registers
+    row_warps = min(ceil_div(group, 16), 4 if wide else 8)
+    key_warps = max(1, 4 // row_warps)
+    keys = TUNE.get("keys", 32 if wide and key_warps == 1 else 64)
+    key_warps = TUNE.get("key_warps", key_warps)
+    stages = TUNE.get("stages", 1 if wide else 2)
+    rows, partial_floats = min(group, 16 * row_warps), ceil_div(head_dim, 32) * 32 + 4
+    shared = max(2 * stages * keys * _row_bytes(head_dim), key_warps * rows * partial_floats * 4)
+    resident = TUNE.get(
+        "resident", max(1, min(gpu.shared_memory // shared, (8 if wide else 12) // (row_warps * key_warps)))
+    )
+
+    row_tiles = defines["KV_HEADS"] * ceil_div(group, rows)
+    workers = max(1, resident * gpu.multiprocessors // row_tiles)
+    partials = result.new_empty((row_tiles, workers + batch.span_count, rows, partial_floats), dtype=torch.float32)
+    extra = {k: v for k, v in TUNE.items() if k.isupper()}
+    kernels.kernel(
+        "decode_attention", **defines, KEYS=keys, STAGES=stages, ROW_WARPS=row_warps, KEY_WARPS=key_warps, **extra
+    ).launch((row_tiles, workers), 32 * row_warps * key_warps, result, partials, arrivals, batch, shared=shared)
+
+
+def _prefill(gpu: kernels.Gpu, result: Tensor, batch: _Batch, defines: dict[str, int]) -> None:
+    head_dim, warps, stages = defines["HEAD_DIM"], 4, 2
+    keys = 32 if head_dim > 128 else 64
+    shared = 2 * stages * keys * _row_bytes(head_dim)
+    blocks = min(2, gpu.shared_memory // shared) * gpu.multiprocessors
+    kernels.kernel("prefill_attention", **defines, KEYS=keys, STAGES=stages, ROW_WARPS=warps, KEY_WARPS=1).launch(
+        (blocks,), 32 * warps, result, batch, shared=shared
+    )
+
+
+def _prefill_wgmma(gpu: kernels.Gpu, result: Tensor, batch: _Batch, defines: dict[str, int]) -> None:
+    head_dim, consumers, stages = defines["HEAD_DIM"], TUNE.get("consumers", 2), TUNE.get("stages", 2)
+    keys = TUNE.get("keys", 64 if head_dim > 128 else 128)
+    shared = (64 * consumers + 2 * stages * keys) * _row_bytes(head_dim) + 16 * (1 + 2 * stages)
+    extra = {k: v for k, v in TUNE.items() if k.isupper()}
+    kernels.kernel("prefill_attention_wgmma", **defines, KEYS=keys, STAGES=stages, CONSUMERS=consumers, **extra).launch(
+        (gpu.multiprocessors,), 128 * (1 + consumers), result, batch, shared=shared
+    )
+
+
+def _arrivals(gpu: kernels.Gpu, cache: Tensor) -> Tensor:
+    """Zeroed counters, which the decode kernel leaves zeroed. They live as long as `cache`."""
+    counters = _arrival_counters.get(cache.untyped_storage())
+    if counters is None:
+        counters = cache.new_zeros(_MOST_BLOCKS_PER_MULTIPROCESSOR * gpu.multiprocessors, dtype=torch.int32)
+        # Other graphs may overwrite a graph's memory, so one captured before any eager call zeroes its own each time.
+        if not (cache.is_cuda and torch.cuda.is_current_stream_capturing()):
+            _arrival_counters[cache.untyped_storage()] = counters
+    return counters
+
+
+def _row_bytes(head_dim: int) -> int:
+    return ceil_div(head_dim, 64) * 128

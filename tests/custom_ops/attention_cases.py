@@ -1,0 +1,95 @@
+"""Batches for the attention tests, with all that a kernel must not read poisoned."""
+
+from dataclasses import dataclass
+
+import torch
+
+from autodeploy.custom_ops.cached_attention import cached_attention
+
+SLOTS = 300
+
+
+@dataclass(frozen=True)
+class Layer:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    window: int = 0
+    softcap: float = 0.0
+    sinks: torch.dtype | None = None
+    tokens_per_block: int = 32
+    dtype: torch.dtype = torch.bfloat16
+
+    def __str__(self):
+        extras = [f"{name}={getattr(self, name)}" for name in ("window", "softcap", "sinks") if getattr(self, name)]
+        shape = f"{self.heads}/{self.kv_heads}x{self.head_dim}-block{self.tokens_per_block}"
+        return "-".join([shape, str(self.dtype), *extras]).replace("torch.", "")
+
+
+class Batch:
+    """Sequences of (tokens in this step, tokens in all), in shuffled slots and blocks. `room` fixes the shapes."""
+
+    def __init__(self, layer, sequences, device="cpu", room=None, seed=0):
+        torch.manual_seed(seed)
+        size, heads, shape = layer.tokens_per_block, layer.heads, (layer.kv_heads, layer.head_dim)
+        tokens, spans, longest, cached = room or (
+            sum(count for count, _ in sequences),
+            len(sequences) + 2,
+            max(length for _, length in sequences),
+            sum(length + size for _, length in sequences),
+        )
+        self.layer = layer
+        self.options = {"scale": layer.head_dim**-0.5, "window": layer.window, "softcap": layer.softcap}
+        merged = 2 * torch.randn(tokens, heads + 2, layer.head_dim)  # wide scores, so that the weights are uneven
+        self.query = merged.to(device, layer.dtype)[:, 1:-1]
+        self.sinks = (2 + 2 * torch.randn(heads)).to(device, layer.sinks) if layer.sinks else None
+        cache = torch.full((2, 1 + cached // size, size, *shape), torch.nan, dtype=layer.dtype)
+        table = torch.zeros(SLOTS, -(-longest // size), dtype=torch.int32)
+        free = (1 + torch.randperm(cached // size)).int()
+
+        self.sequences, decodes, prefills, row = [], [], [], 0
+        for slot, (count, length) in zip(torch.randperm(SLOTS).tolist(), sequences, strict=False):
+            first = max(0, length - count - layer.window + 1) if layer.window else 0
+            columns = torch.arange(first // size, -(-length // size))
+            table[slot, columns], free = free[: len(columns)], free[len(columns) :]
+            positions = torch.arange(first, length)
+            visible = torch.randn(2, len(positions), *shape).to(layer.dtype)
+            cache[:, table[slot, positions // size], positions % size] = visible
+            self.sequences.append((slice(row, row + count), visible.to(device)))
+            (decodes if count == 1 else prefills).append((slot, row, count, length))
+            row += count
+        padded = [torch.tensor(rows + [(0,) * 4] * (spans - len(rows))).int() for rows in (decodes, prefills)]
+        self.cache, self.table, self.decodes, self.prefills = (t.to(device) for t in (cache, table, *padded))
+
+    @property
+    def tensors(self):
+        return self.query, self.cache, self.table, self.decodes, self.prefills
+
+    def run(self, backend="cuda", max_kv_len=131072, path=cached_attention):
+        return path(*self.tensors, self.sinks, **self.options, max_kv_len=max_kv_len, backend=backend)
+
+    def exact(self):
+        """The textbook formula in float64, which never looks at the cache or the table."""
+        results = []
+        for rows, visible in self.sequences:
+            query = self.query[rows].double()
+            key, value = visible.double().repeat_interleave(self.layer.heads // self.layer.kv_heads, dim=2)
+            scores = torch.einsum("qhd,khd->hqk", query, key) * self.options["scale"]
+            if self.layer.softcap:
+                scores = self.layer.softcap * torch.tanh(scores / self.layer.softcap)
+            positions = torch.arange(len(key), device=key.device)
+            distance = positions[-len(query) :, None] - positions
+            weights = scores.exp() * ((distance >= 0) & (distance < (self.layer.window or len(key))))
+            total = weights.sum(-1, keepdim=True)
+            if self.sinks is not None:
+                total += self.sinks.double().exp()[:, None, None]
+            results.append(torch.einsum("hqk,khd->qhd", weights / total, value))
+        return torch.cat(results)
+
+    def check(self, result):
+        """Every head of every token is within two roundings: one of the weights, and one of the result."""
+        exact = self.exact()
+        assert result.shape == self.query.shape and result.dtype == self.query.dtype and result.is_contiguous()
+        # A sink can take nearly all the weight, and leave a result that float16 holds only as a subnormal.
+        error = (result[: len(exact)] - exact).norm(dim=-1) / exact.norm(dim=-1).clamp(min=1e-2)
+        assert error.max() <= max(torch.finfo(result.dtype).eps, 2e-5)
