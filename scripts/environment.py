@@ -92,7 +92,7 @@ def ask(code: str) -> str:
 def pip(*arguments: str, silent: bool = False) -> bool:
     # Standard output is kept for the results of the command that follows, and standard input for its data.
     log = subprocess.DEVNULL if silent else sys.stderr
-    command = [PYTHON, "-P", "-m", "pip", "install", "--quiet", *arguments]
+    command = [PYTHON, "-P", "-m", "pip", "install", "-qq", *arguments]
     return subprocess.run(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log).returncode == 0
 
 

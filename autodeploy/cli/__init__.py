@@ -1,5 +1,6 @@
 """The command line. A command imports torch only once it runs, so that --help is quick."""
 
+import io
 import sys
 
 import typer
@@ -29,6 +30,8 @@ for command in COMMANDS:
 
 def main(arguments: list[str] | None = None) -> None:
     """Runs a command and exits. typer turns Ctrl-C into status 130."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # a model writes any character, whatever the locale
     try:
         with logs_on_stderr():
             app(arguments, prog_name="autodeploy")

@@ -69,7 +69,9 @@ def _prepare(llm: "LLM", request: Record, defaults: SamplingParams, chat: bool) 
     given = {key: value for key, value in request.items() if value is not None and key != "id"}
     prompt, messages, tools = (given.pop(key, None) for key in ("prompt", "messages", "tools"))
     if (prompt is None) == (messages is None):
-        raise RequestError(f'A request needs either "prompt" or "messages"; this one has the keys {list(request)}.')
+        raise RequestError('A request needs a value for either "prompt" or "messages".')
+    # pandas writes 12.0 for 12 in a column with gaps.
+    given |= {key: int(value) for key, value in given.items() if isinstance(value, float) and value.is_integer()}
     params = SamplingParams(**vars(defaults) | given)
     if chat and messages is None:
         messages = [{"role": "user", "content": prompt}]

@@ -1,6 +1,5 @@
 """autodeploy plan"""
 
-import dataclasses
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -12,6 +11,18 @@ from autodeploy.errors import ConfigError
 
 if TYPE_CHECKING:
     from autodeploy.planner import Plan
+
+_REPORTED = (
+    "device",
+    "dtype",
+    "memory",
+    "weight_bytes",
+    "working_bytes",
+    "max_seq_len",
+    "longest_context",
+    "request_len",
+    "pools",
+)
 
 
 def plan(
@@ -29,7 +40,7 @@ def plan(
     result = planner.plan(target.model, target.config, size)
     limit = min(range(len(result.pools)), key=lambda index: result.pools[index]["concurrent_requests"])
     if as_json:
-        print_json({**dataclasses.asdict(result), "limiting_pool": limit})
+        print_json({name: getattr(result, name) for name in _REPORTED} | {"limiting_pool": limit})
     else:
         _print_plan(result, limit)
 
@@ -52,7 +63,7 @@ def _print_plan(plan: "Plan", limit: int) -> None:
     concurrent = plan.pools[limit]["concurrent_requests"]
     print_table(
         [
-            ("Device", plan.device if plan.memory is None else f"{plan.device}, {_size(plan.memory)}"),
+            ("Device", plan.device if plan.memory is None else f"{plan.device}, {_size(plan.memory)} free"),
             ("Weights", f"{_size(plan.weight_bytes)}, {plan.dtype}"),
             ("Working memory", _size(plan.working_bytes)),
             ("KV cache", _size(sum(pool["bytes"] for pool in plan.pools))),

@@ -50,7 +50,7 @@ def test_a_file_may_hold_conversations(autodeploy):
 
 def test_a_bad_line_is_reported_by_number_and_harms_no_other(autodeploy):
     save(
-        {"id": "first", "prompt": ABC, "max_tokens": 6, "logprobs": 1},
+        {"id": "first", "prompt": ABC, "max_tokens": 6.0, "logprobs": 1},
         "",
         '{"prompt": "cut off',
         {"id": 7, "prompt": [50257]},
