@@ -30,3 +30,11 @@ transforms:
   insert_cached_attention: {backend: auto}
   group_kv_pools: {}
   gather_logits: {}
+  addmm_to_linear: {}
+  merge_linears: {}
+  fuse_activations: {}
+  fuse_norms: {}
+  fuse_rope: {}
+  fuse_residuals: {}
+  fuse_linears: {}
+  tabulate_positions: {}

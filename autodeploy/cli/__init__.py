@@ -1,40 +1,13 @@
 """The command line. A command imports torch only once it runs, so that --help is quick."""
 
-import io
 import sys
-
-import typer
-
-from autodeploy.cli import bench, config, generate, plan
-from autodeploy.cli.options import with_settings
-from autodeploy.cli.terminal import logs_on_stderr, say
-from autodeploy.errors import AutoDeployError
-
-COMMANDS = (generate.generate, config.config, plan.plan, bench.bench)
-
-app = typer.Typer(
-    help="Deploy a Hugging Face model id.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,  # rich's help cuts long flags short
-    context_settings={
-        "help_option_names": ["-h", "--help"],
-        "max_content_width": 120,
-        "token_normalize_func": lambda flag: flag.replace("_", "-"),
-    },
-)
-for command in COMMANDS:
-    app.command()(with_settings(command))
 
 
 def main(arguments: list[str] | None = None) -> None:
-    """Runs a command and exits. typer turns Ctrl-C into status 130."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")  # a model writes any character, whatever the locale
+    """Runs a command and exits."""
     try:
-        with logs_on_stderr():
-            app(arguments, prog_name="autodeploy")
-    except AutoDeployError as error:
-        say(f"error: {error}")
-        sys.exit(2)
+        from autodeploy.cli.app import run  # here, since Ctrl-C can come during the import too
+
+        run(arguments)
+    except KeyboardInterrupt:
+        sys.exit(130)

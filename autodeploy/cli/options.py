@@ -86,5 +86,5 @@ def _setting_option(name: str) -> inspect.Parameter:
 
 def _option(name: str, kind: Any, flag: str, metavar: str | None, meaning: str | None) -> inspect.Parameter:
     option = typer.Option(flag, metavar=metavar, help=meaning, show_default=False)
-    annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
+    annotation = Annotated[kind | None, option]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from autodeploy.planner import Plan
 
 _REPORTED = (
-    "device",
     "dtype",
     "memory",
     "weight_bytes",
@@ -39,10 +38,11 @@ def plan(
 
     result = planner.plan(target.model, target.config, size)
     limit = min(range(len(result.pools)), key=lambda index: result.pools[index]["concurrent_requests"])
+    device = "cuda" if size else result.device  # a GPU that is not here is planned on the CPU
     if as_json:
-        print_json({name: getattr(result, name) for name in _REPORTED} | {"limiting_pool": limit})
+        print_json({"device": device, **{name: getattr(result, name) for name in _REPORTED}, "limiting_pool": limit})
     else:
-        _print_plan(result, limit)
+        _print_plan(result, device, limit)
 
 
 def _parse_size(text: str) -> int:
@@ -59,11 +59,11 @@ def _size(count: int) -> str:
     return ByteSize(count).human_readable(separator=" ")
 
 
-def _print_plan(plan: "Plan", limit: int) -> None:
+def _print_plan(plan: "Plan", device: str, limit: int) -> None:
     concurrent = plan.pools[limit]["concurrent_requests"]
     print_table(
         [
-            ("Device", plan.device if plan.memory is None else f"{plan.device}, {_size(plan.memory)} free"),
+            ("Device", device if plan.memory is None else f"{device}, {_size(plan.memory)} free"),
             ("Weights", f"{_size(plan.weight_bytes)}, {plan.dtype}"),
             ("Working memory", _size(plan.working_bytes)),
             ("KV cache", _size(sum(pool["bytes"] for pool in plan.pools))),

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from autodeploy.cli import COMMANDS
+from autodeploy.cli.app import COMMANDS
 from autodeploy.configs.schema import Config
 
 

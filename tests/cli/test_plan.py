@@ -6,11 +6,11 @@ GEMMA = Path(__file__).parents[1] / "models" / "gemma-3-1b"
 
 
 def test_the_pool_that_limits_concurrency_is_marked(autodeploy):
-    flags = ["--memory", "8GiB", "--max-seq-len", 8192]
+    flags = ["--memory", "8GiB", "--max-seq-len", 8192, "--set", "model_kwargs.num_hidden_layers=6"]
     plan = autodeploy("plan", GEMMA, *flags, "--json").json()
     limit = plan["pools"][plan["limiting_pool"]]
-    assert plan["memory"] == 8 << 30
-    assert {(pool["kind"], pool["layers"]) for pool in plan["pools"]} == {("sliding", 22), ("full", 4)}
+    assert (plan["device"], plan["memory"]) == ("cuda", 8 << 30)
+    assert {(pool["kind"], pool["layers"]) for pool in plan["pools"]} == {("sliding", 5), ("full", 1)}
     assert all(limit["concurrent_requests"] <= pool["concurrent_requests"] for pool in plan["pools"])
 
     [marked] = [row for row in autodeploy("plan", GEMMA, *flags).out.splitlines() if "(limit)" in row]

@@ -1,0 +1,38 @@
+"""The table of commands. To add one, write a function whose first parameter is a Target, and list it here."""
+
+import io
+import sys
+
+import typer
+
+from autodeploy.cli import bench, config, generate, plan
+from autodeploy.cli.options import with_settings
+from autodeploy.cli.terminal import logs_on_stderr, say
+from autodeploy.errors import AutoDeployError
+
+COMMANDS = (generate.generate, config.config, plan.plan, bench.bench)
+
+
+def run(arguments: list[str] | None) -> None:
+    app = typer.Typer(
+        help="Deploy a Hugging Face model id.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,  # rich's help cuts long flags short
+        context_settings={
+            "help_option_names": ["-h", "--help"],
+            "max_content_width": 120,
+            "token_normalize_func": lambda flag: flag.replace("_", "-"),
+        },
+    )
+    for command in COMMANDS:
+        app.command()(with_settings(command))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # a model writes any character, whatever the locale
+    try:
+        with logs_on_stderr():
+            app(arguments, prog_name="autodeploy")
+    except AutoDeployError as error:
+        say(f"error: {error}")
+        sys.exit(2)
