@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autodeploy.custom_ops.attention_kernels import check_cache
 from autodeploy.custom_ops.kernel import kernel
 from autodeploy.custom_ops.library import cuda, fake, op, references, torch_path
 from autodeploy.custom_ops.norm import rms_norm
@@ -58,11 +59,11 @@ def _(*args: Any) -> Tensor:
     query, key, value, cos, sin, query_weight, key_weight, eps, cache, table, slots, positions = args
     tokens, heads, head_dim = query.shape
     kv_heads = key.shape[1]
-    reason = obstacle(query, head_dim, MAX_HEAD_DIM)
-    if cache.dtype != query.dtype or not cache[0, 0].is_contiguous():
-        reason = "the cache's blocks must be contiguous and of the query's dtype"
-    if reason:
+    if reason := obstacle(query, head_dim, MAX_HEAD_DIM):
         return torch_path(rope_write_kv, reason)(*args)
+    check_cache(cache, table, slots, positions)
+    if any(x.dtype != cache.dtype for x in (query, key, value)) or cache.shape[3:] != (kv_heads, head_dim):
+        raise ValueError(f"The cache must be {query.dtype} like the heads, and hold {kv_heads} of size {head_dim}.")
 
     out = query.new_empty(query.shape)
     lanes = next_power_of_two(head_dim // VECTOR)
@@ -79,12 +80,11 @@ def _(*args: Any) -> Tensor:
     inputs = [aligned(x) for x in (query, key, value)]
     angles = [aligned(x.contiguous().view(-1)) for x in (cos, sin)]
     weights = [None if w is None else aligned(w) for w in (query_weight, key_weight)]
-    table = table.contiguous()
     if tokens:
         variant.launch(
             (tokens, ceil_div((heads + 2 * kv_heads) * lanes, THREADS)),
             THREADS,
-            *(out, *inputs, *angles, *weights, *cache, table, slots.contiguous(), positions.contiguous()),
+            *(out, *inputs, *angles, *weights, *cache, table, slots, positions),
             *(heads, kv_heads, *((ctypes.c_int * 2)(*x.stride()[:2]) for x in inputs)),
             *(table.stride(0), cache.shape[2], ctypes.c_int64(cache.stride(1)), eps),
         )

@@ -1,0 +1,68 @@
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from autodeploy.custom_ops.activation import gated_activation
+from autodeploy.custom_ops.fused_linear import NO_NORMS, fused_linear
+from autodeploy.custom_ops.norm import add_norm, norm
+from autodeploy.transforms.fuse_activations import activation_name
+from autodeploy.transforms.graph import argument, call, is_call, replace, value
+from autodeploy.transforms.patterns import hoist_constants, only_user
+from autodeploy.transforms.pipeline import transform
+from autodeploy.transforms.program import Program
+
+aten = torch.ops.aten
+
+
+@transform(after="gather_logits")
+def fuse_linears(program: Program) -> int:
+    """Each linear layer takes our small-batch matmul, along with the norm before it and the activation after it."""
+    constant = hoist_constants(program.graph)
+    linears = [node for node in program.calls(aten.linear.default) if _is_plain(node, constant)]
+    for linear in linears:
+        _fuse(linear)
+    return len(linears)
+
+
+def _is_plain(linear: Node, constant: set[Node]) -> bool:
+    """The kernel starts to read its weights while earlier kernels still run, so they must be constants."""
+    weight, bias = argument(linear, "weight"), argument(linear, "bias")
+    if linear in constant or weight not in constant or value(weight).ndim != 2 or not value(weight).is_contiguous():
+        return False
+    return bias is None or (bias in constant and value(bias).shape == value(weight).shape[:1])
+
+
+def _fuse(linear: Node) -> None:
+    first, x, norms = _prologue(linear)
+    last, activation, gated = _epilogue(linear)
+    weights = argument(linear, "weight"), argument(linear, "bias")
+    fused = call(first, fused_linear, x, *weights, activation, gated, *norms)
+    replace(last, call(first, operator.getitem, fused, 0))
+    if is_call(first, add_norm):
+        for total in [user for user in first.users if user.args[1] == 1]:
+            replace(total, call(first, operator.getitem, fused, 1))
+
+
+def _prologue(linear: Node) -> tuple[Node, Any, tuple[Any, ...]]:
+    """The first node to fuse, its input, and the fields of Norms."""
+    x: Any = linear.args[0]
+    if is_call(x, norm) and only_user(x):
+        return x, x.args[0], (None, None, *x.args[1:])
+    if is_call(x, operator.getitem) and is_call(source := x.args[0], add_norm):
+        # The fused op still returns the total, but keeps a norm of it to itself.
+        reads_total, has_norm = x.args[1] == 1, argument(source, "weight") is not None
+        if not has_norm if reads_total else only_user(x):
+            return source, source.args[0], source.args[1:]
+    return linear, x, NO_NORMS
+
+
+def _epilogue(linear: Node) -> tuple[Node, Any, bool]:
+    """The last node to fuse, its activation, and whether that is gated."""
+    user = only_user(linear)
+    if user and is_call(user, gated_activation):
+        return user, argument(user, "activation"), True
+    if user and (name := activation_name(user)):
+        return user, name, False
+    return linear, "identity", False

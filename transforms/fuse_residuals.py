@@ -1,0 +1,47 @@
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from autodeploy.custom_ops.norm import add_norm, norm
+from autodeploy.transforms.fuse_norms import share_settings
+from autodeploy.transforms.graph import argument, call, is_call, replace
+from autodeploy.transforms.patterns import alike, hoist_constants, only_user
+from autodeploy.transforms.pipeline import transform
+from autodeploy.transforms.program import Program
+
+aten = torch.ops.aten
+
+
+@transform(after="gather_logits", before="fuse_linears")
+def fuse_residuals(program: Program) -> int:
+    """A residual add joins the norm of its sum, the RMSNorm of one of its terms, or both."""
+    constant, count = hoist_constants(program.graph), 0
+    for total in program.calls(aten.add.Tensor):
+        if total in constant or argument(total, "alpha") != 1 or not alike(total, *total.args):
+            continue
+        outer = next((user for user in total.users if is_call(user, norm)), None)
+        terms: list[Any] = list(total.args)
+        residual, x = sorted(terms, key=lambda term: _can_go_inside(term, outer))
+        inner = x if x is not residual and _can_go_inside(x, outer) else None
+        if inner and outer:
+            arguments = inner.args[0], residual, inner.args[1], *outer.args[1:]
+        elif inner:
+            arguments = inner.args[0], residual, inner.args[1], None, *inner.args[2:]
+        elif outer:
+            arguments = x, residual, None, *outer.args[1:]
+        else:
+            continue
+        fused = call(total, add_norm, *arguments)
+        if outer:
+            replace(outer, call(total, operator.getitem, fused, 0))
+        replace(total, call(total, operator.getitem, fused, 1))
+        count += 1
+    return count
+
+
+def _can_go_inside(term: Node, outer: Node | None) -> bool:
+    if not is_call(term, norm) or argument(term, "center") or not only_user(term):
+        return False
+    return outer is None or share_settings(term, outer)

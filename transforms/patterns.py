@@ -1,0 +1,130 @@
+"""Find an expression in a graph.
+
+A pattern is a `Call`, a `Capture`, an `Either`, a list of patterns, or a value that must be equal.
+"""
+
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import Graph, Node
+
+from autodeploy.transforms.graph import argument, constants, is_call, value
+
+aten = torch.ops.aten
+Found = dict[str, Any]
+
+
+@dataclass
+class Capture:
+    """Anything that fits `pattern`, or anything at all. Captures of one name must find the same thing."""
+
+    name: str
+    pattern: Any = ...
+
+
+class Call:
+    """A call of `target` on these arguments, any others being at their defaults. Sums and products commute."""
+
+    def __init__(self, target: OpOverload, *args: Any) -> None:
+        declared = target._schema.arguments
+        self.target, self.names = target, [arg.name for arg in declared]
+        self.orders = [[*args, *(arg.default_value for arg in declared[len(args) :])]]
+        if target in (aten.add.Tensor, aten.mul.Tensor):
+            self.orders.append([args[1], args[0], *self.orders[0][2:]])
+
+
+class Either:
+    def __init__(self, *patterns: Any) -> None:
+        self.patterns = patterns
+
+
+def add(a: Any, b: Any) -> Call:
+    return Call(aten.add.Tensor, a, b)
+
+
+def mul(a: Any, b: Any) -> Call:
+    return Call(aten.mul.Tensor, a, b)
+
+
+def maybe_cast(pattern: Any) -> Either:
+    return Either(Call(aten.to.dtype, pattern, ...), pattern)
+
+
+def matches(pattern: Any, subject: Any, found: Found | None = None) -> Iterator[Found]:
+    """What the captures find, for each way in which `subject` fits. An ellipsis fits anything."""
+    found = found or {}
+    if isinstance(pattern, Capture):
+        if found.get(pattern.name, subject) == subject:
+            yield from matches(pattern.pattern, subject, {**found, pattern.name: subject})
+    elif isinstance(pattern, Either):
+        for option in pattern.patterns:
+            yield from matches(option, subject, found)
+    elif isinstance(pattern, Call):
+        if is_call(subject, pattern.target):
+            given = [argument(subject, name) for name in pattern.names]
+            for order in pattern.orders:
+                yield from matches(order, given, found)
+    elif isinstance(pattern, list) and pattern:
+        if isinstance(subject, Sequence) and len(subject) == len(pattern):
+            for partly in matches(pattern[0], subject[0], found):
+                yield from matches(pattern[1:], list(subject[1:]), partly)
+    elif pattern is ... or pattern == subject:
+        yield found
+
+
+def match(pattern: Any, subject: Any) -> Found | None:
+    return next(matches(pattern, subject), None)
+
+
+class Part(NamedTuple):
+    """source[..., start:stop]"""
+
+    source: Node
+    start: int
+    stop: int
+
+
+def part(node: Node) -> Part:
+    """The stretch of a last axis that `node` is, whether by a slice, a split or a chunk. If none, all of its own."""
+    width = value(node).shape[-1]
+    cut: Any = node.args[0] if is_call(node, operator.getitem) else node
+    cuts = aten.slice.Tensor, aten.chunk.default, aten.split.Tensor, aten.split_with_sizes.default
+    if not is_call(cut, *cuts) or not is_last_axis(node, argument(cut, "dim")):
+        return Part(node, 0, width)
+    source = cut.args[0]
+    if cut is not node:
+        start = sum(piece.shape[-1] for piece in value(cut)[: node.args[1]])
+    elif argument(cut, "step") == 1 and cut.all_input_nodes == [source]:
+        start = slice(argument(cut, "start"), None).indices(value(source).shape[-1])[0]
+    else:
+        return Part(node, 0, width)
+    return Part(source, start, start + width)
+
+
+def is_last_axis(node: Node, axis: int) -> bool:
+    return axis in (-1, value(node).ndim - 1)
+
+
+def alike(*nodes: Any) -> bool:
+    """Whether all are tensors of one shape and dtype, so that an op on them neither broadcasts nor promotes."""
+    examples = [value(node) if isinstance(node, Node) else None for node in nodes]
+    return all(isinstance(e, torch.Tensor) for e in examples) and len({(e.shape, e.dtype) for e in examples}) == 1
+
+
+def only_user(node: Node) -> Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def hoist_constants(graph: Graph) -> set[Node]:
+    """The constants, moved to the top so that a fused op can use them wherever it goes."""
+    constant, first = constants(graph), None
+    for node in list(graph.nodes):
+        if first and node in constant:
+            first.prepend(node)
+        elif not first and node.op != "placeholder" and node not in constant:
+            first = node
+    return constant

@@ -1,0 +1,61 @@
+from functools import cache
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from autodeploy.transforms.graph import TOKENS, call, constants, is_call, replace, token_axis, value
+from autodeploy.transforms.pipeline import transform
+from autodeploy.transforms.program import Program
+
+aten = torch.ops.aten
+VIEWS = aten.unsqueeze.default, aten.reshape.default, aten.transpose.int, aten.select.int, aten.slice.Tensor
+OTHERS = aten.to.dtype, aten.cat.default, aten.stack.default, aten.matmul.default, aten.repeat_interleave.self_int
+MAX_TABLE_BYTES = 128 * 2**20  # beyond this, the memory is worth more than the few launches
+
+
+@transform
+def tabulate_positions(program: Program) -> int:
+    """What depends only on a token's position, such as rope's cos and sin, is computed at load time and looked up."""
+    positions, constant = program.input("positions"), constants(program.graph)
+    derived = {positions: None}  # a set in graph order
+    for node in program.graph.nodes:
+        varying = [source for source in node.all_input_nodes if source not in constant]
+        if varying and all(source in derived for source in varying) and _is_per_token(node):
+            derived[node] = None
+    results = dict.fromkeys(_viewed(node) for node in derived if any(user not in derived for user in node.users))
+    worthwhile = [node for node in results if value(node).is_floating_point() and _is_small(node, program)]
+
+    @cache
+    def tabulated(node: Node) -> Node:
+        """`node` for every position there is."""
+        if node is positions:
+            first = next(user for user in derived if user is not positions)
+            return call(first, aten.arange.default, program.max_seq_len, dtype=value(node).dtype, device=program.device)
+        if node not in derived:
+            return node
+        args, kwargs = map_arg((node.args, node.kwargs), tabulated)
+        return call(node, node.target, *args, **kwargs)  # type: ignore[arg-type]
+
+    tables = {node: tabulated(node) for node in worthwhile}
+    for node, table in tables.items():
+        table = call(node, aten.contiguous.default, table)
+        replace(node, call(node, aten.index_select.default, table, token_axis(node), positions))
+    return len(tables)
+
+
+def _is_per_token(node: Node) -> bool:
+    """Tracing has shown that only attention mixes tokens. An embedding is left out, since it is a table already."""
+    if not is_call(node, *VIEWS, *OTHERS) and torch.Tag.pointwise not in getattr(node.target, "tags", ()):
+        return False
+    example = value(node)
+    return isinstance(example, torch.Tensor) and [size for size in example.shape if size >= TOKENS] == [TOKENS]
+
+
+def _viewed(node: Node) -> Node:
+    """Layers take their own views of one result, which must not become a table each."""
+    return _viewed(node.all_input_nodes[0]) if is_call(node, *VIEWS) else node
+
+
+def _is_small(node: Node, program: Program) -> bool:
+    return value(node).nbytes // TOKENS * program.max_seq_len <= MAX_TABLE_BYTES
