@@ -10,8 +10,8 @@ from autodeploy.custom_ops import kernel as kernels
 from autodeploy.custom_ops.vectors import aligned, ceil_div
 
 _NO_WINDOW = 1 << 30
-_MOST_BLOCKS_PER_MULTIPROCESSOR = 8
-TUNE: dict[str, int] = {}
+_BLOCKS_PER_MULTIPROCESSOR = 2
+_DECODE_BYTES = 128 * 1024  # of keys and values in flight for one block; more gains nothing
 
 _arrival_counters: WeakKeyDictionary[torch.UntypedStorage, Tensor] = WeakKeyDictionary()
 
@@ -54,6 +54,8 @@ def run(
         raise ValueError(
             f"Queries of {query.dtype} {tuple(query.shape)} do not fit a cache of {cache.dtype} {tuple(cache.shape)}."
         )
+    if scale <= 0:
+        raise ValueError(f"The attention kernels need a positive scale, not {scale}. Use the torch backend.")
     query = aligned(query)
     if sinks is not None:
         sinks = (sinks if sinks.dtype == query.dtype else sinks.float()).contiguous()
@@ -84,49 +86,51 @@ def _decode(gpu: kernels.Gpu, result: Tensor, batch: _Batch, defines: dict[str, 
     wide = head_dim > 128  # such a head takes most of a thread's registers
     row_warps = min(ceil_div(group, 16), 4 if wide else 8)
     key_warps = max(1, 4 // row_warps)
-    keys = TUNE.get("keys", 32 if wide and key_warps == 1 else 64)
-    key_warps = TUNE.get("key_warps", key_warps)
-    stages = TUNE.get("stages", 1 if wide else 2)
-    rows, partial_floats = min(group, 16 * row_warps), ceil_div(head_dim, 32) * 32 + 4
-    shared = max(2 * stages * keys * _row_bytes(head_dim), key_warps * rows * partial_floats * 4)
-    resident = TUNE.get(
-        "resident", max(1, min(gpu.shared_memory // shared, (8 if wide else 12) // (row_warps * key_warps)))
-    )
+    keys = min(128 if head_dim <= 64 else 64, key_warps * (32 if wide else 64))
+    stage_bytes = 2 * keys * _row_bytes(head_dim)
+    stages = min(3, min(gpu.shared_memory, _DECODE_BYTES) // stage_bytes)
+    rows, partial_floats = min(group, 16 * row_warps), ceil_div(head_dim, 32) * 32 + 4  # see `Partial`
+    shared = max(stages * stage_bytes, key_warps * rows * partial_floats * 4)
 
     row_tiles = defines["KV_HEADS"] * ceil_div(group, rows)
-    workers = max(1, resident * gpu.multiprocessors // row_tiles)
+    workers = max(1, _resident_blocks(gpu, shared) // row_tiles)
     partials = result.new_empty((row_tiles, workers + batch.span_count, rows, partial_floats), dtype=torch.float32)
-    extra = {k: v for k, v in TUNE.items() if k.isupper()}
-    kernels.kernel(
-        "decode_attention", **defines, KEYS=keys, STAGES=stages, ROW_WARPS=row_warps, KEY_WARPS=key_warps, **extra
-    ).launch((row_tiles, workers), 32 * row_warps * key_warps, result, partials, arrivals, batch, shared=shared)
+    tiling = {"KEYS": keys, "STAGES": stages, "ROW_WARPS": row_warps, "KEY_WARPS": key_warps}
+    kernels.kernel("decode_attention", **defines, **tiling).launch(
+        (row_tiles, workers), 32 * row_warps * key_warps, result, partials, arrivals, batch, shared=shared
+    )
 
 
 def _prefill(gpu: kernels.Gpu, result: Tensor, batch: _Batch, defines: dict[str, int]) -> None:
     head_dim, warps, stages = defines["HEAD_DIM"], 4, 2
     keys = 32 if head_dim > 128 else 64
     shared = 2 * stages * keys * _row_bytes(head_dim)
-    blocks = min(2, gpu.shared_memory // shared) * gpu.multiprocessors
     kernels.kernel("prefill_attention", **defines, KEYS=keys, STAGES=stages, ROW_WARPS=warps, KEY_WARPS=1).launch(
-        (blocks,), 32 * warps, result, batch, shared=shared
+        (_resident_blocks(gpu, shared),), 32 * warps, result, batch, shared=shared
     )
 
 
 def _prefill_wgmma(gpu: kernels.Gpu, result: Tensor, batch: _Batch, defines: dict[str, int]) -> None:
-    head_dim, consumers, stages = defines["HEAD_DIM"], TUNE.get("consumers", 2), TUNE.get("stages", 2)
-    keys = TUNE.get("keys", 64 if head_dim > 128 else 128)
-    shared = (64 * consumers + 2 * stages * keys) * _row_bytes(head_dim) + 16 * (1 + 2 * stages)
-    extra = {k: v for k, v in TUNE.items() if k.isupper()}
-    kernels.kernel("prefill_attention_wgmma", **defines, KEYS=keys, STAGES=stages, CONSUMERS=consumers, **extra).launch(
-        (gpu.multiprocessors,), 128 * (1 + consumers), result, batch, shared=shared
+    head_dim = defines["HEAD_DIM"]
+    # Narrow heads spend most of their time on the softmax, and leave the registers for a third consumer.
+    consumers, stages = (3, 4) if head_dim <= 64 else (2, 2)
+    keys, query_stages = 64 if head_dim > 128 else 128, 1 if head_dim > 192 else 2
+    rows, barriers = 64 * consumers * query_stages + 2 * keys * stages, 2 * (query_stages + 2 * stages)
+    tiling = {"KEYS": keys, "STAGES": stages, "QUERY_STAGES": query_stages, "CONSUMERS": consumers}
+    kernels.kernel("prefill_attention_wgmma", **defines, **tiling).launch(
+        (gpu.multiprocessors,), 128 * (1 + consumers), result, batch, shared=rows * _row_bytes(head_dim) + 8 * barriers
     )
+
+
+def _resident_blocks(gpu: kernels.Gpu, shared: int) -> int:
+    return min(_BLOCKS_PER_MULTIPROCESSOR, gpu.shared_memory // shared) * gpu.multiprocessors
 
 
 def _arrivals(gpu: kernels.Gpu, cache: Tensor) -> Tensor:
     """Zeroed counters, which the decode kernel leaves zeroed. They live as long as `cache`."""
     counters = _arrival_counters.get(cache.untyped_storage())
     if counters is None:
-        counters = cache.new_zeros(_MOST_BLOCKS_PER_MULTIPROCESSOR * gpu.multiprocessors, dtype=torch.int32)
+        counters = cache.new_zeros(_BLOCKS_PER_MULTIPROCESSOR * gpu.multiprocessors, dtype=torch.int32)
         # Other graphs may overwrite a graph's memory, so one captured before any eager call zeroes its own each time.
         if not (cache.is_cuda and torch.cuda.is_current_stream_capturing()):
             _arrival_counters[cache.untyped_storage()] = counters

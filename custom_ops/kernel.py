@@ -37,7 +37,7 @@ def current_gpu() -> Gpu:
 
 @cache
 def _describe(index: int) -> Gpu:
-    found = torch.cuda.get_device_properties(index)
+    found: Any = torch.cuda.get_device_properties(index)  # torch's stubs leave out the opt-in size
     return Gpu(10 * found.major + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin)
 
 

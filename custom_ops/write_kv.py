@@ -41,6 +41,8 @@ def _(key: Tensor, value: Tensor, cache: Tensor, table: Tensor, slots: Tensor, p
         raise ValueError(f"Keys and values must be {cache.dtype} {(len(slots), kv_heads, head_dim)} to fit the cache.")
     sources = [arg for new in map(aligned, (key, value)) for arg in (new, *(n // chunk for n in new.stride()[:2]))]
     blocks = ceil_div(key.numel(), chunk * _THREADS)
+    if not blocks:
+        return None
     kernel("write_kv", KV_HEADS=kv_heads, HEAD_CHUNKS=head_dim // chunk, TOKENS_PER_BLOCK=tokens_per_block).launch(
         (blocks,), _THREADS, *sources, *cache, table, table.stride(0), slots, positions, tokens
     )

@@ -215,6 +215,7 @@ struct Softmax {
   }
 
   DEVICE void rescale() {
+    if (__all_sync(ALL_LANES, shrink[0] == 1.f && shrink[1] == 1.f)) return;  // usual late in a long row
     UNROLL for (int i = 0; i < COLUMNS / 2; i++) out[i] *= shrink[i / 2 % 2];
   }
 

@@ -22,10 +22,10 @@ DEVICE void mma(float* c, const u32* a, const u32* b) {
 template <bool TRANSPOSE>
 DEVICE void multiply(float* c, const u32* a, u32 address) {
   u32 b[4];
-#define LOAD_MATRICES(HOW)                                                         \
+#define LOAD_MATRICES(HOW)                                                               \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" HOW ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-               : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3])                    \
-               : "r"(address)                                                      \
+               : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3])                          \
+               : "r"(address)                                                            \
                : "memory")
   if (TRANSPOSE) LOAD_MATRICES(".trans");
   else LOAD_MATRICES("");

@@ -7,12 +7,7 @@
 constexpr int ROW_TILES = ceil_div(GROUP, ROWS);
 constexpr int LIVE_ROWS = GROUP < ROWS ? GROUP : ROWS;
 constexpr int SLICES = HEAD_DIM / 8;
-#ifndef UNSPLIT_TILES
-#define UNSPLIT_TILES 3
-#endif
-#ifndef PREFETCH
-#define PREFETCH 32
-#endif
+constexpr int UNSPLIT_TILES = 3;    // one block finishes so many sooner than several blocks and a merge
 constexpr int MERGES_PER_TILE = 8;  // how many parts are merged in the time that one tile takes
 
 template <int COLUMNS>
@@ -80,17 +75,19 @@ DEVICE bool arrives_last(u32* counter, int count) {
   __syncthreads();
   u32 earlier = 0;
   if (threadIdx.x == 0)
-    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(earlier) : "l"(counter), "r"(count - 1) : "memory");
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                 : "=r"(earlier)
+                 : "l"(counter), "r"(count - 1)
+                 : "memory");
   return __syncthreads_or(earlier == count - 1);
 }
 
 // Earlier kernels may still be writing the cache, but L2 is coherent, so it can be filled from there already.
-DEVICE void prefetch(const Batch& batch, const Work& work) {
-  if (PREFETCH == 0) return;
-  const int end = min(work.end, work.begin + UNSPLIT_TILES * KEYS);
+DEVICE void prefetch(const Batch& batch, const Work& work, int tiles) {
+  const int end = min(work.end, work.begin + tiles * KEYS);
   for (int key = work.begin + threadIdx.x; key < end; key += THREADS) {
     const u32 row = work.cache_row(batch, key);
-    UNROLL for (int column = 0; column < HEAD_DIM; column += PREFETCH) {
+    UNROLL for (int column = 0; column < HEAD_DIM; column += 64) {
       asm volatile("prefetch.global.L2 [%0];" ::"l"(work.in_cache(batch.keys, row) + column));
       asm volatile("prefetch.global.L2 [%0];" ::"l"(work.in_cache(batch.values, row) + column));
     }
@@ -121,9 +118,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const int first_worker = found.first_item / share;
     const int workers = (found.first_item + found.items - 1) / share - first_worker + 1;
     // From one part to the next the worker or the span goes up, so their sum gives each part its own place.
-    Partial<DIM>* parts = partials + (blockIdx.x * (gridDim.y + batch.span_count) + found.index + first_worker) * LIVE_ROWS;
+    const int first_part = blockIdx.x * (gridDim.y + batch.span_count) + found.index + first_worker;
+    Partial<DIM>* parts = partials + i64(first_part) * LIVE_ROWS;
     if (next == start) {
-      prefetch(batch, work);
+      prefetch(batch, work, share <= UNSPLIT_TILES ? share : 1);  // more slows a long stream down
       wait_for_inputs();
     }
     next += work.tiles();

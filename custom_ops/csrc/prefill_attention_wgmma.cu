@@ -2,18 +2,10 @@
 //
 // The first warpgroup copies queries, keys and values into shared memory. CONSUMERS more compute 64 rows each. They
 // take turns on the tensor cores, and each one's softmax overlaps its own product with the previous tile's values.
+// QUERY_STAGES is 2 where there is room to load the next rows' queries early.
 #include "attention.cuh"
 #include "wgmma.cuh"
 
-#ifndef TURNS
-#define TURNS 1
-#endif
-#ifndef EARLY
-#define EARLY 1
-#endif
-#ifndef FENCE
-#define FENCE 1
-#endif
 constexpr int ROWS = 64 * CONSUMERS;
 constexpr int QUERY_BYTES = ROWS * PANELS * 128;
 constexpr int PRODUCER_REGISTERS = CONSUMERS == 2 ? 72 : 32, CONSUMER_REGISTERS = CONSUMERS == 2 ? 216 : 160;
@@ -49,14 +41,14 @@ struct Ring {
 };
 
 struct Rings {
-  Ring<1, QUERY_BYTES> queries;
+  Ring<QUERY_STAGES, QUERY_BYTES> queries;
   Ring<STAGES, TILE_BYTES> keys, values;
 
   DEVICE Rings(u32 base) {
-    const u32 tiles = base + QUERY_BYTES, barriers = tiles + 2 * STAGES * TILE_BYTES;
-    queries = {base, barriers};
-    keys = {tiles, barriers + 16};
-    values = {tiles + STAGES * TILE_BYTES, barriers + 16 + 16 * STAGES};
+    const u32 tiles = base + QUERY_STAGES * QUERY_BYTES, barriers = tiles + 2 * STAGES * TILE_BYTES;
+    keys = {tiles, barriers};
+    values = {tiles + STAGES * TILE_BYTES, barriers + 16 * STAGES};
+    queries = {base, barriers + 32 * STAGES};
   }
 };
 
@@ -80,8 +72,6 @@ DEVICE void produce(const Batch& batch, const Rings& rings) {
   if (blockIdx.x == 0) wait_for_inputs();
 }
 
-DEVICE void fence_copies() { if (FENCE) asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
 DEVICE void start_scores(float (&scores)[KEYS / 2], u32 queries, u32 keys) {
   const u64 a = describe(queries, 16), b = describe(keys, 16);
   wgmma_begin();
@@ -102,8 +92,11 @@ DEVICE void start_values(float (&out)[PANELS * 32], const u32 (&weights)[KEYS / 
   wgmma_commit();
 }
 
-DEVICE void await_turn(int consumer) { if (TURNS) asm volatile("bar.sync %0, 256;" ::"r"(1 + consumer) : "memory"); }
-DEVICE void pass_turn(int consumer) { if (TURNS) asm volatile("bar.arrive %0, 256;" ::"r"(1 + (consumer + 1) % CONSUMERS) : "memory"); }
+DEVICE void await_turn(int consumer) { asm volatile("bar.sync %0, 256;" ::"r"(1 + consumer) : "memory"); }
+
+DEVICE void pass_turn(int consumer) {
+  asm volatile("bar.arrive %0, 256;" ::"r"(1 + (consumer + 1) % CONSUMERS) : "memory");
+}
 
 DEVICE void consume(const Batch& batch, const Rings& rings, half_t* result) {
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32 - 4, 0), consumer = warp / 4;  // known to be uniform
@@ -133,7 +126,9 @@ DEVICE void consume(const Batch& batch, const Rings& rings, half_t* result) {
       rings.keys.release(use + 1);
       softmax.weigh(batch, scores, key);
       pin(scores);
-      if (EARLY) rings.values.filled(use).wait(use / STAGES);
+      // This returns at once, but its branch stops the assembler from putting the wait below before the exponentials.
+      // With narrow heads that order is better: the product is short, and the exponentials overlap the rounding.
+      if (PANELS > 1) rings.values.acquire(use);
       wgmma_wait<0>(softmax.out);
       rings.values.release(use);
       round_weights(weights, scores);
@@ -147,7 +142,7 @@ DEVICE void consume(const Batch& batch, const Rings& rings, half_t* result) {
     rings.values.release(use);
     softmax.store(batch, work, result);
   }
-  if (consumer == 0) await_turn(consumer);
+  if (consumer == 0) await_turn(consumer);  // leaves no barrier half complete
 }
 
 extern "C" __global__ void __launch_bounds__(128 + 128 * CONSUMERS, 1)

@@ -49,6 +49,9 @@ DEVICE void wgmma(float* c, const u32* a, u64 b) {
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
 }
 
+// Lets wgmma see what cp.async has written.
+DEVICE void fence_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
@@ -81,8 +84,9 @@ struct Barrier {
 
   // Waits for phase number `phase` to complete. Phase -1 is complete from the start.
   DEVICE void wait(u32 phase) const {
-    asm volatile("{.reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra again;}" ::"r"(address),
-                 "r"(phase % 2)
+    asm volatile("{.reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra again;}"
+                 :
+                 : "r"(address), "r"(phase % 2)
                  : "memory");
   }
 };

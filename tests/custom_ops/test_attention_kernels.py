@@ -90,9 +90,9 @@ def test_launches_do_not_depend_on_lengths(gpu, launched, monkeypatch):
 @pytest.mark.parametrize("gpu", [A100, RTX_4090, H100, B200])
 def test_every_geometry_fits_in_shared_memory(gpu, launched, monkeypatch):
     pretend(monkeypatch, gpu)
-    for head_dim in range(8, 257, 24):
+    for head_dim in (8, 64, 72, 128, 136, 192, 200, 256):
         for group in (1, 16, 17, 33, 64, 128, 200):
-            Batch(Layer(group, 1, head_dim + head_dim // 248 * 8), [(1, 1)]).run(path=CUDA_PATH)
+            Batch(Layer(group, 1, head_dim), [(1, 1)]).run(path=CUDA_PATH)
     assert all(min(grid) >= 1 and shared <= gpu.shared_memory for _, grid, _, shared in launched)
 
 
@@ -123,9 +123,10 @@ def test_torch_path_is_taken_on_request_or_with_a_notice(launched, monkeypatch, 
         ("decodes", lambda spans: spans.T.contiguous().T, "contiguous"),
         ("cache", lambda cache: cache[:, :, :16], "contiguous"),
         ("cache", torch.Tensor.half, "do not fit"),
+        ("options", lambda options: options | {"scale": -1.0}, "positive scale"),
     ],
 )
-def test_tensors_that_would_be_misread_are_refused(name, spoil, message, launched, monkeypatch):
+def test_arguments_that_would_be_misread_are_refused(name, spoil, message, launched, monkeypatch):
     pretend(monkeypatch, A100)
     batch = Batch(Layer(2, 1, 64), [(1, 50), (3, 3)])
     setattr(batch, name, spoil(getattr(batch, name)))
@@ -191,8 +192,9 @@ def test_graph_captured_before_any_eager_call():
 
 
 @pytest.mark.gpu
-def test_many_rounds_of_a_long_prompt(names):
-    batch = Batch(COMMON[0], [(1500, 1500), (700, 2000)], "cuda")
+@pytest.mark.parametrize("layer", [*COMMON[:2], Layer(16, 2, 256)], ids=str)
+def test_many_rounds_of_a_long_prompt(layer, names):
+    batch = Batch(layer, [(1500, 1500), (700, 2000)], "cuda")
     with launching(*names):
         batch.check(batch.run())
 
