@@ -18,3 +18,20 @@ def private_compile_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AUTODEPLOY_CACHE", str(tmp_path_factory.mktemp("compile-cache")))
         yield
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Gives the folder of a tiny checkpoint and its transformers model. Both are shared: change neither."""
+    from tests.helpers import save_tiny
+
+    made = {}
+
+    def checkpoint(model_type, **overrides):
+        key = repr((model_type, overrides))
+        if key not in made:
+            folder = tmp_path_factory.mktemp(model_type)
+            made[key] = folder, save_tiny(folder, model_type, **overrides)
+        return made[key]
+
+    return checkpoint

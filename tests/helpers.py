@@ -1,8 +1,11 @@
 """Build small checkpoints, and compare what we compute with eager transformers."""
 
+import copy
+
 import torch
 from transformers import AutoModelForCausalLM
 
+from autodeploy import LLM, SamplingParams
 from autodeploy.compiler import compile_program
 from autodeploy.configs.layers import load_config
 from autodeploy.model.load import load
@@ -15,7 +18,8 @@ DENSE_TYPES = ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "p
 def save_model(folder, config, dtype=torch.float32):
     """Save a seeded random model and return it. Norms and biases are random too, so that dropping one shows."""
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager")
+    model.eval().requires_grad_(False)
     for parameter in model.parameters():
         if parameter.ndim == 1:
             parameter += 0.2 * torch.randn_like(parameter)
@@ -61,8 +65,65 @@ def run_program(source, program, tokens):
     }
     inputs = {name: torch.tensor(values, dtype=torch.int32, device=device) for name, values in integers.items()}
     for name, spec in program.caches.items():
-        shape = 2, blocks + 1, program.tokens_per_block, spec.kv_heads, spec.head_dim
-        inputs[name] = torch.zeros(shape, dtype=program.dtype, device=device)
+        inputs[name] = torch.zeros(spec.shape(blocks + 1, program.tokens_per_block), dtype=program.dtype, device=device)
     names = [node.target for node in program.graph.find_nodes(op="get_attr")]
     module = load(program.graph, source.weights(names))
     return module(*(inputs[node.target] for node in module.graph.find_nodes(op="placeholder"))).float().cpu()
+
+
+def deploy(folder, **settings):
+    """An LLM for token ids, on the CPU unless the settings name a device."""
+    return LLM(folder, **{"device": "cpu", "skip_tokenizer_init": True, "max_seq_len": 64, **settings})
+
+
+def greedy(max_tokens=8, **fields):
+    return SamplingParams(**{"temperature": 0, "max_tokens": max_tokens, "ignore_eos": True, **fields})
+
+
+def reported(result):
+    """Each log-probability in a result: the rows of the logits, the token ids, and the values."""
+    prompt_rows = enumerate((result.prompt_logprobs or [None])[1:])
+    output_rows = enumerate(result.outputs[0].logprobs, len(result.prompt_token_ids) - 1)
+    entries = [(row, token, entry.logprob) for row, top in (*prompt_rows, *output_rows) for token, entry in top.items()]
+    return [torch.tensor(column) for column in zip(*entries, strict=True)]
+
+
+def all_logprobs(model, result):
+    """What transformers gives for the same tokens, in one uncached pass."""
+    return reference_logits(model, result.prompt_token_ids + result.outputs[0].token_ids[:-1]).log_softmax(-1)
+
+
+def assert_matches(llm, model, prompts, new_tokens=8, score_prompts=True):
+    """Generate from all prompts at once: log-probabilities within 1e-3 of transformers', and the same tokens."""
+    params = greedy(new_tokens, logprobs=5, prompt_logprobs=5 if score_prompts else None)
+    results = llm.generate(prompts, params, use_tqdm=False)
+    for result in results:
+        expected, (rows, tokens, values) = all_logprobs(model, result), reported(result)
+        assert len(rows.unique()) == (len(expected) if score_prompts else new_tokens)
+        torch.testing.assert_close(values, expected[rows, tokens], atol=1e-3, rtol=0)
+        assert result.outputs[0].token_ids == expected[-new_tokens:].argmax(-1).tolist()
+    return results
+
+
+def half_precision_errors(results, precise, half):
+    """Root mean square errors against the float32 model: of our results, and of the half-precision model."""
+    ours, theirs = [], []
+    for result in results:
+        rows, tokens, values = reported(result)
+        exact = all_logprobs(precise, result)[rows, tokens]
+        ours.append(values - exact)
+        theirs.append(all_logprobs(half, result)[rows, tokens] - exact)
+    return [torch.cat(errors).square().mean().sqrt().item() for errors in (ours, theirs)]
+
+
+def assert_as_accurate(results, precise, half):
+    ours, theirs = half_precision_errors(results, precise, half)
+    print(f"error against float32: ours {ours:.5f}, transformers' {theirs:.5f}, ratio {ours / theirs:.2f}")
+    assert ours <= 1.5 * theirs
+
+
+def gpu_references(model, dtype=torch.bfloat16):
+    """Copies of a float32 model on the GPU: as it is, and with half-precision parameters as from_pretrained gives."""
+    precise = model if model.device.type == "cuda" else copy.deepcopy(model).cuda()
+    halves = {id(p): torch.nn.Parameter(p.to(dtype), requires_grad=False) for p in precise.parameters()}
+    return precise, copy.deepcopy(precise, halves)

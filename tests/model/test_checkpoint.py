@@ -1,0 +1,137 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from autodeploy import AutoDeployError, CheckpointError, ConfigError, UnsupportedModelError
+from tests.helpers import assert_matches, deploy, greedy, random_tokens, save_model
+from tests.tiny import tiny_config
+
+PROMPTS = [random_tokens(9)]
+
+
+@pytest.fixture
+def copy(tiny, tmp_path):
+    return shutil.copytree(tiny("llama")[0], tmp_path / "model")
+
+
+@pytest.fixture
+def shards(tiny, tmp_path):
+    tiny("llama")[1].save_pretrained(tmp_path, max_shard_size="200KB")
+    return sorted(tmp_path.glob("*.safetensors"))
+
+
+def edit_weights(folder, edit):
+    weights = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    edit(weights)
+    save_file(weights, folder / "model.safetensors")
+
+
+def edit_config(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+
+
+def test_sharded_weights(tiny, shards):
+    assert len(shards) > 2
+    assert_matches(deploy(shards[0].parent), tiny("llama")[1], PROMPTS)
+
+
+def test_a_missing_shard_is_named(shards):
+    shards[1].unlink()
+    with pytest.raises(CheckpointError, match=shards[1].name):
+        deploy(shards[0].parent)
+
+
+def test_a_cut_off_shard_is_named(shards):
+    shards[1].write_bytes(shards[1].read_bytes()[:-100])
+    with pytest.raises(CheckpointError, match=f"{shards[1].name} is cut off"):
+        deploy(shards[0].parent)
+
+
+def test_an_untied_head_must_be_in_the_file(copy):
+    edit_weights(copy, lambda weights: weights.pop("lm_head.weight"))
+    with pytest.raises(CheckpointError, match=r"lack lm_head\.weight"):
+        deploy(copy)
+
+
+def test_a_missing_norm_is_not_left_at_its_initial_value(copy):
+    edit_weights(copy, lambda weights: weights.pop("model.norm.weight"))
+    with pytest.raises(CheckpointError, match=r"lack model\.norm\.weight"):
+        deploy(copy)
+
+
+def test_tied_weights_that_differ_are_refused(copy):
+    edit_config(copy, tie_word_embeddings=True)
+    with pytest.raises(CheckpointError, match="tie_word_embeddings"):
+        deploy(copy)
+
+
+def test_tied_weights_are_held_once(tiny):
+    tied, untied = (deploy(tiny("llama", tie_word_embeddings=tie)[0])._deployment.plan for tie in (True, False))
+    assert untied.weight_bytes - tied.weight_bytes == 256 * 64 * 4
+
+
+def test_a_wrong_shape_is_named(copy):
+    with pytest.raises(CheckpointError, match=r"mlp.*96.*80"):
+        deploy(copy, model_kwargs={"intermediate_size": 80})
+
+
+def test_overwriting_the_file_does_not_change_a_running_model(tiny, copy):
+    llm = deploy(copy)
+    file = copy / "model.safetensors"
+    file.write_bytes(bytes(file.stat().st_size))
+    assert_matches(llm, tiny("llama")[1], PROMPTS)
+
+
+def test_dummy_weights_are_seeded_and_need_no_file(copy):
+    (copy / "model.safetensors").unlink()
+    with pytest.raises(CheckpointError, match="load_format: dummy"):
+        deploy(copy)
+    first, second = (deploy(copy, load_format="dummy") for _ in range(2))
+    outputs = [llm.generate(PROMPTS, greedy(logprobs=1), use_tqdm=False)[0].outputs for llm in (first, second)]
+    assert outputs[0] == outputs[1]
+    assert first._deployment.plan.source.weights([])("lm_head.weight").std() == pytest.approx(0.2, rel=0.05)
+
+
+def test_fewer_layers_by_model_kwargs(tiny):
+    llm = deploy(tiny("qwen3")[0], model_kwargs={"num_hidden_layers": 2})
+    assert llm.stats()["kv_pools"][0]["layers"] == 2
+
+
+def test_a_misspelt_model_kwarg_is_refused(copy):
+    with pytest.raises(ConfigError, match="Did you mean num_hidden_layers"):
+        deploy(copy, model_kwargs={"num_hiden_layers": 2})
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "cause"),
+    [
+        ({"quantization_config": {"quant_method": "awq"}}, UnsupportedModelError, "awq"),
+        ({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, UnsupportedModelError, "trust_remote_code"),
+        ({"model_type": "unheard_of"}, CheckpointError, "unheard_of"),
+        ({"model_type": "vit"}, UnsupportedModelError, "causal language model"),
+    ],
+)
+def test_configs_that_cannot_be_served(copy, changes, error, cause):
+    edit_config(copy, **changes)
+    with pytest.raises(error, match=cause):
+        deploy(copy)
+
+
+def test_a_folder_without_a_tokenizer(copy):
+    with pytest.raises(CheckpointError, match="no tokenizer"):
+        deploy(copy, skip_tokenizer_init=False)
+
+
+def test_float16_overflow_is_an_error_that_names_bfloat16(tmp_path, caplog):
+    save_model(tmp_path, tiny_config("gemma3_text"))
+    edit_config(tmp_path, dtype="bfloat16")
+    edit_weights(tmp_path, lambda weights: weights["model.layers.0.post_feedforward_layernorm.weight"].fill_(60_000))
+    llm = deploy(tmp_path, dtype="float16")
+    assert "Prefer dtype: bfloat16" in caplog.text
+    with pytest.raises(AutoDeployError, match="bfloat16"):
+        llm.generate(PROMPTS, greedy(), use_tqdm=False)
+    [result] = deploy(tmp_path, dtype="bfloat16").generate(PROMPTS, greedy(logprobs=0), use_tqdm=False)
+    assert all(torch.tensor(entry.logprob).isfinite() for top in result.outputs[0].logprobs for entry in top.values())

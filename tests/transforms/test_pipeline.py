@@ -1,0 +1,69 @@
+import pytest
+
+from autodeploy import LLM, ConfigError
+from autodeploy.configs.layers import load_config
+from autodeploy.transforms import pipeline
+from tests.helpers import deploy, greedy
+
+PLUGIN = """
+import torch
+from autodeploy import Program, transform
+from autodeploy.transforms.graph import call, replace
+
+@transform(before="gather_logits")
+def scale_logits(program: Program, factor: float = 1.0) -> int:
+    [selection] = program.input("logit_rows").users
+    logits = selection.args[0]
+    replace(logits, call(selection, torch.ops.aten.mul.Tensor, logits, factor))
+    return 1
+"""
+
+
+def order(**transforms):
+    return [stage.name for stage in pipeline.stages(load_config("any/model", None, {"transforms": transforms}))]
+
+
+def test_a_users_transform_is_named_in_yaml(tiny, tmp_path):
+    (tmp_path / "transforms.py").write_text(PLUGIN)
+    file = tmp_path / "model.yaml"
+    file.write_text("plugins: [transforms.py]\ntransforms:\n  scale_logits: {factor: 0, before: gather_logits}\n")
+    llm = deploy(tiny("llama")[0], config=file)
+    ran = list(llm.stats()["transforms"])
+    assert ran[ran.index("gather_logits") - 1] == "scale_logits"
+    [result] = llm.generate([[5, 6]], greedy(1, logprobs=0), use_tqdm=False)
+    assert result.outputs[0].logprobs[0][0].logprob == pytest.approx(-5.5452, abs=1e-4)  # uniform over 256 tokens
+
+
+def test_before_and_after_move_a_transform():
+    assert order(gather_logits={"before": "normalize_sliding_window"})[0] == "gather_logits"
+    assert order(gather_logits={"after": "normalize_sliding_window"})[1] == "gather_logits"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("group_kv_pool: {}", r"bad\.yaml:2.*Did you mean group_kv_pools"),
+        ("insert_cached_attention: {backnd: torch}", r"bad\.yaml:2.*backnd.*Did you mean backend"),
+        ("insert_cached_attention: {backend: flash}", r"bad\.yaml:2.*'auto', 'cuda' or 'torch'"),
+        ("gather_logits: {after: group_kv_pool}", "Did you mean group_kv_pools"),
+        ("normalize_sliding_window: {after: group_kv_pools}", "normalize_sliding_window must run before"),
+        ("insert_cached_attention: {enabled: false}", "needs the KV cache"),
+    ],
+)
+def test_mistakes_show_before_the_model_is_looked_for(tmp_path, text, message):
+    (tmp_path / "bad.yaml").write_text(f"transforms:\n  {text}\n")
+    with pytest.raises(ConfigError, match=message):
+        LLM("./no-such-model", tmp_path / "bad.yaml")
+
+
+def test_a_plugin_that_cannot_be_imported():
+    with pytest.raises(ConfigError, match="no_such_plugin cannot be imported"):
+        LLM("./no-such-model", plugins=["no_such_plugin"])
+
+
+def test_a_plugin_cannot_replace_a_built_in_transform():
+    with pytest.raises(ConfigError, match="built-in"):
+
+        @pipeline.transform
+        def gather_logits(program):
+            return 0
