@@ -1,5 +1,6 @@
 """What a cache holds. The compiler, the scheduler and the runtime share these plain values."""
 
+import math
 from dataclasses import dataclass
 
 FULL_ATTENTION = 0  # as a window: every earlier token is visible
@@ -16,14 +17,19 @@ class CacheSpec:
     head_dim: int
     dtype: str
     window: int = FULL_ATTENTION
+    latent: bool = False  # one vector serves as both key and value
 
     @property
     def kind(self) -> str:
-        return "sliding" if self.window else "full"
+        return "mla" if self.latent else "sliding" if self.window else "full"
 
     @property
     def bytes_per_token(self) -> int:
-        return 2 * self.kv_heads * self.head_dim * _DTYPE_BYTES[self.dtype]
+        return math.prod(self.shape(1, 1)) * _DTYPE_BYTES[self.dtype]
+
+    def shape(self, blocks: int, tokens_per_block: int) -> tuple[int, ...]:
+        """Of one layer's cache: keys, then values."""
+        return 1 if self.latent else 2, blocks, tokens_per_block, self.kv_heads, self.head_dim
 
     def first_needed(self, position: int) -> int:
         """The earliest position that the token at `position` attends to."""

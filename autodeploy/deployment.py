@@ -2,8 +2,6 @@
 
 import logging
 import time
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -21,7 +19,7 @@ from autodeploy.runtime.kv_memory import KvMemory
 from autodeploy.runtime.network import Network
 from autodeploy.runtime.precompile import precompile
 from autodeploy.runtime.runner import Runner
-from autodeploy.scheduling.scheduler import Scheduler
+from autodeploy.scheduling.settings import schedulers
 
 log = logging.getLogger("autodeploy")
 
@@ -38,7 +36,7 @@ class Deployment:
         with running_on(self.device), compiles.warming_up():
             runner = _start_runner(self.plan, config)
         # On a CPU nothing runs beside the host, and a step launched ahead of a stop would be pure waste.
-        self.engine = Engine(_schedulers(self.plan, config), runner, overlap=self.device.type == "cuda")
+        self.engine = Engine(schedulers(self.plan.sized_pools, config), runner, overlap=self.device.type == "cuda")
         self.intake = Intake(
             tokenizer, generation_config, program.vocab_size, program.max_seq_len, self.engine.scheduler
         )
@@ -83,19 +81,3 @@ def _start_runner(planned: Plan, config: Config) -> Runner:
     if on_gpu:
         runner.warm_up(shapes)
     return runner
-
-
-def _schedulers(planned: Plan, config: Config) -> Callable[[], Scheduler]:
-    kv, policy = config.kv_cache_config, config.scheduler_config.context_chunking_policy
-    if kv.layout == "contiguous" and kv.enable_block_reuse:
-        log.warning("Block reuse is off: the contiguous layout has no blocks to share.")
-    if policy and not config.enable_chunked_prefill:
-        log.warning("context_chunking_policy has no effect while enable_chunked_prefill is false.")
-    return partial(
-        Scheduler,
-        planned.sized_pools,
-        max_batch_size=config.max_batch_size,
-        max_num_tokens=config.max_num_tokens,
-        chunking=(policy or "FIRST_COME_FIRST_SERVED") if config.enable_chunked_prefill else None,
-        reuse_blocks=kv.enable_block_reuse and kv.layout == "paged",
-    )

@@ -18,16 +18,23 @@ kv_cache_config:
   max_attention_window: null
   avg_seq_len: null
   enable_block_reuse: true
+  block_reuse_config:
+    snapshot_interval: 256
+    enable_branch_snapshot: false
 scheduler_config:
   context_chunking_policy: null
 cuda_graph_config:
   batch_sizes: null
   num_tokens: null
+  seq_lens: null
   enable_padding: true
+verify: false
 plugins: []
 transforms:
   normalize_sliding_window: {}
+  cache_latent_attention: {}
   insert_cached_attention: {backend: auto}
+  insert_cached_state: {}
   group_kv_pools: {}
   gather_logits: {}
   addmm_to_linear: {}

@@ -22,8 +22,6 @@ _UNSUPPORTED = (
     "quantization",
     "world_size",
     "kv_cache_config.dtype",
-    "kv_cache_config.block_reuse_config",
-    "cuda_graph_config.seq_lens",
 )
 
 

@@ -56,6 +56,15 @@ class Section(BaseModel):
         return [*cls.model_fields, *nested]
 
 
+class BlockReuseConfig(Section):
+    snapshot_interval: Count | None = Field(
+        default=256, description="Tokens between the snapshots of a model's recurrent state. null takes none."
+    )
+    enable_branch_snapshot: bool = Field(
+        default=False, description="Also take a snapshot where a prompt parts from an earlier one."
+    )
+
+
 class KvCacheConfig(Section):
     layout: Annotated[Literal["paged", "contiguous"], _spelt(str.lower)] = Field(
         default="paged",
@@ -80,15 +89,18 @@ class KvCacheConfig(Section):
     enable_block_reuse: bool = Field(
         default=True, description="Keep computed blocks for later requests that start with the same tokens."
     )
+    block_reuse_config: BlockReuseConfig = Field(
+        default=BlockReuseConfig(), description="Block reuse for models with a recurrent state."
+    )
 
 
 class SchedulerConfig(Section):
     context_chunking_policy: Annotated[
-        Literal["FIRST_COME_FIRST_SERVED", "EQUAL_PROGRESS"] | None, _spelt(str.upper)
+        Literal["FIRST_COME_FIRST_SERVED", "EQUAL_PROGRESS", "FORCE_CHUNK"] | None, _spelt(str.upper)
     ] = Field(
         default=None,
         description="How prompts share a step's tokens: the oldest takes all it can, or all advance together. "
-        "null is FIRST_COME_FIRST_SERVED.",
+        "FORCE_CHUNK is like the first, with chunks that end on whole blocks. null is FIRST_COME_FIRST_SERVED.",
     )
 
 
@@ -98,6 +110,9 @@ class CudaGraphConfig(Section):
     )
     num_tokens: Counts | None = Field(
         default=None, description="Token counts to capture for prefill and mixed steps. null chooses them."
+    )
+    seq_lens: Counts | None = Field(
+        default=None, description="Longest sequence lengths to capture for encoding. null chooses them."
     )
     enable_padding: bool = Field(
         default=True, description="Pad a step up to the next captured size, so that it too runs as a graph."
@@ -139,6 +154,9 @@ class Config(Section):
     scheduler_config: SchedulerConfig = Field(default=SchedulerConfig(), description="How requests share a step.")
     cuda_graph_config: CudaGraphConfig | None = Field(
         default=CudaGraphConfig(), description="Which steps run as CUDA graphs. null turns graphs off."
+    )
+    verify: bool = Field(
+        default=False, description="At start-up, check that each transform keeps the graph's results. Slow."
     )
     plugins: list[Annotated[str, BeforeValidator(_path_as_text)]] = Field(
         default=[],

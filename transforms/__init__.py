@@ -2,6 +2,7 @@
 
 from autodeploy.transforms import (  # noqa: F401
     addmm_to_linear,
+    cache_latent_attention,
     fuse_activations,
     fuse_linears,
     fuse_norms,
@@ -10,6 +11,7 @@ from autodeploy.transforms import (  # noqa: F401
     gather_logits,
     group_kv_pools,
     insert_cached_attention,
+    insert_cached_state,
     merge_linears,
     normalize_sliding_window,
     tabulate_positions,

@@ -31,6 +31,10 @@ def canonicalize(graph: Graph) -> None:
             node.target, node.args, node.kwargs = aten.to.dtype, (node.args[0], value(node).dtype), {}
         elif family in _RESHAPES and node.target != aten.view.dtype:
             _reshape_without_sizes(node)
+        elif family == aten.arange and _counts_the_tokens(node):
+            # What a model means by that is each token's place in its own sequence.
+            [positions] = graph.find_nodes(op="placeholder", target="positions")
+            node.target, node.args, node.kwargs = aten.to.dtype, (positions, value(node).dtype), {}
     for node in reversed(graph.nodes):
         if not node.users and node.op not in ("placeholder", "output"):
             graph.erase_node(node)
@@ -43,6 +47,12 @@ def _like_its_input(node: Node) -> bool:
 
 def _times_one(node: Node) -> bool:
     return node.target == aten.mul.Tensor and node.args[1] == 1 and _like_its_input(node)
+
+
+def _counts_the_tokens(arange: Node) -> bool:
+    """Whether it is 0, 1, 2 and so on, one for each token."""
+    bounds = [value(bound) if isinstance(bound, Node) else bound for bound in arange.args]
+    return bounds in ([TOKENS], [0, TOKENS], [0, TOKENS, 1])
 
 
 def _reshape_without_sizes(node: Node) -> None:

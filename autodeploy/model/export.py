@@ -10,11 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.fx import Graph
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from autodeploy.errors import UnsupportedModelError
 from autodeploy.graph_values import TOKENS
 from autodeploy.model import hooks
+from autodeploy.model.canonical import canonicalize
+from autodeploy.model.experts import experts_as_ops
+from autodeploy.model.mixers import mixers_as_ops
 from autodeploy.model.positions import first_position
+from autodeploy.model.token_wise import at, check_token_wise
 
 aten = torch.ops.aten
 
@@ -46,7 +51,7 @@ def export(model: Any) -> tuple[Graph, dict[str, Tensor], int | None]:
         if hasattr(getattr(module, "config", None), "_attn_implementation"):
             module.config._attn_implementation = hooks.IMPLEMENTATION
     try:
-        with torch.no_grad():
+        with torch.no_grad(), experts_as_ops(model), mixers_as_ops(model):
             program = torch.export.export(packed, example, dynamic_shapes=(any_length, any_length), strict=False)
             if any(map(_needs_functionalizing, program.graph.nodes)):
                 program = program.run_decompositions({})
@@ -56,10 +61,6 @@ def export(model: Any) -> tuple[Graph, dict[str, Tensor], int | None]:
         raise UnsupportedModelError(f"{cause}{at(_model_line(''.join(traceback.format_exception(error))))}") from error
     constants: dict[str, Any] = {name.removeprefix("model."): tensor for name, tensor in program.constants.items()}
     return _unlift(program, model), constants, recordings[-1].chunk
-
-
-def at(source: str | None) -> str:
-    return f" (at {source})" if source else ""
 
 
 def _model_line(stack: str | None) -> str | None:
@@ -75,18 +76,15 @@ def _needs_functionalizing(node: torch.fx.Node) -> bool:
 
 
 def _unlift(program: ExportedProgram, model: Any) -> Graph:
-    """The program's graph with weights read by name, and with concrete example values."""
+    """The program's graph with weights read by name and concrete example values, in canonical form and checked."""
     if len(program.graph_signature.output_specs) != 1:
         raise UnsupportedModelError("it keeps state of its own between calls")
-    if len(program.range_constraints) != 1:
+    if any(map(free_unbacked_symbols, program.range_constraints)):
         raise UnsupportedModelError("the shapes of its tensors depend on their values")
-    [(length, allowed)] = program.range_constraints.items()
-    if allowed.lower > 2 or allowed.upper < TOKENS:
-        raise UnsupportedModelError(f"its graph holds only for {allowed.lower} to {allowed.upper} tokens")
 
     @cache
     def evaluate(expression: Any) -> int:
-        return int(expression.subs(dict.fromkeys(expression.free_symbols or [length], TOKENS)))
+        return int(expression.subs(dict.fromkeys(expression.free_symbols, TOKENS)))
 
     def concrete(example: Any) -> Any:
         if isinstance(example, Tensor):
@@ -103,4 +101,9 @@ def _unlift(program: ExportedProgram, model: Any) -> Graph:
             name = name.removeprefix("model.")
             node.op, node.target = "get_attr", untied.get(name, name)
         node.meta = {"val": concrete(node.meta.get("val")), "source": _model_line(node.meta.get("stack_trace"))}
+    canonicalize(program.graph)
+    check_token_wise(program.graph)  # first, since it can name the op that narrowed the range
+    for length, allowed in program.range_constraints.items():
+        if length.is_Symbol and (allowed.lower > 2 or allowed.upper < TOKENS):
+            raise UnsupportedModelError(f"its graph holds only for {allowed.lower} to {allowed.upper} tokens")
     return program.graph

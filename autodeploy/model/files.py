@@ -7,6 +7,7 @@ from typing import Any
 
 from huggingface_hub import errors as hub
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils import disable_progress_bars
 
 from autodeploy.errors import CheckpointError
 
@@ -59,7 +60,8 @@ def locate(model: str, revision: str | None, with_code: bool) -> ModelFiles:
     elif path.exists() or model.startswith((".", "/", "~")):
         raise CheckpointError(f"{model} is not a folder. Give the folder that holds config.json, or a hub id.")
     else:
-        folder = _download(model, revision, _SMALL_FILES + ["*.py"] * with_code)
+        with disable_progress_bars():  # or a bar would flash at every start
+            folder = _download(model, revision, _SMALL_FILES + ["*.py"] * with_code)
         files = ModelFiles(model, folder, folder.name)
     if not (files.folder / "config.json").is_file():
         raise CheckpointError(f"{model} has no config.json. Give a model in the transformers format.")

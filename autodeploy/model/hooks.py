@@ -54,6 +54,11 @@ def recording(positions: Tensor) -> Iterator[Recording]:
         _recording.reset(token)
 
 
+def traced_positions() -> Tensor:
+    """The graph's `positions` input. An op that mixes tokens starts a new sequence wherever it is 0."""
+    return _recording.get().positions
+
+
 def _mask(mask_function: Callable[..., Any], local_size: int | None = None, **_: Any) -> Tensor:
     """A stand-in that says which mask was asked for. Some models give their window in no other way."""
     tag = torch.zeros(1, 1, 1, 1)

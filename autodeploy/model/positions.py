@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 
-
 _LENGTH_FIELDS = ("max_position_embeddings", "max_seq_len", "seq_length", "max_target_positions")
 
 

@@ -7,10 +7,8 @@ types export cleanly and then mix one sequence into the next.
 import torch
 from torch.fx import Graph, Node
 
-from autodeploy.custom_ops.attention import attention
 from autodeploy.errors import UnsupportedModelError
 from autodeploy.graph_values import TOKENS, argument, token_axis, value
-from autodeploy.model.export import at
 
 aten = torch.ops.aten
 
@@ -22,11 +20,17 @@ _SLIDING = {aten.conv1d, aten.conv2d, aten.convolution, aten.avg_pool1d, aten.ma
 
 
 def check_token_wise(graph: Graph) -> None:
-    if not graph.find_nodes(op="call_function", target=attention):
+    [positions] = graph.find_nodes(op="placeholder", target="positions")
+    # Our own ops that take the positions are the ones that know where a sequence starts.
+    if not any(getattr(node.target, "namespace", None) == "autodeploy" for node in positions.users):
         raise UnsupportedModelError("it has no attention that goes through transformers' AttentionInterface")
     for node in graph.nodes:
         if isinstance(node.target, torch._ops.OpOverload) and (fault := _fault(node, node.target)):
             raise UnsupportedModelError(f"{node.target} {fault}{at(node.meta['source'])}")
+
+
+def at(source: str | None) -> str:
+    return f" (at {source})" if source else ""
 
 
 def _fault(node: Node, op: torch._ops.OpOverload) -> str | None:

@@ -14,10 +14,8 @@ from torch.fx import Graph
 
 from autodeploy import disk_cache
 from autodeploy.errors import UnsupportedModelError
-from autodeploy.model.canonical import canonicalize
 from autodeploy.model.export import export
 from autodeploy.model.serialize import graph_from_json, graph_to_json
-from autodeploy.model.token_wise import check_token_wise
 
 
 @dataclass(frozen=True)
@@ -48,8 +46,6 @@ def trace(model: Any) -> Trace:
 
 def _build(model: Any) -> bytes:
     graph, constants, chunk = export(model)
-    canonicalize(graph)
-    check_token_wise(graph)
     used = {str(node.target) for node in graph.find_nodes(op="get_attr")} - dict(model.named_buffers()).keys()
     tensors = {name: constants[name].contiguous().clone() for name in used & constants.keys()}
     header = json.dumps({"graph": graph_to_json(graph), "chunk": chunk}).encode()

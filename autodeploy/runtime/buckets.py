@@ -54,5 +54,6 @@ def powers_of_two(last: int) -> list[int]:
 def _check(name: str, sizes: list[int] | None, limit: int, limited_by: str) -> None:
     if sizes and max(sizes) > limit:
         raise ConfigError(
-            f"cuda_graph_config.{name} has {max(sizes)}, but no step can exceed {limit}. Remove it, or raise {limited_by}."
+            f"cuda_graph_config.{name} has {max(sizes)}, but no step can exceed {limit}. "
+            f"Remove it, or raise {limited_by}."
         )

@@ -16,8 +16,7 @@ class KvMemory:
         self._tables = torch.zeros(table_shape(program, max_batch_size), dtype=torch.int32, device=program.device)
         self.inputs = dict(zip(program.tables, self._tables, strict=True))  # by their names in the graph
         for names, sized in zip(program.tables.values(), pools, strict=True):
-            spec = sized.pool.spec
-            shape = len(names), 2, 1 + sized.blocks, sized.tokens_per_block, spec.kv_heads, spec.head_dim
+            shape = len(names), *sized.pool.spec.shape(1 + sized.blocks, sized.tokens_per_block)
             # Attention ignores what was never written, and on a CPU untouched pages cost nothing.
             self.inputs.update(zip(names, torch.empty(shape, dtype=program.dtype, device=program.device), strict=True))
 
