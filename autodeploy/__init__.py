@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from autodeploy.async_llm import AsyncLLM
     from autodeploy.llm import LLM
     from autodeploy.outputs import CompletionOutput, Logprob, RequestOutput
-    from autodeploy.sampling_params import SamplingParams
+    from autodeploy.sampling_params import SamplingParams, StructuredOutputsParams
     from autodeploy.transforms.pipeline import transform
     from autodeploy.transforms.program import Program
 
@@ -22,6 +22,7 @@ _MODULES = {
     "Program": "transforms.program",
     "RequestOutput": "outputs",
     "SamplingParams": "sampling_params",
+    "StructuredOutputsParams": "sampling_params",
     "transform": "transforms.pipeline",
 }
 
@@ -37,6 +38,7 @@ __all__ = [
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
     "UnsupportedModelError",
     "transform",
 ]

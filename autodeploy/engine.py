@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from autodeploy.errors import AutoDeployError
+from autodeploy.grammar import Matcher, masks
 from autodeploy.job import Completion, Job
 from autodeploy.runtime.runner import Result, Runner
 from autodeploy.scheduling.request import Request
@@ -25,12 +26,14 @@ class Engine:
         self._new_scheduler, self._runner = new_scheduler, runner
         self._in_flight: deque[tuple[Step, Result]] = deque()
         self._live: dict[Request, tuple[Job, Completion]] = {}
+        self._constrained = False  # whether any live request may have a grammar
 
     @property
     def has_work(self) -> bool:
         return self.scheduler.has_work
 
     def add(self, job: Job) -> None:
+        self._constrained = bool(job.completions[0].matcher or (self._constrained and self._live))
         for completion in job.completions:
             self.scheduler.add(completion.request)
             self._live[completion.request] = job, completion
@@ -46,17 +49,40 @@ class Engine:
 
     def step(self) -> list[Job]:
         """Advance by one step. Gives the jobs whose output changed."""
+        changed: list[Job] = []
         try:
             if step := self.scheduler.schedule():
-                result = self._runner.forward(step)
-                self._runner.sample(step, result)
+                result, allowed = self._runner.forward(step), None
+                if self._constrained and self._constrained_rows(step):
+                    # A mask depends on the token before it, which arrives while this step's forward pass runs.
+                    if self._in_flight:
+                        changed = self._commit(*self._in_flight.popleft())
+                    allowed = self._masks(step, changed)
+                self._runner.sample(step, result, allowed)
                 self._in_flight.append((step, result))
             if self._in_flight and not (step and self.overlap and len(self._in_flight) == 1):
-                return self._commit(*self._in_flight.popleft())
+                changed += self._commit(*self._in_flight.popleft())
         except BaseException:
             self._reset()
             raise
-        return []
+        return changed
+
+    def _constrained_rows(self, step: Step) -> list[tuple[int, Job, Matcher]]:
+        requests = self.scheduler.spans(step)
+        rows = ((row, self._live.get(requests[span])) for row, span in enumerate(step.sampled))
+        return [(row, live[0], live[1].matcher) for row, live in rows if live and live[1].matcher]
+
+    def _masks(self, step: Step, changed: list[Job]) -> dict[int, Any]:
+        """The tokens that each constrained row allows. A job whose grammar fails is aborted, and joins `changed`."""
+        allowed = {}
+        if rows := self._constrained_rows(step):
+            for (row, job, matcher), mask in zip(rows, masks([matcher for *_, matcher in rows]), strict=True):
+                if error := matcher.error:
+                    self.abort(job, error)
+                    changed += [] if job in changed else [job]
+                else:
+                    allowed[row] = mask
+        return allowed
 
     def _commit(self, step: Step, result: Result) -> list[Job]:
         tokens = result.wait()
@@ -74,10 +100,11 @@ class Engine:
             if token == -1:
                 self.abort(job, AutoDeployError(_NOT_FINITE))
                 continue
-            completion.append(token, scores)
+            complete = completion.matcher and completion.matcher.advance(token)
+            completion.append(token, scores, "stop" if complete else request.finish_reason)
             job.output.num_cached_tokens = job.completions[0].request.cached_tokens
             if completion.output.finish_reason:
-                self.scheduler.abort(request)  # it knows nothing of stop strings
+                self.scheduler.abort(request)  # it knows nothing of stop strings and grammars
                 del self._live[request]
                 job.output.finished = all(each.output.finish_reason for each in job.completions)
         return list(changed)

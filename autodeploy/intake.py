@@ -6,12 +6,14 @@ import operator
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from reprlib import repr as brief
 from typing import Any
 
 from autodeploy.chat import render_chat
 from autodeploy.detokenizer import Detokenizer
 from autodeploy.errors import RequestError
+from autodeploy.grammar import Grammars
 from autodeploy.job import Completion, Job
 from autodeploy.outputs import CompletionOutput, RequestOutput
 from autodeploy.sampling_params import SamplingParams
@@ -32,12 +34,13 @@ class Intake:
             ends = getattr(tokenizer, "eos_token_id", None)
         self._ends = {end for end in (ends if isinstance(ends, list) else [ends]) if end in range(vocab_size)}
         self._ids = itertools.count()
+        self.grammars = Grammars(tokenizer, vocab_size, self._ends)
 
-    def prepare(self, prompt: Prompt, params: SamplingParams | None = None) -> Job:
+    def prepare(self, prompt: Prompt, params: SamplingParams | None = None, special_tokens: bool = True) -> Job:
         if isinstance(prompt, str):
             if not prompt:
                 raise RequestError("The prompt is empty. Give at least one token.")
-            return self._job(prompt, self._encode(prompt, special_tokens=True), params)
+            return self._job(prompt, self._encode_prompt(prompt, special_tokens), params)
         try:
             if isinstance(prompt, bytes | Mapping):
                 raise TypeError
@@ -47,24 +50,45 @@ class Intake:
         return self._job(None, tokens, params)
 
     def prepare_chat(
-        self, messages: Sequence[Any], params: SamplingParams | None = None, tools: Sequence[Any] | None = None
+        self,
+        messages: Sequence[Any],
+        params: SamplingParams | None = None,
+        tools: Sequence[Any] | None = None,
+        **template_options: Any,
     ) -> Job:
-        text = render_chat(self._need_tokenizer("A chat"), messages, tools)
+        text = render_chat(self.need_tokenizer("A chat"), messages, tools, **template_options)
         # The template writes any beginning-of-sequence token itself.
-        return self._job(text, self._encode(text, special_tokens=False), params)
+        return self._job(text, self._encode_prompt(text, special_tokens=False), params)
 
-    def _need_tokenizer(self, what: str) -> Any:
+    def need_tokenizer(self, what: str) -> Any:
         if self.tokenizer is None:
             raise RequestError(f"{what} needs the tokenizer. Use token ids, or unset skip_tokenizer_init.")
         return self.tokenizer
 
-    def _encode(self, text: str, special_tokens: bool) -> list[int]:
-        tokenizer = self._need_tokenizer("A text prompt")
+    def encode(self, text: str, special_tokens: bool) -> list[int]:
+        tokenizer = self.need_tokenizer("A text prompt")
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise RequestError(f"The prompt is not valid Unicode at character {error.start}. Repair it.") from None
         return tokenizer.encode(text, add_special_tokens=special_tokens, verbose=False)
+
+    def decode(self, tokens: list[int]) -> str:
+        self._check_ids("tokens", tokens)
+        return self.need_tokenizer("Decoding").decode(tokens, clean_up_tokenization_spaces=False)
+
+    def _encode_prompt(self, text: str, special_tokens: bool) -> list[int]:
+        # Tokenising megabytes only to refuse them would take seconds.
+        if len(text) > self.max_seq_len and len(text) > self.max_seq_len * self._longest_token:
+            raise RequestError(
+                f"The prompt's {len(text)} characters exceed max_seq_len, {self.max_seq_len} tokens. "
+                "Shorten the prompt, or raise max_seq_len."
+            )
+        return self.encode(text, special_tokens)
+
+    @cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self.need_tokenizer("A text prompt").get_vocab()))
 
     def _job(self, text: str | None, tokens: list[int], asked: SamplingParams | None) -> Job:
         if not isinstance(asked := SamplingParams() if asked is None else asked, SamplingParams):
@@ -84,7 +108,7 @@ class Intake:
         self._check_ids("stop_token_ids", params.stop_token_ids)
         self._check_ids("logit_bias", params.logit_bias or ())
         if params.stop:
-            self._need_tokenizer("A stop string")
+            self.need_tokenizer("A stop string")
         if len(tokens) + (wanted := params.max_tokens or params.min_tokens or 1) > self.max_seq_len:
             raise RequestError(
                 f"The prompt's {len(tokens)} tokens and {wanted} new ones exceed max_seq_len, {self.max_seq_len}. "
@@ -110,7 +134,7 @@ class Intake:
         )
         output = CompletionOutput(index, logprobs=None if params.logprobs is None else [])
         detokenizer = None if self.tokenizer is None else Detokenizer(self.tokenizer, tokens, params)
-        return Completion(request, output, detokenizer, named)
+        return Completion(request, output, detokenizer, named, self.grammars.matcher(params))
 
 
 def _seed(given: int | None, index: int) -> int:

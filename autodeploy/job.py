@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from autodeploy.detokenizer import Detokenizer
 from autodeploy.errors import AutoDeployError
+from autodeploy.grammar import Matcher
 from autodeploy.outputs import CompletionOutput, Logprobs, RequestOutput
 from autodeploy.scheduling.request import Request
 
@@ -16,14 +17,15 @@ class Completion:
     output: CompletionOutput
     detokenizer: Detokenizer | None
     named_stops: frozenset[int]  # the request's own stop tokens, as opposed to end-of-sequence
+    matcher: Matcher | None = None  # for structured output
 
-    def append(self, token: int, logprobs: Logprobs | None) -> None:
-        """Take a token that the scheduler has committed."""
-        output, reason = self.output, self.request.finish_reason
+    def append(self, token: int, logprobs: Logprobs | None, reason: str | None) -> None:
+        """Take a committed token, and the reason why it is the last, if the engine has one."""
+        output = self.output
         output.token_ids.append(token)
         if logprobs and output.logprobs is not None:
             output.logprobs.append(logprobs)
-        if reason == "stop":
+        if reason and token in self.request.stop_tokens:
             self.finish(reason, token if token in self.named_stops else None)
         elif self.detokenizer and (stop := self.detokenizer.push(token)):
             self.finish("stop", stop)
@@ -44,3 +46,19 @@ class Job:
     output: RequestOutput
     completions: list[Completion]
     error: AutoDeployError | None = None  # why it was aborted, if not by its caller
+
+    def snapshot(self) -> RequestOutput:
+        """A copy that later tokens leave alone. It is made for every token, so not with the slower `replace`."""
+        whole = self.output
+        outputs = [
+            CompletionOutput(
+                each.index,
+                each.text,
+                each.token_ids.copy(),
+                None if each.logprobs is None else each.logprobs.copy(),
+                each.finish_reason,
+                each.stop_reason,
+            )
+            for each in whole.outputs
+        ]
+        return RequestOutput(**{**vars(whole), "outputs": outputs})

@@ -1,5 +1,6 @@
 """How one request is sampled and when it ends."""
 
+import json
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -10,6 +11,25 @@ from reprlib import repr as brief
 from typing import Any, Self
 
 from autodeploy.errors import RequestError
+
+
+@dataclass(frozen=True, kw_only=True)
+class StructuredOutputsParams:
+    """What the output must be. Exactly one field is set."""
+
+    json: str | Mapping[str, Any] | None = None  # a JSON schema; kept as text
+    json_object: bool | None = None  # any JSON object
+    regex: str | None = None
+    choice: Sequence[str] | None = None  # kept as a tuple
+    grammar: str | None = None  # Lark or GBNF
+
+    def __post_init__(self) -> None:
+        values = vars(self)
+        given = [name for name, value in values.items() if value is not None and value is not False]
+        if len(given) != 1:
+            raise _invalid("structured_outputs", f"given exactly one of {', '.join(values)}", given)
+        for name, value in values.items():
+            values[name] = _STRUCTURE_CHECKS[name](f"structured_outputs.{name}", value) if name in given else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +54,7 @@ class SamplingParams:
     frequency_penalty: float | None = None
     logit_bias: Mapping[int, float] | None = None
     skip_special_tokens: bool = True
+    structured_outputs: StructuredOutputsParams | None = None  # or a dict of its fields
 
     def __new__(cls, /, *_: Any, **given: Any) -> Self:
         for name in given.keys() - cls.__dataclass_fields__.keys():
@@ -49,11 +70,15 @@ class SamplingParams:
             values[name] = default if value is None or value is default else _CHECKS[name](name, value)
         if self.min_tokens and self.max_tokens and self.min_tokens > self.max_tokens:
             raise RequestError(f"min_tokens must be at most max_tokens ({self.max_tokens}), not {self.min_tokens}.")
+        if self.min_tokens and self.structured_outputs:
+            raise RequestError("min_tokens cannot be set with structured_outputs, which decides where the output ends.")
 
     def with_defaults(self, generation_config: Mapping[str, Any]) -> Self:
         """A copy with every unset field filled in. Only max_tokens, if the file has none either, stays unset."""
         if generation_config.get("do_sample") is False:
             generation_config = {**generation_config, "temperature": 0.0}
+        if self.structured_outputs:
+            generation_config = {**generation_config, "min_new_tokens": 0}
         filled = {}
         for name, (key, neutral) in _FROM_GENERATION_CONFIG.items():
             if getattr(self, name) is None:
@@ -132,6 +157,41 @@ def _biases(name: str, value: Any) -> dict[int, float]:
     return dict(zip(_token_ids(name, keys), biases, strict=True))
 
 
+def _text(name: str, value: Any) -> str:
+    if not isinstance(value, str) or any("\ud800" <= character <= "\udfff" for character in value):
+        raise _invalid(name, "a string of valid Unicode", value)
+    return value
+
+
+def _schema(name: str, value: Any) -> str:
+    with suppress(TypeError, ValueError, RecursionError):
+        if isinstance(schema := json.loads(value) if isinstance(value, str) else value, Mapping):
+            return json.dumps(dict(schema), allow_nan=False)
+    raise _invalid(name, "a JSON schema, as a dict or as text", value)
+
+
+def _choices(name: str, value: Any) -> tuple[str, ...]:
+    wanted = "a non-empty list of strings"
+    if not (choices := _items(name, value, wanted)):
+        raise _invalid(name, wanted, value)
+    return tuple(_text(f"Each of {name}", choice) for choice in choices)
+
+
+def _structure(name: str, value: Any) -> StructuredOutputsParams:
+    if isinstance(value, Mapping) and value.keys() <= _STRUCTURE_CHECKS.keys():
+        return StructuredOutputsParams(**value)
+    if not isinstance(value, StructuredOutputsParams):
+        raise _invalid(name, f"StructuredOutputsParams or a dict with one of {', '.join(_STRUCTURE_CHECKS)}", value)
+    return value
+
+
+_STRUCTURE_CHECKS: dict[str, Check] = {
+    "json": _schema,
+    "json_object": _flag,
+    "regex": _text,
+    "choice": _choices,
+    "grammar": _text,
+}
 _count = _integer(0)
 _bias = _number(-100, 100)
 _CHECKS: dict[str, Check] = {
@@ -153,6 +213,7 @@ _CHECKS: dict[str, Check] = {
     "frequency_penalty": _number(-2, 2),
     "logit_bias": _biases,
     "skip_special_tokens": _flag,
+    "structured_outputs": _structure,
 }
 _DEFAULTS = {field.name: field.default for field in fields(SamplingParams)}
 

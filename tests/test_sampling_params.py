@@ -29,6 +29,7 @@ INVALID = {
     "frequency_penalty": [-2.1],
     "logit_bias": [[1], {-1: 0}, {"a": 0}, {1: 101}, {1: math.nan}],
     "skip_special_tokens": [2],
+    "structured_outputs": ["a+", {}, {"regexp": "a"}, {"regex": "a", "choice": ["a"]}],
 }
 
 

@@ -1,0 +1,67 @@
+"""The asynchronous interface: each request is a stream, and all of them share the engine's batches."""
+
+import asyncio
+import os
+import weakref
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing
+from typing import Any, Self
+
+from autodeploy.configs.layers import load_config
+from autodeploy.engine_client import EngineClient
+from autodeploy.intake import Prompt
+from autodeploy.job import Job
+from autodeploy.outputs import RequestOutput
+from autodeploy.sampling_params import SamplingParams
+
+File = str | os.PathLike[str]
+Stream = AsyncGenerator[RequestOutput, None]
+
+
+class AsyncLLM:
+    """A model, warmed up in a process of its own. It takes what `LLM` takes.
+
+    A stream yields the whole output so far, as an object that never changes. A slow reader skips ahead.
+    Cancelling or closing a stream aborts its request.
+    """
+
+    def __init__(self, model: File, config: File | Sequence[File] | None = None, **settings: Any) -> None:
+        name = os.fspath(model)
+        self._client = EngineClient(name, load_config(name, config, settings))
+        self._close = weakref.finalize(self, self._client.close)
+
+    def generate(self, prompt: Prompt, params: SamplingParams | None = None) -> Stream:
+        """Continue one prompt, a string or token ids."""
+        return self._stream(self._client.intake.prepare, prompt, params)
+
+    def chat(
+        self, messages: Sequence[Any], params: SamplingParams | None = None, tools: Sequence[Any] | None = None
+    ) -> Stream:
+        """Answer one conversation."""
+        return self._stream(self._client.intake.prepare_chat, messages, params, tools)
+
+    def stats(self) -> dict[str, Any]:
+        """Waits for the step that is running, so that it reflects every earlier call."""
+        return self._client.stats()
+
+    def close(self) -> None:
+        """Free all device memory. Unfinished streams raise an error. Closing twice is harmless."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.to_thread(self.close)
+
+    async def _stream(self, prepare: Callable[..., Job], *arguments: Any) -> Stream:
+        job = await asyncio.to_thread(prepare, *arguments)  # a long prompt would hold up the other streams
+        async with aclosing(self._client.stream([job])) as updates:
+            async for outputs in updates:
+                yield outputs[0]

@@ -1,0 +1,142 @@
+"""The engine's own process. It sees only token ids, so no text or HTTP work competes with it for the GIL.
+
+A message is a pickled (name, value). The other end is engine_client.py.
+"""
+
+import gc
+import logging
+import os
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from logging.handlers import QueueHandler
+from multiprocessing.connection import Connection
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from autodeploy.deployment import Deployment
+from autodeploy.devices import running_on
+from autodeploy.errors import AutoDeployError, RequestError
+from autodeploy.job import Completion, Job
+from autodeploy.outputs import CompletionOutput, RequestOutput
+from autodeploy.scheduling.request import Request
+
+_IDLE_SECONDS = 1.0  # between signs of life when there is no work
+
+
+class _Parent(QueueHandler):
+    """The connection to the process that started this one, which also gets the log."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.inbox = SimpleQueue[tuple[str, Any]]()
+        super().__init__(self.inbox)  # type: ignore[arg-type]
+        self._connection, self._sending = connection, threading.Lock()
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def send(self, name: str, value: Any) -> None:
+        with self._sending, suppress(ConnectionError):  # `_listen` is about to end the process
+            self._connection.send((name, value))
+
+    def enqueue(self, record: logging.LogRecord) -> None:
+        self.send("log", record)
+
+    def _listen(self) -> None:
+        try:
+            while True:
+                self.inbox.put(self._connection.recv())
+        finally:
+            os._exit(1)  # the parent is gone, however it ended
+
+
+class _Worker:
+    """Each sequence is a job of its own here, so that the parent can end one at a stop string."""
+
+    def __init__(self, deployment: Deployment, parent: _Parent) -> None:
+        self._deployment, self._engine, self._parent = deployment, deployment.engine, parent
+        self._jobs: dict[int, Job] = {}
+        self._compiler = ThreadPoolExecutor(2)
+
+    def run(self) -> None:
+        inbox = self._parent.inbox
+        while True:
+            # Only what is there now, so that a flood of messages cannot keep a step from running.
+            for _ in range(inbox.qsize() or not self._engine.has_work):
+                with suppress(Empty):
+                    name, value = inbox.get(timeout=_IDLE_SECONDS)
+                    getattr(self, name)(value)
+            self._report(self._engine.step())
+
+    def add(self, requests: list[Request]) -> None:
+        for request in requests:
+            output = CompletionOutput(0, logprobs=None if request.params.logprobs is None else [])
+            whole = RequestOutput("", None, [], None if request.prompt_top is None else [None], [output])
+            job = self._jobs[request.id] = Job(whole, [Completion(request, output, None, frozenset())])
+            if request.params.structured_outputs:
+                self._compiler.submit(self._compile, job)
+            else:
+                self._engine.add(job)
+
+    def compiled(self, job: Job) -> None:
+        if job.output.finished:
+            return  # aborted meanwhile
+        if job.error:
+            self._report([job])
+        else:
+            self._engine.add(job)
+
+    def abort(self, ids: list[int]) -> None:
+        for number in ids:
+            if job := self._jobs.pop(number, None):
+                self._engine.abort(job)
+
+    def stats(self, _: None) -> None:
+        self._parent.send("stats", self._deployment.stats())
+
+    def _compile(self, job: Job) -> None:
+        [completion] = job.completions
+        try:
+            completion.matcher = self._deployment.intake.grammars.matcher(completion.request.params)
+        except RequestError as error:
+            job.error = error
+        self._parent.inbox.put(("compiled", job))
+
+    def _report(self, jobs: list[Job]) -> None:
+        """One message a step, however many tokens it has. An empty one is a sign of life."""
+        tokens = []
+        for job in jobs:
+            [completion] = job.completions
+            request, output = completion.request, completion.output
+            if job.error:
+                self._parent.send("error", (request.id, job.error))
+            else:
+                first = (request.cached_tokens, job.output.prompt_logprobs) if len(output.token_ids) == 1 else None
+                logprobs = output.logprobs.pop() if output.logprobs else None
+                tokens.append((request.id, output.token_ids[-1], logprobs, output.finish_reason, first))
+            if job.error or output.finish_reason:
+                del self._jobs[request.id]
+        self._parent.send("tokens", tokens)
+
+
+def main(descriptor: int) -> None:
+    # These often go to the whole process group. The parent decides what they mean.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    os.set_inheritable(descriptor, False)
+    parent = _Parent(Connection(descriptor))
+    log = logging.getLogger("autodeploy")
+    log.addHandler(parent)
+    log.setLevel(logging.DEBUG)  # the parent filters
+    log.propagate = False
+    try:
+        deployment = Deployment(*parent.inbox.get()[1])
+        intake, source = deployment.intake, deployment.plan.source
+        limits = source.generation_config(), intake.vocab_size, intake.max_seq_len, deployment.engine.scheduler
+        intake.grammars.vocabulary()  # now, rather than between two steps
+        gc.collect()
+        gc.freeze()  # or each full collection would stall the GPU while it walks torch and transformers
+        parent.send("ready", (source.files.folder, limits, deployment.stats()))
+        with running_on(deployment.device):
+            _Worker(deployment, parent).run()
+    except AutoDeployError as error:
+        parent.send("failed", error)

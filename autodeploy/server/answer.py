@@ -1,0 +1,148 @@
+"""Answer a chat or a completion, streamed or whole. A whole answer is a stream's one chunk, so the two agree."""
+
+import asyncio
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic_core import to_json
+from starlette.types import Send
+
+from autodeploy.errors import AutoDeployError
+from autodeploy.job import Job
+from autodeploy.outputs import CompletionOutput, RequestOutput
+from autodeploy.server.bodies import Generation
+from autodeploy.server.errors import as_api_error
+from autodeploy.server.logprobs import Speller
+from autodeploy.server.service import Service
+
+Updates = AsyncGenerator[dict[int, RequestOutput], None]
+_STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+
+
+@dataclass(slots=True)
+class Sent:
+    """How much of one choice the client has."""
+
+    tokens: int = 0
+    characters: int = 0
+    offset: int = 0  # of the next token, for text_offset
+
+
+class Answer(ABC):
+    """An endpoint says how to make its jobs, and what a choice looks like."""
+
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, service: Service, body: Generation, prompts: int = 1) -> None:
+        self.service, self.speller = service, Speller(service.intake, body.return_tokens_as_token_ids)
+        self._body, self._arrived = body, time.monotonic()
+        self._with_ids = body.return_token_ids or service.intake.tokenizer is None
+        self._sent = [Sent() for _ in range(prompts * body.n)]
+        self._cached = [0] * prompts
+        self._prompt_tokens = self._output_tokens = 0
+        self._envelope = {
+            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "object": self.chunk_object if body.stream else self.whole_object,
+            "created": int(time.time()),
+            "model": service.name,
+        }
+
+    @abstractmethod
+    def jobs(self) -> list[Job]:
+        """Called in a worker thread."""
+
+    @abstractmethod
+    def choice(self, whole: RequestOutput, output: CompletionOutput, text: str, sent: Sent) -> dict[str, Any]:
+        """The endpoint's own fields for what is new. It moves `sent.characters` past the `text` that it uses."""
+
+    def shown(self, output: CompletionOutput) -> CompletionOutput:
+        return output
+
+    async def __call__(self, send: Send) -> None:
+        with self.service.place_in_queue(len(self._sent)):
+            jobs = await asyncio.to_thread(self.jobs)
+            self._prompt_tokens = sum(len(job.output.prompt_token_ids) for job in jobs)
+            async with aclosing(self.service.run(jobs, self._arrived)) as updates:
+                last = await (self._stream if self._body.stream else self._whole)(updates, send)
+            await send({"type": "http.response.body", "body": last})
+
+    async def _whole(self, updates: Updates, send: Send) -> bytes:
+        latest: dict[int, RequestOutput] = {}
+        async for outputs in updates:
+            latest |= outputs
+
+        def render() -> bytes:  # in a thread, since many log-probabilities take long
+            choices = self._choices(dict(sorted(latest.items())))
+            return to_json({**self._envelope, "choices": choices, "usage": self._usage()})
+
+        body = await asyncio.to_thread(render)
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        return body
+
+    async def _stream(self, updates: Updates, send: Send) -> bytes:
+        options, last = self._body.stream_options, b""
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        try:
+            async for outputs in updates:
+                chunks = [{**self._envelope, "choices": [choice]} for choice in self._choices(outputs)]
+                if options.continuous_usage_stats:
+                    chunks = [{**chunk, "usage": self._usage()} for chunk in chunks]
+                # While a slow client keeps this waiting, the engine runs on, and the next update is a larger one.
+                await send({"type": "http.response.body", "body": b"".join(map(_event, chunks)), "more_body": True})
+            if options.include_usage:
+                last = _event({**self._envelope, "choices": [], "usage": self._usage()})
+        except AutoDeployError as error:
+            last = _event(as_api_error(error).body)
+        return last + b"data: [DONE]\n\n"
+
+    def _choices(self, outputs: dict[int, RequestOutput]) -> list[dict[str, Any]]:
+        choices = []
+        for prompt, whole in outputs.items():
+            self._cached[prompt] = whole.num_cached_tokens
+            # The first sequence brings the prompt's log-probabilities, which the others must wait for.
+            if whole.prompt_logprobs and not whole.outputs[0].token_ids:
+                continue
+            for output in whole.outputs:
+                index = prompt * self._body.n + output.index
+                if len(output.token_ids) > self._sent[index].tokens:
+                    choices.append(self._choice(index, whole, self.shown(output)))
+        return choices
+
+    def _choice(self, index: int, whole: RequestOutput, output: CompletionOutput) -> dict[str, Any]:
+        sent, text = self._sent[index], output.text
+        if self._body.include_stop_str_in_output and isinstance(output.stop_reason, str):
+            text += output.stop_reason
+        choice: dict[str, Any] = {"index": index, "finish_reason": output.finish_reason}
+        choice |= self.choice(whole, output, text, sent)
+        if output.finish_reason:
+            choice["stop_reason"] = output.stop_reason
+        if self._with_ids:
+            choice["token_ids"] = output.token_ids[sent.tokens :]
+        if not sent.tokens and self._body.return_token_ids:
+            choice["prompt_token_ids"] = whole.prompt_token_ids
+        if not sent.tokens and self._body.prompt_logprobs is not None:
+            choice["prompt_logprobs"] = self.speller.for_prompt(whole.prompt_logprobs or [])
+        self._output_tokens += len(output.token_ids) - sent.tokens
+        sent.tokens = len(output.token_ids) or 1  # `shown` may have hidden the only one
+        return choice
+
+    def _usage(self) -> dict[str, Any]:
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._output_tokens,
+            "total_tokens": self._prompt_tokens + self._output_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(self._cached)},
+        }
+
+
+def _event(data: dict[str, Any]) -> bytes:
+    # As ASCII, because some clients also split lines at U+2028 and U+0085.
+    return b"data: %b\n\n" % to_json(data, ensure_ascii=True)

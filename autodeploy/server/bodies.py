@@ -1,0 +1,165 @@
+"""Read and check request bodies."""
+
+import asyncio
+from typing import Annotated, Any, Self
+
+from fastapi import Request
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import from_json
+from starlette.requests import ClientDisconnect
+
+from autodeploy.sampling_params import SamplingParams
+from autodeploy.server import limits
+from autodeploy.server.errors import ApiError
+from autodeploy.server.service import service_of
+
+# Bookkeeping for OpenAI's own service, which has no effect on an answer.
+_LABELS = frozenset(
+    ["user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"]
+)
+# Unsupported, but clients send them with the value that turns them off.
+_OFF = {
+    "best_of": 1,
+    "suffix": "",
+    "echo": False,
+    "modalities": ["text"],
+    "use_beam_search": False,
+    "length_penalty": 1,
+    "include_obfuscation": False,
+}
+
+
+def _shallow(value: dict[str, Any]) -> dict[str, Any]:
+    level: list[Any] = [value]
+    for _ in range(limits.DEPTH):
+        children = (child for each in level for child in (each.values() if isinstance(each, dict) else each))
+        if not (level := [child for child in children if isinstance(child, dict | list)]):
+            return value
+    raise ValueError(f"it is nested more than {limits.DEPTH} deep")
+
+
+Json = Annotated[dict[str, Any], AfterValidator(_shallow)]
+LogprobCount = Annotated[int, Field(ge=0, le=limits.LOGPROBS)]
+
+
+class Strict(BaseModel):
+    """null is the default, and an unknown field is an error."""
+
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_idle_fields(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {key: value for key, value in given.items() if value not in (None, _OFF.get(key)) and key not in _LABELS}
+
+
+class Body(Strict):
+    model: str | None = None
+
+    @classmethod
+    async def read(cls, request: Request) -> Self:
+        try:
+            given = from_json(await _read_bytes(request))
+        except ValueError as error:
+            raise ApiError(400, f"The body is not valid JSON: {error}.") from None
+        try:
+            body = cls.model_validate(given)
+        except ValidationError as error:
+            raise _explain(error) from None
+        service_of(request).check_model(body.model)
+        return body
+
+
+class StreamOptions(Strict):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class JsonSchema(Strict):
+    name: str = ""
+    description: str = ""
+    rules: Json = Field(alias="schema")
+    strict: bool = True  # it is enforced either way
+
+
+class ResponseFormat(Strict):
+    type: Annotated[str, Field(pattern="^(text|json_object|json_schema)$")]
+    json_schema: JsonSchema | None = None
+
+
+class Generation(Body):
+    """What chats and completions share. SamplingParams checks the ranges that are not limits of the server."""
+
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    include_stop_str_in_output: bool = False
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    n: int = Field(default=1, ge=1, le=limits.N)
+    stop: Any = None
+    stop_token_ids: Any = None
+    ignore_eos: bool = False
+    prompt_logprobs: LogprobCount | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: Any = None
+    skip_special_tokens: bool = True
+    structured_outputs: Json | None = None
+
+    def params(self, **own: Any) -> SamplingParams:
+        """`own` has the fields that an endpoint spells in its own way."""
+        given = {name: getattr(self, name, None) for name in SamplingParams.__dataclass_fields__}
+        params = SamplingParams(**{**given, "structured_outputs": self.structure(), **own})
+        if len(params.stop) > limits.STOP_STRINGS or any(len(stop) > limits.STOP_CHARACTERS for stop in params.stop):
+            wanted = f"at most {limits.STOP_STRINGS} strings of at most {limits.STOP_CHARACTERS} characters"
+            raise ApiError(400, f"stop must be {wanted}.", "stop")
+        return params
+
+    def structure(self) -> dict[str, Any] | None:
+        kind, schema = self.response_format.type, self.response_format.json_schema
+        if (kind == "json_schema") != bool(schema):
+            raise ApiError(
+                400, "response_format's type json_schema and its json_schema go together.", "response_format"
+            )
+        if kind == "text":
+            return self.structured_outputs
+        if self.structured_outputs is not None:
+            raise ApiError(400, "Give response_format or structured_outputs, not both.", "response_format")
+        return {"json": schema.rules} if schema else {"json_object": True}
+
+
+async def _read_bytes(request: Request) -> bytearray:
+    body, announced = bytearray(), int(request.headers.get("content-length", 0))
+    too_large = f"The body is over the limit of {limits.BODY_BYTES} bytes. Send less at once."
+    if announced > limits.BODY_BYTES:
+        raise ApiError(413, too_large)
+    try:
+        async with asyncio.timeout(limits.BODY_SECONDS):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > limits.BODY_BYTES:
+                    raise ApiError(413, too_large)
+    except (TimeoutError, ClientDisconnect):
+        raise ApiError(408, f"The body did not arrive within {limits.BODY_SECONDS} seconds.") from None
+    return body
+
+
+def _explain(invalid: ValidationError) -> ApiError:
+    error = invalid.errors(include_url=False)[0]
+    param = ".".join(map(str, error["loc"]))
+    if error["type"] == "extra_forbidden":
+        return ApiError(400, f"{param} is not supported. Leave it out.", param, "unsupported_parameter")
+    cause = "Input should be an object" if error["type"] == "model_type" else error["msg"].removeprefix("Value error, ")
+    return ApiError(400, f"{param or 'The body'} is invalid: {cause}.", param or None)

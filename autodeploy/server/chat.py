@@ -1,0 +1,118 @@
+"""/v1/chat/completions"""
+
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Request, Response
+from pydantic import AfterValidator, Field
+
+from autodeploy.chat import chat_template
+from autodeploy.job import Job
+from autodeploy.outputs import CompletionOutput, RequestOutput
+from autodeploy.server import limits, tool_calls
+from autodeploy.server.answer import Answer, Sent
+from autodeploy.server.bodies import Body, Generation, Json, LogprobCount
+from autodeploy.server.errors import ApiError
+from autodeploy.server.service import Service, WhileConnected, service_of
+
+router = APIRouter()
+
+
+def _function_tool(tool: dict[str, Any]) -> dict[str, Any]:
+    """Left as a dict, since a template prints it with the keys that the client sent."""
+    match tool:
+        case {"type": "function", "function": {"name": str(name), **rest}} if name:
+            if isinstance(rest.get("parameters") or {}, dict):
+                return tool
+    raise ValueError('it should be {"type": "function", "function": {"name": NAME, "parameters": SCHEMA}}')
+
+
+class Conversation(Body):
+    """What goes through the chat template."""
+
+    messages: list[Any]
+    tools: list[Annotated[Json, AfterValidator(_function_tool)]] = Field(default=[], max_length=limits.TOOLS)
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: Json = Field(default={})
+
+    def template_options(self) -> dict[str, Any]:
+        add, resume = self.add_generation_prompt, self.continue_final_message
+        return {
+            "add_generation_prompt": not resume if add is None else add,
+            "continue_final_message": resume,
+            "variables": self.chat_template_kwargs,
+        }
+
+
+class ChatBody(Generation, Conversation):
+    max_completion_tokens: int | None = Field(default=None, ge=1)
+    logprobs: bool = False
+    top_logprobs: LogprobCount = 0
+    tool_choice: Literal["none", "auto", "required"] | Annotated[Json, AfterValidator(_function_tool)] = "auto"
+    parallel_tool_calls: bool = True
+
+
+@router.post("/v1/chat/completions")
+async def chat(request: Request) -> Response:
+    return WhileConnected(ChatAnswer(service_of(request), await ChatBody.read(request)))
+
+
+class ChatAnswer(Answer):
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, service: Service, body: ChatBody) -> None:
+        if body.top_logprobs and not body.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
+        self.body, self._callable = body, _callable_tools(body)
+        self._several = body.parallel_tool_calls and isinstance(body.tool_choice, str)
+        super().__init__(service, body)
+
+    def jobs(self) -> list[Job]:
+        body, intake, tools = self.body, self.service.intake, self.body.tools
+        own: dict[str, Any] = {
+            "max_tokens": body.max_completion_tokens or body.max_tokens,
+            "logprobs": body.top_logprobs if body.logprobs else None,
+        }
+        if tools and body.tool_choice != "auto":
+            template = chat_template(tokenizer := intake.need_tokenizer("A chat"), tools)
+            if "tools" not in template:
+                tools = []  # only `auto` leaves the choice to the model; otherwise the grammar can show it the tools
+            if self._callable:
+                if body.structure():
+                    message = "A tool_choice that forces a call leaves no room for another output format. Drop one."
+                    raise ApiError(400, message, "tool_choice")
+                grammar = tool_calls.grammar(self._callable, self._several, template, tokenizer.get_added_vocab())
+                own["structured_outputs"] = {"grammar": grammar}
+        return [intake.prepare_chat(body.messages, body.params(**own), tools, **body.template_options())]
+
+    def choice(self, whole: RequestOutput, output: CompletionOutput, text: str, sent: Sent) -> dict[str, Any]:
+        stream, calls = self.body.stream, list[dict[str, Any]]()
+        if self._callable and output.finish_reason:
+            text, calls = tool_calls.split(text, self._callable)
+        elif self._callable:
+            text = text[: tool_calls.plain_length(text)]
+        message: dict[str, Any] = {} if sent.tokens else {"role": "assistant"}
+        message["content"], sent.characters = text[sent.characters :], len(text)
+        choice: dict[str, Any] = {"delta" if stream else "message": message, "logprobs": None}
+        if calls:
+            calls = calls if self._several else calls[:1]
+            message["content"] = message["content"] or None
+            message["tool_calls"] = [{"index": index, **call} for index, call in enumerate(calls)] if stream else calls
+            if output.finish_reason == "stop":
+                choice["finish_reason"] = "tool_calls"
+        if output.logprobs is not None:
+            choice["logprobs"] = self.speller.for_chat(output.logprobs[sent.tokens :], self.body.top_logprobs)
+        return choice
+
+
+def _callable_tools(body: ChatBody) -> dict[str, Any]:
+    """The schema of each tool that the answer may call."""
+    functions, wanted = [tool["function"] for tool in body.tools], body.tool_choice
+    schemas = {each["name"]: each.get("parameters") or {"additionalProperties": False} for each in functions}
+    if isinstance(wanted, dict):
+        if (name := wanted["function"]["name"]) not in schemas:
+            raise ApiError(400, f"tool_choice names {name!r}, which is not in tools.", "tool_choice")
+        return {name: schemas[name]}
+    if wanted == "required" and not schemas:
+        raise ApiError(400, "tool_choice is required, but there are no tools.", "tool_choice")
+    return {} if wanted == "none" else schemas

@@ -1,0 +1,49 @@
+"""/health, /metrics and /v1/models"""
+
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from prometheus_client.exposition import choose_encoder
+
+from autodeploy.server.errors import ApiError
+from autodeploy.server.service import Service, service_of
+
+router = APIRouter()
+
+STALLED_SECONDS = 60
+
+
+@router.api_route("/health", methods=["GET", "HEAD"])
+async def health(request: Request) -> Response:
+    engine = service_of(request).engine
+    if engine.error or engine.silent_seconds > STALLED_SECONDS:
+        raise ApiError(503, "The engine is not making progress.")
+    return Response()
+
+
+@router.get("/metrics")
+def metrics(request: Request) -> Response:  # not async: it waits for the engine's step
+    encode, content_type = choose_encoder("text/plain")
+    return Response(encode(service_of(request).metrics.registry), media_type=content_type)
+
+
+@router.get("/v1/models")
+async def models(request: Request) -> dict[str, Any]:
+    return {"object": "list", "data": [_card(service_of(request))]}
+
+
+@router.get("/v1/models/{name:path}")
+async def model(request: Request, name: str) -> dict[str, Any]:
+    service_of(request).check_model(name)
+    return _card(service_of(request))
+
+
+def _card(service: Service) -> dict[str, Any]:
+    return {
+        "id": service.name,
+        "object": "model",
+        "created": service.started,
+        "owned_by": "autodeploy",
+        "root": service.model,
+        "max_model_len": service.intake.max_seq_len,
+    }

@@ -1,0 +1,158 @@
+import json
+from pathlib import Path
+from typing import Literal
+
+import openai
+import pydantic
+import pytest
+from huggingface_hub import snapshot_download
+from transformers import AutoTokenizer
+
+from tests.server.running import PARIS, SMOLLM2, serving
+
+TOOLS_PROMPT = (
+    "{% if tools %}<|im_start|>system\nCall one as <tool_call>JSON</tool_call>: {{ tools | tojson }}<|im_end|>\n"
+    "{% endif %}{% for m in messages if m.tool_calls %}{{ m.tool_calls[0].function.arguments.city }}{% endfor %}"
+    "{{ greeting }}"
+)
+CITY = {
+    "type": "object",
+    "properties": {"city": {"$ref": "#/$defs/city"}},
+    "required": ["city"],
+    "additionalProperties": False,
+    "$defs": {"city": {"enum": ["Paris", "Rome"]}},
+}
+TOOLS = [
+    {"type": "function", "function": {"name": "weather", "parameters": CITY}},
+    {"type": "function", "function": {"name": "time"}},
+]
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """SmolLM2, with a place for tools in front of its own template."""
+    folder = tmp_path_factory.mktemp("model")
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM2)
+    tokenizer.chat_template = TOOLS_PROMPT + tokenizer.chat_template
+    tokenizer.save_pretrained(folder)
+    names = ["config.json", "generation_config.json", "model.safetensors"]
+    for name in names:
+        (folder / name).symlink_to(Path(snapshot_download(SMOLLM2, allow_patterns=names)) / name)
+    with serving(tmp_path_factory.mktemp("log"), folder, "--max-seq-len=512") as running:
+        yield running
+
+
+def both_ways(server, **fields):
+    """The content, calls and finish reason, which must not depend on streaming."""
+
+    def summary(choice):
+        calls = [(call.function.name, json.loads(call.function.arguments)) for call in choice.message.tool_calls or []]
+        return choice.message.content or "", calls, choice.finish_reason
+
+    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    for chunk in server.chat(stream=True, **fields):
+        state.handle_chunk(chunk)
+    whole = summary(server.chat(**fields).choices[0])
+    assert summary(state.current_completion_snapshot.choices[0]) == whole
+    return whole
+
+
+def test_paris(server):
+    nulls = {"stop": None, "logprobs": None, "extra": {"top_k": -1, "top_p": None, "audio": None}, "user": "me"}
+    assert both_ways(server, **nulls) == ("The capital of France is Paris.", [], "stop")
+    assert server.chat(temperature=None, max_tokens=1).usage.completion_tokens == 1
+
+
+def test_text_parts_and_max_completion_tokens(server):
+    messages = [{"role": "user", "content": [{"type": "text", "text": PARIS[0]["content"]}]}]
+    assert both_ways(server, messages=messages, max_completion_tokens=3) == ("The capital of", [], "length")
+
+
+def test_the_role_comes_with_the_first_token_and_usage_last(server):
+    first, *others, last = server.chat(
+        stream=True, stream_options={"include_usage": True, "continuous_usage_stats": True}
+    )
+    assert first.choices[0].delta.role == "assistant"
+    assert first.choices[0].delta.content.startswith("The")
+    assert first.usage.completion_tokens >= 1
+    assert not any(chunk.choices[0].delta.role for chunk in others)
+    assert (last.choices, last.usage.prompt_tokens, last.usage.completion_tokens) == ([], 37, 8)
+
+
+def test_logprobs(server):
+    content = server.chat(logprobs=True, top_logprobs=3, max_tokens=2).choices[0].logprobs.content
+    assert [(entry.token, bytes(entry.bytes)) for entry in content] == [("The", b"The"), (" capital", b" capital")]
+    for entry in content:
+        values = [top.logprob for top in entry.top_logprobs]
+        assert len(values) == 3
+        assert values == sorted(values, reverse=True)
+        assert values[0] == entry.logprob
+
+
+def test_an_answer_can_be_continued(server):
+    messages = [*PARIS, {"role": "assistant", "content": "The capital of France is"}]
+    answer = server.chat(messages, extra={"continue_final_message": True})
+    assert answer.choices[0].message.content == " Paris."
+
+
+def test_a_pydantic_model_as_response_format(server):
+    class Capital(pydantic.BaseModel):
+        city: Literal["Rome", "Paris"]
+
+    answer = server.client.chat.completions.parse(model="m", messages=PARIS, temperature=0, response_format=Capital)
+    assert answer.choices[0].message.parsed == Capital(city="Paris")
+
+
+def test_json_object(server):
+    closing = {str(token): 100 for token in server.http.post("/tokenize", json={"prompt": "}"}).json()["tokens"]}
+    answer = server.chat(response_format={"type": "json_object"}, logit_bias=closing, max_tokens=20)
+    assert answer.choices[0].message.content.startswith("{")
+
+
+def test_a_named_tool_is_called(server):
+    choice = {"type": "function", "function": {"name": "weather"}}
+    assert both_ways(server, tools=TOOLS, tool_choice=choice) == ("", [("weather", {"city": "Paris"})], "tool_calls")
+
+
+def test_a_required_call_fits_its_schema(server):
+    [choice] = server.chat(tools=TOOLS[1:], tool_choice="required", parallel_tool_calls=False).choices
+    assert choice.message.content is None
+    assert [(call.function.name, call.function.arguments) for call in choice.message.tool_calls] == [("time", "{}")]
+
+
+def test_auto_finds_calls_and_none_does_not(server):
+    text = 'Hm.\n<tool_call>\n{"name": "time", "arguments": {}}\n</tool_call>'
+    fields = {"tools": TOOLS, "extra": {"structured_outputs": {"choice": [text]}}}  # makes the model write that
+    assert both_ways(server, **fields) == ("Hm.", [("time", {})], "tool_calls")
+    assert server.chat(tool_choice="none", **fields).choices[0].message.content == text
+
+
+def test_tools_calls_and_variables_reach_the_template(server):
+    call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Rome"}'}}
+    messages = [*PARIS, {"role": "assistant", "content": None, "tool_calls": [call]}, {"role": "tool", "content": "9"}]
+    body = {"messages": messages, "tools": TOOLS, "chat_template_kwargs": {"greeting": "Ciao"}}
+    tokens = server.http.post("/tokenize", json=body).json()["tokens"]
+    prompt = server.http.post("/detokenize", json={"tokens": tokens}).json()["prompt"]
+    assert f"{json.dumps(TOOLS)}<|im_end|>\nRomeCiao" in prompt
+
+
+@pytest.mark.parametrize(
+    ("fields", "says"),
+    [
+        ({"messages": []}, "non-empty"),
+        ({"messages": ["hello"]}, "role"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}]}, "text"),
+        ({"extra": {"chat_template": "{{ 1 }}"}}, "chat_template is not supported"),
+        ({"extra": {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}}, "only the template's variables"),
+        ({"reasoning_effort": "low"}, "reasoning_effort is not supported"),
+        ({"top_logprobs": 2}, "needs logprobs"),
+        ({"tools": [{"type": "function"}]}, "tools.0"),
+        ({"tool_choice": "required"}, "no tools"),
+        ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "other"}}}, "not in tools"),
+        ({"tools": TOOLS, "tool_choice": "required", "response_format": {"type": "json_object"}}, "Drop one"),
+    ],
+)
+def test_a_bad_chat_is_refused(server, fields, says):
+    with pytest.raises(openai.BadRequestError) as caught:
+        server.chat(**fields)
+    assert says in caught.value.body["message"]

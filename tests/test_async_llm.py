@@ -1,0 +1,144 @@
+import asyncio
+import copy
+import random
+import subprocess
+import sys
+from contextlib import aclosing
+from pathlib import Path
+
+import psutil
+import pytest
+from transformers import AutoTokenizer
+
+from autodeploy import LLM, AsyncLLM, AutoDeployError, CheckpointError, RequestError, SamplingParams
+from tests.helpers import save_tiny
+from tests.server.running import PARIS, SMOLLM2, eventually
+
+SETTINGS = {"device": "cpu", "max_batch_size": 8}
+ENDLESS = SamplingParams(max_tokens=60_000, ignore_eos=True)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    save_tiny(folder, "llama", vocab_size=49_152, num_hidden_layers=1, max_position_embeddings=65_536)
+    AutoTokenizer.from_pretrained(SMOLLM2).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def llm(folder):
+    with AsyncLLM(folder, **SETTINGS) as llm:
+        yield llm
+
+
+async def last(stream):
+    return [output async for output in stream][-1]
+
+
+def test_concurrent_requests_equal_the_blocking_ones(llm, folder):
+    rng = random.Random(0)
+    prompts = [rng.choices(range(3, 49_152), k=rng.randint(1, 40)) for _ in range(16)]
+    params = [
+        SamplingParams(
+            max_tokens=rng.randint(1, 12),
+            seed=index,
+            n=rng.choice([1, 3]),
+            stop=rng.choice([(), "e"]),
+            logprobs=rng.choice([None, 2]),
+            prompt_logprobs=rng.choice([None, 1]),
+            structured_outputs=rng.choice([None, None, {"regex": "[a-f]{9}"}]),
+        )
+        for index in range(len(prompts))
+    ]
+
+    async def run():
+        streams = [*map(llm.generate, prompts, params), llm.chat(PARIS, params[0])]
+        return await asyncio.gather(*map(last, streams))
+
+    def summary(result):
+        def ranked(positions):
+            return positions and [list(scores or ()) for scores in positions]
+
+        outputs = [(o.text, o.token_ids, o.finish_reason, o.stop_reason, ranked(o.logprobs)) for o in result.outputs]
+        return result.prompt, result.finished, ranked(result.prompt_logprobs), outputs
+
+    with LLM(folder, **SETTINGS) as blocking:
+        expected = blocking.generate(prompts, params, use_tqdm=False) + blocking.chat(PARIS, params[0], use_tqdm=False)
+    assert list(map(summary, asyncio.run(run()))) == list(map(summary, expected))
+    assert llm.stats()["kv_pools"][0]["blocks_in_use"] == 0
+
+
+def test_a_slow_reader_skips_ahead_and_its_snapshots_stay_put(llm):
+    async def run():
+        stream = llm.generate("Hello", SamplingParams(max_tokens=200, ignore_eos=True, logprobs=0))
+        first = await anext(stream)
+        before = copy.deepcopy(first)
+        eventually(lambda: not llm.stats()["running"] and not llm.stats()["running"])
+        return before, [first] + [output async for output in stream]
+
+    before, outputs = asyncio.run(run())
+    assert outputs[0] == before
+    assert len(outputs) <= 3
+    assert len(outputs[-1].outputs[0].token_ids) == 200
+
+
+@pytest.mark.parametrize("how", ["close", "cancel"])
+def test_leaving_a_stream_aborts_its_request(llm, how):
+    async def run():
+        async with aclosing(llm.generate("Hello", ENDLESS)) as stream:
+            await anext(stream)
+            assert llm.stats()["running"] == 1
+            if how == "cancel":
+                task = asyncio.create_task(last(stream))
+                await asyncio.sleep(0)
+                task.cancel()
+                await asyncio.wait([task])
+                assert llm.stats()["running"] == 0
+
+    asyncio.run(run())
+    assert llm.stats()["running"] == llm.stats()["kv_pools"][0]["blocks_in_use"] == 0
+
+
+def test_a_bad_request_harms_no_other(llm):
+    async def run():
+        streams = llm.generate(""), llm.generate("Hello", SamplingParams(max_tokens=2))
+        return await asyncio.gather(*map(last, streams), return_exceptions=True)
+
+    bad, good = asyncio.run(run())
+    assert isinstance(bad, RequestError)
+    assert good.finished
+
+
+def test_a_start_up_error_keeps_its_class_and_leaves_no_process(tmp_path):
+    before = psutil.Process().children()
+    with pytest.raises(CheckpointError, match="has no config"):
+        AsyncLLM(tmp_path)
+    assert psutil.Process().children() == before
+
+
+def test_closing_fails_unfinished_streams(folder, caplog):
+    async def run():
+        async with AsyncLLM(folder, skip_tokenizer_init=True, **SETTINGS) as llm:
+            await anext(stream := llm.generate([1], ENDLESS))
+        for unfinished in (stream, llm.generate([1])):
+            with pytest.raises(AutoDeployError, match="is closed"):
+                await last(unfinished)
+        llm.close()
+
+    with caplog.at_level("INFO", "autodeploy"):
+        asyncio.run(run())
+    assert "is ready on cpu" in caplog.text
+
+
+def test_a_script_needs_no_main_guard_and_its_engine_ends_with_it(folder, tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        f"import sys; sys.path.insert(0, {str(Path(__file__).parents[1])!r})\n"
+        f"import autodeploy; llm = autodeploy.AsyncLLM({str(folder)!r}, skip_tokenizer_init=True, device='cpu')\n"
+        "print('ready', flush=True); input()"
+    )
+    with subprocess.Popen([sys.executable, script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline() == b"ready\n"
+        process.kill()
+        assert process.stdout.read() == b""  # which ends only once the engine, too, has closed the pipe
