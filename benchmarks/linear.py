@@ -1,4 +1,4 @@
-"""Time all of a decode step but attention and sampling, in a CUDA graph, on random weights.
+"""Time the layers and the logits head of a decode step, in a CUDA graph, on random weights.
 
 python benchmarks/linear.py tests/models/llama-3.1-8b --rows 1 4 16 64
 """
@@ -12,8 +12,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from autodeploy.custom_ops.cached_attention import cached_attention
 from autodeploy.custom_ops.fused_linear import NO_NORMS, fused_linear
 from autodeploy.custom_ops.rope_write_kv import rope_write_kv
+
+CONTEXT = 256  # tokens in each sequence
 
 
 def random(*shape: int) -> Tensor:
@@ -36,15 +39,19 @@ class Decoder:
 
     def step(self, rows: int) -> Callable[[], object]:
         embedded, angles = random(rows, self.hidden), random(2, rows, 1, self.head_dim)
-        positions = torch.arange(rows, dtype=torch.int32, device="cuda")
-        slots = torch.zeros_like(positions)
-        cache = random(2, 1, rows, self.heads[1], self.head_dim), slots[None], slots, positions
+        spans = torch.tensor([[row, row, 1, CONTEXT] for row in range(rows)], dtype=torch.int32, device="cuda")
+        slots, positions = spans[:, 0].contiguous(), spans[:, 3] - 1
+        table = torch.arange(rows * CONTEXT // 32, dtype=torch.int32, device="cuda").view(rows, -1)
+        caches = [random(2, table.numel(), 32, self.heads[1], self.head_dim) for _ in self.layers]
+        options = {"scale": 1.0, "window": 0, "softcap": 0.0, "max_kv_len": CONTEXT, "backend": "cuda"}
 
         def run() -> object:
             x = total = embedded
-            for qkv, output, gate_up, down, norms in self.layers:
+            for (qkv, output, gate_up, down, norms), cache in zip(self.layers, caches, strict=True):
                 x, total = fused_linear(x, qkv, None, "identity", False, total, None, norms[0], None, 1e-5, False)
-                x = rope_write_kv(*x.view(rows, -1, self.head_dim).split(self.heads, 1), *angles, None, None, 0, *cache)
+                heads = x.view(rows, -1, self.head_dim).split(self.heads, 1)
+                x = rope_write_kv(*heads, *angles, None, None, 0.0, cache, table, slots, positions)
+                x = cached_attention(x, cache, table, spans, spans[:0], None, **options)
                 x, _ = fused_linear(x.flatten(1), output, None, "identity", False, *NO_NORMS)
                 x, total = fused_linear(x, gate_up, None, "silu", True, total, None, norms[1], None, 1e-5, False)
                 x, _ = fused_linear(x, down, None, "identity", False, *NO_NORMS)
@@ -67,7 +74,7 @@ def milliseconds(run: Callable[[], object], repeats: int = 15) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Time a decode step's matmuls, norms and rope.")
+    parser = argparse.ArgumentParser(description="Time a decode step without its sampling.")
     parser.add_argument("model", type=Path, help="a folder with a config.json")
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 2, 4, 8, 16, 64])
     arguments = parser.parse_args()

@@ -35,7 +35,9 @@ def _empty_result(x: Tensor, activation: str) -> Tensor:
 
 @cuda(gated_activation)
 def gated_activation_cuda(x: Tensor, activation: str) -> Tensor:
-    width = x.shape[-1] // 2
+    width, odd = divmod(x.shape[-1], 2)
+    if odd:
+        raise ValueError(f"gated_activation needs gate and up of one size, but got {x.shape[-1]} columns.")
     if reason := obstacle(x, width):
         return torch_path(gated_activation, reason)(x, activation)
     out, rows = _empty_result(x, activation), as_rows(x)

@@ -1,6 +1,6 @@
 """A linear layer together with the norm before it and the activation after it."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,9 +13,21 @@ from autodeploy.custom_ops.vectors import VECTOR, ceil_div, next_power_of_two, o
 
 MAX_ROWS = 16  # beyond this, cuBLAS
 MAX_NORM_ROWS = 2  # every block repeats the norm, so beyond this a kernel of its own is faster
-WARPS, STAGES, TILE, PIECE = 8, 8, 8, 64  # see csrc/fused_linear.cu
-BLOCKS = 2  # on each multiprocessor
+TILE, PIECE = 8, 64  # see csrc/fused_linear.cu
 NO_NORMS = Norms(None, None, None, None, 0.0, False)
+
+
+class Layout(NamedTuple):
+    blocks: int  # on each multiprocessor
+    warps: int
+    stages: int
+
+    def shared_memory(self, rows: int, width: int) -> int:
+        """The kernel's `Shared`, and x."""
+        return self.warps * TILE * (2 * self.stages * PIECE + 2 * 4 * MAX_ROWS) + 2 * rows * _pitch(width)
+
+
+LAYOUTS = Layout(2, 8, 8), Layout(1, 16, 6)  # the first that has room for x
 
 
 @op()
@@ -54,25 +66,28 @@ def _(
     x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, gated: bool, *norm_args: Any
 ) -> tuple[Tensor, Tensor]:
     norms, width = Norms(*norm_args), x.shape[-1]
-    if reason := (norms.obstacle(x) if norms.present else obstacle(x, width)) or _obstacle(weight, bias):
+    if reason := (norms.obstacle(x) if norms.present else obstacle(x, width)) or _obstacle(x, weight, bias, gated):
         return torch_path(fused_linear, reason)(x, weight, bias, activation, gated, *norm_args)
 
     # Choosing by the next power of two means that warming up on those has compiled all there is.
     rows = x.numel() // width
     bucket = next_power_of_two(rows)
-    few_rows = 0 < rows <= MAX_ROWS and _shared_memory(bucket, width) <= current_gpu().shared_memory - 1024
-    if few_rows and (bucket <= MAX_NORM_ROWS or not norms.present):
-        return _launch(x, weight, bias, activation, gated, norms)
+    layout = _layout(bucket, width) if 0 < rows <= MAX_ROWS else None
+    if layout and (bucket <= MAX_NORM_ROWS or not norms.present):
+        return _launch(layout, x, weight, bias, activation, gated, norms)
     x, total = norms.launch(x) if norms.present else (x, x)
-    if few_rows:
-        x, _ = _launch(x, weight, bias, activation, gated, NO_NORMS)
+    if layout:
+        x, _ = _launch(layout, x, weight, bias, activation, gated, NO_NORMS)
     else:
         x = F.linear(x, weight, bias)
         x = gated_activation_cuda(x, activation) if gated else ACTIVATIONS[activation](x)
     return x, x.new_empty(0) if norms.residual is None else total
 
 
-def _obstacle(weight: Tensor, bias: Tensor | None) -> str | None:
+def _obstacle(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> str | None:
+    fits = weight.shape[1:] == x.shape[-1:] and weight.dtype == x.dtype and len(weight) % (1 + gated) == 0
+    if not fits or (bias is not None and (bias.shape, bias.dtype) != (weight.shape[:1], x.dtype)):
+        return "the weights' shapes or dtypes do not fit the input"
     dense = weight.is_contiguous() and weight.storage_offset() % VECTOR == 0 and (bias is None or bias.is_contiguous())
     return None if dense else "the weights are not contiguous and aligned"
 
@@ -82,23 +97,25 @@ def _pitch(width: int) -> int:
     return ceil_div(width, PIECE) * PIECE + VECTOR
 
 
-def _shared_memory(rows: int, width: int) -> int:
-    return WARPS * TILE * (2 * STAGES * PIECE + 2 * 4 * 16) + 2 * rows * _pitch(width)
+def _layout(rows: int, width: int) -> Layout | None:
+    room = current_gpu().shared_memory  # of which a block's static share and the driver's take up to 2 KiB
+    return next((it for it in LAYOUTS if it.shared_memory(rows, width) <= room // it.blocks - 2048), None)
 
 
 def _launch(
-    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, gated: bool, norms: Norms
+    layout: Layout, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, gated: bool, norms: Norms
 ) -> tuple[Tensor, Tensor]:
     out, total = _empty_results(x, weight, bias, activation, gated, norms.residual)
-    width, outputs, threads = x.shape[-1], out.shape[-1], 32 * WARPS
+    width, outputs, threads, gpu = x.shape[-1], out.shape[-1], 32 * layout.warps, current_gpu()
     rows = x.numel() // width
     defines = norms.defines(x, threads) | ({} if norms.present else {"VECTORS": 1})  # one variant for all widths
-    blocks = min(ceil_div(outputs, TILE), BLOCKS * current_gpu().multiprocessors)
-    kernel("fused_linear", WARPS=WARPS, STAGES=STAGES, PROLOGUE=norms.present, **defines).launch(
-        (blocks,),
+    # Blocks start wherever the previous kernel leaves room. If one more fitted, some multiprocessors would get none.
+    crowding_out = gpu.shared_memory // (layout.blocks + 1) + 1024
+    kernel("fused_linear", WARPS=layout.warps, STAGES=layout.stages, PROLOGUE=norms.present, **defines).launch(
+        (min(ceil_div(outputs, TILE), layout.blocks * gpu.multiprocessors),),
         threads,
         *(out, norms.arguments(x, total), weight, bias),
         *(rows, outputs, _pitch(width), ACTIVATION_NUMBERS[activation], gated),
-        shared=_shared_memory(rows, width),
+        shared=max(layout.shared_memory(rows, width), crowding_out),
     )
     return out, total

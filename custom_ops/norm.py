@@ -23,10 +23,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 class Norms(NamedTuple):
-    """total = residual + rms_norm(x, inner_weight), then the norm of total.
-
-    Any step may be left out, but an inner norm needs a residual.
-    """
+    """total = residual + rms_norm(x, inner_weight), then the norm of total. Any of the three steps may be left out."""
 
     residual: Tensor | None
     inner_weight: Tensor | None
@@ -37,7 +34,7 @@ class Norms(NamedTuple):
 
     @property
     def present(self) -> bool:
-        return self.residual is not None or self.weight is not None
+        return self.residual is not None or bool(self._weights())
 
     def reference(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The result of the last step that is there, and the total."""
@@ -51,8 +48,13 @@ class Norms(NamedTuple):
         return rms_norm(total, self.weight, self.eps), total
 
     def obstacle(self, x: Tensor) -> str | None:
-        if self._weight_dtypes() not in (set(), {x.dtype}, {torch.float32}):
-            return "the norms' weights must all be float32, or all of the input's dtype"
+        if self.residual is None and self.inner_weight is not None:
+            return "the kernel needs a residual after an inner norm"
+        if self.residual is not None and (self.residual.shape, self.residual.dtype) != (x.shape, x.dtype):
+            return "the residual's shape or dtype is not the input's"
+        kinds = {(weight.shape, weight.dtype) for weight in self._weights()}
+        if kinds not in (set(), {(x.shape[-1:], x.dtype)}, {(x.shape[-1:], torch.float32)}):
+            return "the norms' weights must be as wide as the input, and all of its dtype or all float32"
         return obstacle(x, x.shape[-1], MAX_WIDTH)
 
     def defines(self, x: Tensor, threads: int) -> dict[str, int]:
@@ -64,7 +66,7 @@ class Norms(NamedTuple):
             "OUTER": self.weight is not None,
             "CENTER": self.center,
             "BIAS": self.bias is not None,
-            "WIDE": self._weight_dtypes() == {torch.float32},
+            "WIDE": any(weight.dtype == torch.float32 for weight in self._weights()),
         }
 
     def arguments(self, x: Tensor, total: Tensor) -> "NormArguments":
@@ -77,8 +79,8 @@ class Norms(NamedTuple):
         arguments.tensors = tensors  # any copies must live until the launch
         return arguments
 
-    def _weight_dtypes(self) -> set[torch.dtype]:
-        return {w.dtype for w in (self.inner_weight, self.weight, self.bias) if w is not None}
+    def _weights(self) -> list[Tensor]:
+        return [weight for weight in (self.inner_weight, self.weight, self.bias) if weight is not None]
 
     def launch(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """`reference` in one kernel."""

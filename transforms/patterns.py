@@ -111,7 +111,7 @@ def is_last_axis(node: Node, axis: int) -> bool:
 
 def alike(*nodes: Any) -> bool:
     """Whether all are tensors of one shape and dtype, so that an op on them neither broadcasts nor promotes."""
-    examples = [value(node) if isinstance(node, Node) else None for node in nodes]
+    examples: list[Any] = [value(node) if isinstance(node, Node) else None for node in nodes]
     return all(isinstance(e, torch.Tensor) for e in examples) and len({(e.shape, e.dtype) for e in examples}) == 1
 
 

@@ -56,7 +56,7 @@ struct Product {
 // Where a piece keeps 16 bytes of a row. The xor puts the rows of a matrix in different banks.
 DEVICE int place(int row, int vector) { return 2 * PIECE * row + 16 * (vector ^ row); }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2) fused_linear(
+extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS) fused_linear(
     half_t* out, NormArguments args, const half_t* weight, const half_t* bias, int rows, int outputs, int pitch,
     int activation, int gated) {
   extern __shared__ uint4 memory[];
@@ -116,7 +116,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) fused_linear(
   __syncthreads();
 
   const auto x_address = [&](int first_row) -> u32 {
-    return __cvta_generic_to_shared(x + min(first_row + lane % 8, rows - 1) * pitch + lane / 8 % 2 * 16 + lane / 16 * 8);
+    const int row = min(first_row + lane % 8, rows - 1);
+    return __cvta_generic_to_shared(x + row * pitch + lane / 8 % 2 * 16 + lane / 16 * 8);
   };
   const u32 x_at[2] = {x_address(0), x_address(8)};
   const u32 w_at[2] = {ring + place(lane % 8, lane / 8), ring + place(lane % 8, lane / 8 + 4)};

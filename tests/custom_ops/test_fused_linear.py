@@ -85,6 +85,13 @@ def test_activations(dtype, activation, gated):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "width", "form"), [(2, 12288, "sandwich"), (7, 3072, "none"), (16, 1536, "none")])
+def test_inputs_that_fill_a_multiprocessor(rows, width, form):
+    args = arguments(rows, width, 2501, form, "silu", gated=True, biased=True, dtype=torch.bfloat16, device="cuda")
+    check(args, "fused_linear")
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("rows", [2, MAX_ROWS])
 def test_padding_rows_change_no_other(rows):
     args = arguments(rows, 1160, 256, "rms", dtype=torch.bfloat16, device="cuda")

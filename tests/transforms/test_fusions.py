@@ -92,16 +92,16 @@ def test_no_weight_is_held_twice(tmp_path, model_type):
     [
         ("cohere", {}, "fuse_rope", 0),  # it pairs neighbours, not halves
         ("glm", {}, "fuse_rope", 0),
-        ("phi3", {"partial_rotary_factor": 0.5}, "fuse_rope", 4),
-        ("stablelm", {}, "fuse_rope", 4),
+        ("phi3", {"partial_rotary_factor": 0.5}, "fuse_rope", 1),
+        ("stablelm", {}, "fuse_rope", 1),
         ("llama", {"hidden_act": "relu"}, "fuse_activations", 0),
-        ("llama", {"hidden_act": "gelu_new", "mlp_bias": True}, "fuse_activations", 8),
-        ("granite", {"residual_multiplier": 0.3}, "fuse_residuals", 8),
-        ("opt", {"do_layer_norm_before": False}, "fuse_norms", 8),
+        ("llama", {"hidden_act": "gelu_new", "mlp_bias": True}, "fuse_activations", 2),
+        ("granite", {"residual_multiplier": 0.3}, "fuse_residuals", 2),
+        ("opt", {"do_layer_norm_before": False}, "fuse_norms", 2),
     ],
 )
 def test_variations(tmp_path, model_type, overrides, name, count):
-    model = save_tiny(tmp_path, model_type, **overrides)
+    model = save_tiny(tmp_path, model_type, num_hidden_layers=1, **overrides)
     source, program = compiled(tmp_path, dtype="float32")
     assert program.matches[name] == count
     assert_equals_transformers(model, source, program)
