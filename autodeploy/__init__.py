@@ -8,7 +8,7 @@ from autodeploy.errors import AutoDeployError, CheckpointError, ConfigError, Req
 if TYPE_CHECKING:
     from autodeploy.async_llm import AsyncLLM
     from autodeploy.llm import LLM
-    from autodeploy.outputs import CompletionOutput, Logprob, RequestOutput
+    from autodeploy.outputs import CompletionOutput, EncodeOutput, Logprob, RequestOutput
     from autodeploy.sampling_params import SamplingParams, StructuredOutputsParams
     from autodeploy.transforms.pipeline import transform
     from autodeploy.transforms.program import Program
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 _MODULES = {
     "AsyncLLM": "async_llm",
     "CompletionOutput": "outputs",
+    "EncodeOutput": "outputs",
     "LLM": "llm",
     "Logprob": "outputs",
     "Program": "transforms.program",
@@ -33,6 +34,7 @@ __all__ = [
     "CheckpointError",
     "CompletionOutput",
     "ConfigError",
+    "EncodeOutput",
     "Logprob",
     "Program",
     "RequestError",

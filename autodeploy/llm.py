@@ -3,11 +3,9 @@
 import gc
 import os
 import threading
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
 from itertools import islice
-from numbers import Integral
-from reprlib import repr as brief
 from typing import Any, Self
 
 import torch
@@ -17,9 +15,9 @@ from autodeploy.configs.layers import load_config
 from autodeploy.deployment import Deployment
 from autodeploy.devices import running_on
 from autodeploy.errors import AutoDeployError, RequestError
-from autodeploy.intake import Prompt
 from autodeploy.job import Job
-from autodeploy.outputs import RequestOutput
+from autodeploy.outputs import EncodeOutput, RequestOutput
+from autodeploy.prompts import Prompt, as_list
 from autodeploy.sampling_params import SamplingParams
 
 File = str | os.PathLike[str]
@@ -38,12 +36,7 @@ class LLM:
         self, prompts: Prompt | Sequence[Prompt], params: Params = None, use_tqdm: bool = True
     ) -> list[RequestOutput]:
         """Continue one prompt or many, each a string or token ids. If one is invalid, none runs."""
-        if isinstance(prompts, bytes | Mapping) or not isinstance(prompts, Iterable):
-            raise RequestError(f"prompts must be a string, or a list of strings or of token ids, not {brief(prompts)}.")
-        items: list[Any] = [prompts] if isinstance(prompts, str) else list(prompts)
-        if items and isinstance(items[0], Integral):
-            items = [items]
-        return self._complete(self.prepare, items, params, use_tqdm)
+        return self._complete(self.prepare, as_list(prompts), params, use_tqdm)
 
     def chat(
         self, messages: Sequence[Any], params: Params = None, use_tqdm: bool = True, tools: Sequence[Any] | None = None
@@ -52,6 +45,18 @@ class LLM:
         many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         conversations = list(messages) if many else [messages]
         return self._complete(lambda each, own: self.prepare_chat(each, own, tools), conversations, params, use_tqdm)
+
+    def encode(
+        self, prompts: Prompt | Sequence[Prompt], pooling: str | None = None, normalize: bool | None = None
+    ) -> list[EncodeOutput]:
+        """What the checkpoint is for, or with `pooling` (mean, cls, last or none) its pooled hidden states."""
+        with self._turn, running_on(self._deployment.device):
+            return self._deployment.encoder.encode(as_list(prompts), pooling, normalize)
+
+    def score(self, query: str, documents: Sequence[str]) -> list[float]:
+        """How well each document answers the query: a reranker's score, or an embedding model's cosine."""
+        with self._turn, running_on(self._deployment.device):
+            return self._deployment.encoder.score(query, documents)[0]
 
     def stats(self) -> dict[str, Any]:
         return self._deployment.stats()

@@ -1,6 +1,10 @@
-"""What generation returns."""
+"""What generation and encoding return."""
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,3 +41,13 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool = False
     num_cached_tokens: int = 0  # prompt tokens that block reuse supplied
+
+
+@dataclass
+class EncodeOutput:
+    """An embedding, class logits or next-token logits; with pooling "none", a row for each token."""
+
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    data: "Tensor"  # float32, on the CPU

@@ -20,11 +20,13 @@ def attention(
     scale: float,
     window: int,
     softcap: float,
+    causal: bool = True,
 ) -> Tensor:
-    """Causal attention on [tokens, heads, head_dim]. A sequence starts wherever `positions` is 0."""
+    """Attention on [tokens, heads, head_dim]. A sequence starts wherever `positions` is 0."""
     starts = (positions == 0).nonzero().flatten().tolist()
     spans = [slice(*bounds) for bounds in pairwise([*starts, len(positions)])]
-    return torch.cat([attend(query[span], key[span], value[span], sinks, scale, window, softcap) for span in spans])
+    options = sinks, scale, window, softcap, causal
+    return torch.cat([attend(query[span], key[span], value[span], *options) for span in spans])
 
 
 @fake(attention)

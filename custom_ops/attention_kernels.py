@@ -46,6 +46,7 @@ def run(
     scale: float,
     window: int,
     softcap: float,
+    causal: bool = True,
 ) -> Tensor:
     """cached_attention for a case that the kernels cover."""
     check_cache(cache, table, decodes, prefills)
@@ -66,6 +67,7 @@ def run(
         "GROUP": query.shape[1] // kv_heads,
         "TOKENS_PER_BLOCK": tokens_per_block,
         "SOFTCAP": bool(softcap),
+        "CAUSAL": causal,
         "SINK_BYTES": 0 if sinks is None else sinks.itemsize,
     }
 

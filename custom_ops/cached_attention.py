@@ -1,4 +1,4 @@
-"""Causal attention over a paged KV cache."""
+"""Attention over a paged KV cache."""
 
 from typing import Any
 
@@ -25,35 +25,51 @@ def unsupported(dtype: torch.dtype, head_dim: int, tokens_per_block: int) -> str
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, scale: float, window: int, softcap: float
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sinks: Tensor | None,
+    scale: float,
+    window: int,
+    softcap: float,
+    causal: bool = True,
 ) -> Tensor:
-    """Causal attention in float32 for one sequence whose last tokens are the queries.
+    """Attention in float32 for one sequence whose last tokens are the queries.
 
     All are [tokens, heads, head_dim]. The queries go in pieces, so that memory grows only linearly with the length.
     """
     count, heads, _ = query.shape
-    past = len(key) - count
+    length, past = len(key), len(key) - count
+    ahead = 0 if causal else (window or length) - 1  # how many later tokens a query sees
     key, value = key.float().transpose(0, 1), value.float().transpose(0, 1)
     result = query.new_empty((count, heads, value.shape[-1]))
-    step = max(1, min(_MOST_QUERIES, _MOST_SCORES // (heads * (past + count))))
+    step = max(1, min(_MOST_QUERIES, _MOST_SCORES // (heads * length)))
     for start in range(0, count, step):
-        seen = slice(_first_visible(past + start, window), past + start + step)
         piece = query[start : start + step].float()
-        result[start : start + step] = _attend_piece(piece, key[:, seen], value[:, seen], sinks, scale, window, softcap)
+        first, end = _first_visible(past + start, window), min(length, past + start + len(piece) + ahead)
+        visible = None
+        if len(piece) > 1 and (causal or window):
+            own = past + start - first  # the first query's own column
+            visible = query.new_ones((len(piece), end - first), dtype=torch.bool).tril_(own + ahead)
+            if window:
+                visible.triu_(own - window + 1)
+        seen = key[:, first:end], value[:, first:end]
+        result[start : start + step] = _attend_piece(piece, *seen, visible, sinks, scale, softcap)
     return result
 
 
 def _attend_piece(
-    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, scale: float, window: int, softcap: float
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    visible: Tensor | None,
+    sinks: Tensor | None,
+    scale: float,
+    softcap: float,
 ) -> Tensor:
     """`key` and `value` are [kv_heads, tokens, head_dim], and hold only tokens that some query sees."""
     count, heads, _ = query.shape
     kv_heads, length, _ = key.shape
-    visible = None
-    if count > 1:
-        visible = query.new_ones((count, length), dtype=torch.bool).tril_(length - count)
-        if window:
-            visible.triu_(length - count - window + 1)
     if not softcap and sinks is None:
         # One token's heads can stand in for tokens, which reads each KV head once.
         rows = query.reshape(kv_heads, heads // kv_heads, -1) if count == 1 else query.transpose(0, 1)
@@ -97,6 +113,7 @@ def cached_attention(
     softcap: float,
     max_kv_len: int,
     backend: str,
+    causal: bool = True,
 ) -> Tensor:
     """Attend to a cache that already holds this step's keys and values (see write_kv for its layout).
 
@@ -105,12 +122,14 @@ def cached_attention(
         tokens in this step, tokens in all). Rows of zeros may follow the real ones.
     max_kv_len: may shape the launch, but never changes the result.
     backend: "torch" runs this reference on a GPU too. It reads the spans on the host, so no CUDA graph can hold it.
+    causal: if not, the window reaches as far ahead as back, and every span is a whole sequence.
     """
     result = torch.zeros_like(query, memory_format=torch.contiguous_format)
     for slot, row, count, length in decodes.tolist() + prefills.tolist():
         if count:
             key, value = _read(cache, table[slot], _first_visible(length - count, window), length).unbind()
-            result[row : row + count] = attend(query[row : row + count], key, value, sinks, scale, window, softcap)
+            rows = slice(row, row + count)
+            result[rows] = attend(query[rows], key, value, sinks, scale, window, softcap, causal)
     return result
 
 
@@ -128,6 +147,5 @@ def _(
         return references[cached_attention](*tensors, **options)
     if reason := unsupported(query.dtype, query.shape[2], cache.shape[2]):
         return torch_path(cached_attention, reason)(*tensors, **options)
-    return attention_kernels.run(
-        kernel.current_gpu(), *tensors, options["scale"], options["window"], options["softcap"]
-    )
+    shaping = options["scale"], options["window"], options["softcap"], options.get("causal", True)
+    return attention_kernels.run(kernel.current_gpu(), *tensors, *shaping)

@@ -15,10 +15,10 @@ from tests.tiny import tiny_config
 DENSE_TYPES = ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3", "gpt_neox", "olmo2", "gpt2"]
 
 
-def save_model(folder, config, dtype=torch.float32):
+def save_model(folder, config, dtype=torch.float32, auto_class=AutoModelForCausalLM):
     """Save a seeded random model and return it. Norms and biases are random too, so that dropping one shows."""
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager")
+    model = auto_class.from_config(config, dtype=torch.float32, attn_implementation="eager")
     model.eval().requires_grad_(False)
     for parameter in model.parameters():
         if parameter.ndim == 1:

@@ -19,6 +19,7 @@ from autodeploy.model.canonical import canonicalize
 from autodeploy.model.experts import experts_as_ops
 from autodeploy.model.mixers import mixers_as_ops
 from autodeploy.model.positions import first_position
+from autodeploy.model.task import Task
 from autodeploy.model.token_wise import at, check_token_wise
 
 aten = torch.ops.aten
@@ -28,31 +29,35 @@ _MODEL_LINE = re.compile(r'File ".*?([^/\\"]*model[^/\\"]*\.py)", line (\d+)')
 
 
 class _Packed(nn.Module):
-    def __init__(self, model: Any, keep: Callable[[hooks.Recording], None]) -> None:
+    def __init__(self, model: Any, task: Task, keep: Callable[[hooks.Recording], None]) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.generates = model, task is Task.GENERATE
         self.first_position = first_position(model)
         self.keep = keep  # export undoes a forward pass's changes to attributes
 
-    def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, positions: Tensor, token_types: Tensor | None = None) -> Tensor:
         counted = positions + self.first_position if self.first_position else positions
-        with hooks.recording(positions) as recording:
+        inputs = {"input_ids": tokens[None], "position_ids": counted[None], "use_cache": False}
+        if token_types is not None:
+            inputs["token_type_ids"] = token_types[None]
+        with hooks.recording(positions, self.generates) as recording:
             self.keep(recording)
-            return self.model(input_ids=tokens[None], position_ids=counted[None], use_cache=False).logits[0]
+            return (self.model(**inputs).logits if self.generates else self.model.base_model(**inputs)[0])[0]
 
 
-def export(model: Any) -> tuple[Graph, dict[str, Tensor], int | None]:
-    """The graph from `tokens` and `positions` to logits, the tensors that only it holds, and its attention chunk."""
+def export(model: Any, task: Task) -> tuple[Graph, dict[str, Tensor], int | None]:
+    """The model's graph, the tensors that only the graph holds, and its attention chunk."""
     recordings: list[hooks.Recording] = []
-    packed = _Packed(model, recordings.append)
-    example = torch.zeros(_EXAMPLE_TOKENS, dtype=torch.int32), torch.arange(_EXAMPLE_TOKENS, dtype=torch.int32)
-    any_length = {0: torch.export.Dim.DYNAMIC}
+    packed = _Packed(model, task, recordings.append)
+    typed = task is not Task.GENERATE and getattr(model.config, "type_vocab_size", 0) > 1
+    example = tuple(torch.arange(_EXAMPLE_TOKENS, dtype=torch.int32) for _ in range(3 if typed else 2))
+    any_length = tuple({0: torch.export.Dim.DYNAMIC} for _ in example)
     for module in model.modules():
         if hasattr(getattr(module, "config", None), "_attn_implementation"):
             module.config._attn_implementation = hooks.IMPLEMENTATION
     try:
         with torch.no_grad(), experts_as_ops(model), mixers_as_ops(model):
-            program = torch.export.export(packed, example, dynamic_shapes=(any_length, any_length), strict=False)
+            program = torch.export.export(packed, example, dynamic_shapes=any_length, strict=False)
             if any(map(_needs_functionalizing, program.graph.nodes)):
                 program = program.run_decompositions({})
     except Exception as error:

@@ -22,30 +22,32 @@ class ModelFiles:
     folder: Path
     commit: str | None  # None for a local folder
 
-    def read_json(self, name: str) -> dict[str, Any]:
-        """The file's contents, or nothing if the model has no such file."""
+    def read_json(self, name: str, kind: type = dict) -> Any:
+        """The file's contents, which are empty if the model has no such file."""
         path = self.folder / name
         try:
-            contents = json.loads(path.read_bytes()) if path.exists() else {}
+            contents = json.loads(path.read_bytes()) if path.exists() else kind()
         except (OSError, ValueError) as error:
             raise CheckpointError(f"{path} cannot be read ({error}). Repair it or download it again.") from None
-        if not isinstance(contents, dict):
-            raise CheckpointError(f"{path} must hold a JSON object. Repair it or download it again.")
+        if not isinstance(contents, kind):
+            raise CheckpointError(f"{path} has the wrong structure. Repair it or download it again.")
         return contents
 
     def weights(self) -> list[Path]:
-        """The safetensors files, downloaded if need be."""
-        sharded = (self.folder / _INDEX).exists() and not (self.folder / _SINGLE_FILE).exists()
-        names = sorted(set(self.read_json(_INDEX).get("weight_map", {}).values())) if sharded else [_SINGLE_FILE]
+        if (self.folder / _INDEX).exists() and not (self.folder / _SINGLE_FILE).exists():
+            shards = sorted(set(self.read_json(_INDEX).get("weight_map", {}).values()))
+            return self.fetch(shards or ["shards"], f"{_INDEX} lists it. Download the model again.")
+        return self.fetch(
+            [_SINGLE_FILE],
+            "Only safetensors are read: convert other formats with transformers' save_pretrained, "
+            "or set load_format: dummy for random weights.",
+        )
+
+    def fetch(self, names: list[str], remedy: str) -> list[Path]:
+        """The files, downloaded if need be. `remedy` is the advice for one that does not exist."""
         if self.commit and not all((self.folder / name).exists() for name in names):
             _download(self.name, self.commit, names)
         if missing := [name for name in names if not (self.folder / name).is_file()]:
-            remedy = (
-                f"{_INDEX} lists it. Download the model again."
-                if sharded
-                else "Only safetensors are read: convert other formats with transformers' save_pretrained, "
-                "or set load_format: dummy for random weights."
-            )
             raise CheckpointError(f"{self.name} has no {missing[0]}. {remedy}")
         return [self.folder / name for name in names]
 

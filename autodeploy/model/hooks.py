@@ -38,6 +38,7 @@ class Recording:
     """What the hooks know and learn during one trace."""
 
     positions: Tensor
+    generates: bool
     masks: dict[int, tuple[Tensor, set[str], int]] = field(default_factory=dict)  # by id: tag, parts, local size
     chunk: int | None = None  # chunked attention is plain causal attention up to this length
 
@@ -46,8 +47,8 @@ _recording: ContextVar[Recording] = ContextVar("recording")
 
 
 @contextmanager
-def recording(positions: Tensor) -> Iterator[Recording]:
-    token = _recording.set(Recording(positions))
+def recording(positions: Tensor, generates: bool) -> Iterator[Recording]:
+    token = _recording.set(Recording(positions, generates))
     try:
         yield _recording.get()
     finally:
@@ -76,18 +77,23 @@ def _parts(thing: Any) -> set[str]:
     return {getattr(thing, "__qualname__", repr(thing)).partition(".")[0]} | _parts(captured)
 
 
-def _window(mask: Tensor) -> int:
+def _reach(mask: Tensor) -> dict[str, Any]:
+    """The attention op's options for the mask."""
     state = _recording.get()
     if id(mask) not in state.masks:
         raise UnsupportedModelError("it builds or edits its own attention mask")
     _, parts, size = state.masks[id(mask)]
     if parts == {"causal_mask_function"}:
-        return FULL_ATTENTION
+        return {"window": FULL_ATTENTION}
     if parts == {"causal_mask_function", "sliding_window_overlay"}:
-        return size
+        return {"window": size}
     if parts == {"causal_mask_function", "chunked_overlay"}:
         state.chunk = size
-        return FULL_ATTENTION
+        return {"window": FULL_ATTENTION}
+    if not state.generates and parts == {"bidirectional_mask_function"}:
+        return {"window": FULL_ATTENTION, "causal": False}
+    if not state.generates and parts == {"bidirectional_mask_function", "sliding_window_bidirectional_overlay"}:
+        return {"window": size + 1, "causal": False}  # this size counts the neighbours, a window the token too
     raise UnsupportedModelError(f"its attention mask is not causal, but made of {', '.join(sorted(parts))}")
 
 
@@ -107,7 +113,7 @@ def _attention(
     if unknown := [name for name, given in others.items() if given is not None and name not in _HARMLESS]:
         raise UnsupportedModelError(f"its attention takes {', '.join(unknown)}, which ours does not")
     if attention_mask is None:
-        raise UnsupportedModelError("its attention has no causal mask")
+        raise UnsupportedModelError("its attention has no mask")
     if len(query) != 1:
         raise UnsupportedModelError("its attention splits a sequence into a batch")
     result = attention(
@@ -115,8 +121,8 @@ def _attention(
         _recording.get().positions,
         s_aux,
         scale=float(query.shape[-1] ** -0.5 if scaling is None else scaling),
-        window=_window(attention_mask),
         softcap=float(softcap or 0),
+        **_reach(attention_mask),
     )
     return result[None], None
 

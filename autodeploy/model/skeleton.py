@@ -7,16 +7,18 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 from autodeploy.errors import CheckpointError, ConfigError, UnsupportedModelError
 from autodeploy.model.files import ModelFiles
+from autodeploy.model.task import Task
 
 
 def read_config(files: ModelFiles, overrides: dict[str, Any], trust_remote_code: bool) -> Any:
     """The transformers config, with `overrides` merged in before it derives anything from them."""
     stored = files.read_json("config.json")
-    if quantization := stored.get("quantization_config"):
+    quantization = stored.get("quantization_config") or {}
+    if quantization and quantization.get("quant_method") != "mxfp4":  # the checkpoint's reader expands that one
         raise UnsupportedModelError(
             f"{files.name} is quantized with {quantization.get('quant_method', 'an unnamed method')}, "
             "which cannot be loaded. Use its unquantized checkpoint."
@@ -51,7 +53,7 @@ def _merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     return base | changes | nested
 
 
-def build_skeleton(config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+def build_skeleton(config: Any, task: Task, dtype: torch.dtype, trust_remote_code: bool) -> Any:
     """The model with real buffers and vectors, but with matrices that take no memory.
 
     Building all of it on the meta device would lose buffers that no checkpoint holds, such as rope's frequencies.
@@ -63,13 +65,13 @@ def build_skeleton(config: Any, dtype: torch.dtype, trust_remote_code: bool) -> 
     try:
         with register_module_parameter_registration_hook(to_meta), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            model = AutoModelForCausalLM.from_config(
+            model = task.value.from_config(
                 config, dtype=dtype, attn_implementation="eager", trust_remote_code=trust_remote_code
             )
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise UnsupportedModelError(
-            f"transformers cannot build {config.model_type} as a causal language model: {cause}"
+            f"transformers cannot build {config.model_type} with {task.value.__name__}: {cause}"
         ) from error
 
     kept_precise = model._get_dtype_plan(dtype)

@@ -12,8 +12,12 @@ from autodeploy.configs.schema import Config
 from autodeploy.errors import CheckpointError, ConfigError
 from autodeploy.model import positions
 from autodeploy.model.checkpoint import Checkpoint, RandomWeights
+from autodeploy.model.classifier import classifier_readout
 from autodeploy.model.files import locate
+from autodeploy.model.readout import Readout
+from autodeploy.model.sentence_pipeline import sentence_readout
 from autodeploy.model.skeleton import build_skeleton, read_config
+from autodeploy.model.task import Task, read_task
 from autodeploy.model.trace import trace
 
 log = logging.getLogger("autodeploy")
@@ -27,13 +31,14 @@ class Source:
     def __init__(self, name: str, config: Config, device: torch.device, for_gpu: bool = False) -> None:
         self._config, self._device = config, device
         self.files = locate(name, config.revision, with_code=config.trust_remote_code)
+        self.task = read_task(self.files)
         self.model_config = read_config(self.files, config.model_kwargs, config.trust_remote_code)
         self.dtype = _choose_dtype(config.dtype, self.model_config, for_gpu or device.type == "cuda")
-        self._skeleton = build_skeleton(self.model_config, self.dtype, config.trust_remote_code)
+        self._skeleton = build_skeleton(self.model_config, self.task, self.dtype, config.trust_remote_code)
         switch = positions.longrope_switch(self._skeleton)
         long = bool(switch and config.max_seq_len and config.max_seq_len > switch)
         positions.freeze_rope(self._skeleton, long)
-        self.trace = trace(self._skeleton)
+        self.trace = trace(self._skeleton, self.task)
         self.context_length = self._context_length()
         if switch and long:
             log.warning("max_seq_len is over %d, so longrope's long factors apply to short sequences too.", switch)
@@ -75,6 +80,17 @@ class Source:
             return built[name].detach().to(self._device) if stored is None else stored
 
         return read
+
+    def readout(self) -> Readout:
+        """What follows the graph of an embedding model or a classifier."""
+        if self.task is Task.CLASSIFY:
+            return classifier_readout(self._skeleton, self.weights)
+        return sentence_readout(self.files, self._device)
+
+    @property
+    def vocab_size(self) -> int:
+        """How many token ids the model can read."""
+        return len(self._skeleton.get_input_embeddings().weight)
 
     def tokenizer(self) -> Any:
         if self._config.skip_tokenizer_init:

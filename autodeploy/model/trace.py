@@ -16,11 +16,12 @@ from autodeploy import disk_cache
 from autodeploy.errors import UnsupportedModelError
 from autodeploy.model.export import export
 from autodeploy.model.serialize import graph_from_json, graph_to_json
+from autodeploy.model.task import Task
 
 
 @dataclass(frozen=True)
 class Trace:
-    """A graph from packed `tokens` and `positions` to every token's logits."""
+    """A graph from packed `tokens` and `positions` to every token's logits, or an encoder's hidden states."""
 
     text: str
     constants: dict[str, Tensor]  # tensors that the forward pass made; neither parameters nor buffers
@@ -30,11 +31,13 @@ class Trace:
         return graph_from_json(self.text, device)
 
 
-def trace(model: Any) -> Trace:
+def trace(model: Any, task: Task) -> Trace:
     try:
         # Code from a checkpoint may import anything, so no key could cover it.
         built_in = type(model).__module__.startswith("transformers.")
-        entry = disk_cache.cached("graphs", _key(model), lambda: _build(model)) if built_in else _build(model)
+        entry = (
+            disk_cache.cached("graphs", _key(model), lambda: _build(model, task)) if built_in else _build(model, task)
+        )
     except UnsupportedModelError as error:
         raise UnsupportedModelError(
             f"This {model.config.model_type} model cannot be deployed: {error}. Run it with transformers instead."
@@ -44,8 +47,8 @@ def trace(model: Any) -> Trace:
     return Trace(header["graph"], constants, header["chunk"])
 
 
-def _build(model: Any) -> bytes:
-    graph, constants, chunk = export(model)
+def _build(model: Any, task: Task) -> bytes:
+    graph, constants, chunk = export(model, task)
     used = {str(node.target) for node in graph.find_nodes(op="get_attr")} - dict(model.named_buffers()).keys()
     tensors = {name: constants[name].contiguous().clone() for name in used & constants.keys()}
     header = json.dumps({"graph": graph_to_json(graph), "chunk": chunk}).encode()
@@ -59,5 +62,5 @@ def _key(model: Any) -> str:
     # Rope's scaling is a Python number, which a frozen longrope may have changed.
     scalings = [getattr(module, "attention_scaling", None) for module in model.modules()]
     dtypes = [str(parameter.dtype) for parameter in model.parameters()]
-    versions = [torch.__version__, transformers.__version__]
+    versions = [torch.__version__, transformers.__version__, type(model).__name__]
     return json.dumps([versions, config, scalings, dtypes, [Path(path).read_text() for path in sources]], default=str)

@@ -18,8 +18,8 @@ class Buckets:
         self.batch_sizes: list[int] = []
         self.num_tokens: list[int] = []
         if config:
-            _check("batch_sizes", config.batch_sizes, self._max_batch_size, "max_batch_size and max_num_tokens")
-            _check("num_tokens", config.num_tokens, max_num_tokens, "max_num_tokens")
+            check_sizes("batch_sizes", config.batch_sizes, self._max_batch_size, "max_batch_size and max_num_tokens")
+            check_sizes("num_tokens", config.num_tokens, max_num_tokens, "max_num_tokens")
             self.batch_sizes = sorted(set(config.batch_sizes or ladder(1, self._max_batch_size)))
             self.num_tokens = sorted(set(config.num_tokens or ladder(16, min(max_num_tokens, _LARGEST_MIXED_GRAPH))))
 
@@ -51,7 +51,7 @@ def powers_of_two(last: int) -> list[int]:
     return [1 << power for power in range((last - 1).bit_length())] + [last]
 
 
-def _check(name: str, sizes: list[int] | None, limit: int, limited_by: str) -> None:
+def check_sizes(name: str, sizes: list[int] | None, limit: int, limited_by: str) -> None:
     if sizes and max(sizes) > limit:
         raise ConfigError(
             f"cuda_graph_config.{name} has {max(sizes)}, but no step can exceed {limit}. "

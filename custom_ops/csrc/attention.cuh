@@ -1,7 +1,7 @@
 // What the attention kernels share: finding work, copying from the paged cache, and the online softmax.
 //
 // Definitions: BF16, HEAD_DIM, KV_HEADS, GROUP (query heads for each KV head), TOKENS_PER_BLOCK, SOFTCAP (0 or 1),
-// SINK_BYTES (of one sink, 0 without), KEYS (in one tile) and STAGES (tiles in shared memory).
+// CAUSAL (0 or 1), SINK_BYTES (of one sink, 0 without), KEYS (in one tile) and STAGES (tiles in shared memory).
 //
 // The query heads of one KV head are packed into the rows of one matrix, so that they read their keys together:
 // row r of a span is its token r / GROUP and head r % GROUP of the group.
@@ -113,7 +113,7 @@ DEVICE bool deal_prefill(const Batch& batch, int round, Work& work) {
   if (!found.items) return false;
   work = {batch.spans[found.index], turn % KV_HEADS, (found.first_item + found.items - 1 - item) * ROWS};
   work.begin = max(0, work.position(0) - batch.window + 1);
-  work.end = work.position(ROWS - 1) + 1;
+  work.end = CAUSAL ? work.position(ROWS - 1) + 1 : min(work.position(ROWS - 1) + batch.window, work.span.length);
   return true;
 }
 
@@ -177,9 +177,9 @@ template <int COLUMNS>
 struct Softmax {
   float out[COLUMNS / 2] = {};
   float top[2] = {LOWEST, LOWEST}, sum[2] = {}, shrink[2];
-  int first_row, position[2];
+  int first_row, length, position[2];
 
-  DEVICE Softmax(const Work& work, int warp_row) : first_row(warp_row + lane() / 4) {
+  DEVICE Softmax(const Work& work, int warp_row) : first_row(warp_row + lane() / 4), length(work.span.length) {
     UNROLL for (int r = 0; r < 2; r++) position[r] = work.position(row(r));
   }
 
@@ -192,7 +192,12 @@ struct Softmax {
       const float inner = __fdividef(2 * LOG2E * batch.scale, batch.softcap);
       UNROLL for (int i = 0; i < N; i++) scores[i] = 1.f - __fdividef(2.f, fast_exp2(scores[i] * inner) + 1.f);
     }
-    if (__any_sync(ALL_LANES, key + 2 * N - 1 > position[0] || position[1] - key >= batch.window)) {
+    if (!CAUSAL) {
+      UNROLL for (int i = 0; i < N; i++) {
+        const int column = key + lane() % 4 * 2 + i / 4 * 8 + i % 2;
+        if (column >= length || abs(position[i / 2 % 2] - column) >= batch.window) scores[i] = -INF;
+      }
+    } else if (__any_sync(ALL_LANES, key + 2 * N - 1 > position[0] || position[1] - key >= batch.window)) {
       UNROLL for (int i = 0; i < N; i++) {
         const u32 distance = position[i / 2 % 2] - key - lane() % 4 * 2 - (i / 4 * 8 + i % 2);
         if (distance >= batch.window) scores[i] = -INF;

@@ -111,7 +111,7 @@ def test_a_misspelt_model_kwarg_is_refused(copy):
         ({"quantization_config": {"quant_method": "awq"}}, UnsupportedModelError, "awq"),
         ({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, UnsupportedModelError, "trust_remote_code"),
         ({"model_type": "unheard_of"}, CheckpointError, "unheard_of"),
-        ({"model_type": "vit"}, UnsupportedModelError, "causal language model"),
+        ({"model_type": "vit"}, UnsupportedModelError, "AutoModelForCausalLM"),
     ],
 )
 def test_configs_that_cannot_be_served(copy, changes, error, cause):

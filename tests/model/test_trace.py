@@ -10,7 +10,7 @@ def exports(monkeypatch, tmp_path):
     """Starts from an empty cache, and lists the models that torch.export is run on."""
     monkeypatch.setenv("AUTODEPLOY_CACHE", str(tmp_path))
     seen, export = [], trace.export
-    monkeypatch.setattr(trace, "export", lambda model: seen.append(model) or export(model))
+    monkeypatch.setattr(trace, "export", lambda model, task: seen.append(model) or export(model, task))
     return seen
 
 

@@ -1,0 +1,51 @@
+"""The checks that every prompt passes, whether it is to be continued or encoded."""
+
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
+from reprlib import repr as brief
+from typing import Any
+
+from autodeploy.errors import RequestError
+
+Prompt = str | Sequence[int]
+
+
+def as_list(prompts: Prompt | Sequence[Prompt]) -> list[Prompt]:
+    """One prompt or many, as many."""
+    if isinstance(prompts, bytes | Mapping) or not isinstance(prompts, Iterable):
+        raise RequestError(f"prompts must be a string, or a list of strings or of token ids, not {brief(prompts)}.")
+    items: list[Any] = [prompts] if isinstance(prompts, str) else list(prompts)
+    return [items] if items and isinstance(items[0], Integral) else items
+
+
+def token_ids(prompt: Any, vocab_size: int) -> list[int]:
+    try:
+        if isinstance(prompt, bytes | Mapping):
+            raise TypeError
+        tokens = list(map(operator.index, prompt))
+    except TypeError:
+        raise RequestError(f"A prompt must be a string or a list of token ids, not {brief(prompt)}.") from None
+    if not tokens:
+        raise RequestError("The prompt is empty. Give at least one token.")
+    check_ids("The prompt", (min(tokens), max(tokens)), vocab_size)
+    return tokens
+
+
+def check_ids(where: str, ids: Iterable[int], vocab_size: int) -> None:
+    for token in ids:
+        if not 0 <= token < vocab_size:
+            raise RequestError(f"{where} has the token id {token}. Valid ids are 0 to {vocab_size - 1}.")
+
+
+def check_text(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(f"The prompt is not valid Unicode at character {error.start}. Repair it.") from None
+
+
+def need_tokenizer(tokenizer: Any, what: str) -> Any:
+    if tokenizer is None:
+        raise RequestError(f"{what} needs the tokenizer. Use token ids, or unset skip_tokenizer_init.")
+    return tokenizer

@@ -1,0 +1,149 @@
+"""Embeddings, classifiers and rerankers against transformers and sentence-transformers, in float32."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from transformers import AutoModel, AutoModelForSequenceClassification
+
+from autodeploy import LLM, RequestError, UnsupportedModelError
+from tests.helpers import deploy, greedy, random_tokens, save_model
+from tests.tiny import tiny_config
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+PROMPTS = [random_tokens(length, seed=length) for length in (1, 40, 7, 33)]
+ENCODERS = {
+    "bert": {"is_decoder": False},
+    "roberta": {"is_decoder": False},
+    "xlm-roberta": {"is_decoder": False},
+    "distilbert": {"dim": 64, "hidden_dim": 96},
+    "modernbert": {},
+}
+
+
+def save(folder, model_type, auto_class, **overrides):
+    config = tiny_config(model_type, initializer_range=0.2, **ENCODERS.get(model_type, {}), **overrides)
+    return save_model(folder, config, auto_class=auto_class)
+
+
+def close(ours, theirs, atol=1e-4):
+    torch.testing.assert_close(ours, theirs, atol=atol, rtol=0)
+
+
+@pytest.fixture(scope="module")
+def minilm():
+    with LLM(MINILM, device="cpu") as llm:
+        yield llm
+
+
+@pytest.mark.parametrize("model_type", [*ENCODERS, "qwen3"])
+def test_every_pooling_of_packed_sequences(tmp_path, model_type):
+    model = save(tmp_path, model_type, AutoModel)
+    llm = deploy(tmp_path, max_num_tokens=48)
+    states = [model(torch.tensor([prompt])).last_hidden_state[0] for prompt in PROMPTS]
+    poolings = {None: lambda h: h.mean(0), "cls": lambda h: h[0], "last": lambda h: h[-1], "none": lambda h: h}
+    for pooling, pool in poolings.items():
+        for result, hidden in zip(llm.encode(PROMPTS, pooling), states, strict=True):
+            close(result.data, pool(hidden))
+    assert llm.stats()["kv_pools"] == []
+    with pytest.raises(RequestError, match="does not generate"):
+        llm.generate(PROMPTS)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "overrides"),
+    [*((name, {}) for name in ENCODERS), ("modernbert", {"classifier_pooling": "mean"}), ("llama", {})],
+)
+def test_classifiers(tmp_path, model_type, overrides):
+    model = save(tmp_path, model_type, AutoModelForSequenceClassification, num_labels=3, **overrides)
+    for result, prompt in zip(deploy(tmp_path).encode(PROMPTS), PROMPTS, strict=True):
+        close(result.data, model(torch.tensor([prompt]), attention_mask=torch.ones(1, len(prompt))).logits[0])
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gemma2"])
+def test_a_language_model_encodes_beside_generating(tiny, model_type):
+    folder, model = tiny(model_type)
+    llm = deploy(folder)
+    before = llm.generate(PROMPTS, greedy(), use_tqdm=False)
+    for prompt, logits, mean in zip(PROMPTS, llm.encode(PROMPTS), llm.encode(PROMPTS, "mean", True), strict=True):
+        expected = model(torch.tensor([prompt]), output_hidden_states=True)
+        close(logits.data, expected.logits[0, -1])
+        close(mean.data, torch.nn.functional.normalize(expected.hidden_states[-1][0].mean(0), dim=0))
+    assert [r.outputs for r in llm.generate(PROMPTS, greedy(), use_tqdm=False)] == [r.outputs for r in before]
+
+
+def test_hello_world(minilm):
+    [result] = minilm.encode("hello world")
+    assert result.data[:3].tolist() == pytest.approx([-0.0345, 0.0310, 0.0067], abs=1e-4)
+    assert (result.data.norm().item(), result.data.dtype) == (pytest.approx(1), torch.float32)
+    assert minilm.encode("hello world", normalize=False)[0].data.norm() > 2
+
+
+def test_long_texts_are_cut_at_the_pipelines_limit_with_one_warning(minilm, caplog):
+    long, longer, exact = minilm.encode(["word " * 300, "word " * 600, "word " * 254])
+    assert [len(result.prompt_token_ids) for result in (long, longer, exact)] == [256] * 3
+    close(long.data, exact.data)
+    assert [r.getMessage() for r in caplog.records if r.name == "autodeploy"] == [
+        "2 of 3 texts were cut to the model's limit of 256 tokens."
+    ]
+
+
+def test_an_embedding_model_scores_by_cosine(minilm):
+    same, near, far = minilm.score("a cat", ["a cat", "a kitten", "tax law"])
+    assert same == pytest.approx(1, abs=1e-5)
+    assert same > near > far
+    assert minilm.score("a cat", []) == minilm.encode([]) == []
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda llm: llm.encode("a", pooling="max"), "pooling must be"),
+        (lambda llm: llm.encode("a", normalize="yes"), "normalize must be"),
+        (lambda llm: llm.encode([[]]), "empty"),
+        (lambda llm: llm.encode([[40000]]), "40000"),
+        (lambda llm: llm.encode([[5] * 257]), "limit of 256"),
+        (lambda llm: llm.score("a", "b"), "list of strings"),
+    ],
+)
+def test_bad_requests(minilm, call, cause):
+    with pytest.raises(RequestError, match=cause):
+        call(minilm)
+
+
+@pytest.fixture
+def minilm_files(minilm, tmp_path):
+    return shutil.copytree(minilm._deployment.plan.source.files.folder, tmp_path / "model")
+
+
+def test_a_model_saved_by_todays_sentence_transformers(minilm, tmp_path, caplog):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.modules import Dense
+
+    model = SentenceTransformer(MINILM, device="cpu")
+    model.save(str(tmp_path / "same"))
+    texts = ["hello world", "Word " * 300, ""]
+    for ours, theirs in zip(LLM(tmp_path / "same", device="cpu").encode(texts), minilm.encode(texts), strict=True):
+        close(ours.data, theirs.data, atol=1e-6)
+
+    pipeline = SentenceTransformer(modules=[model[0], model[1], Dense(384, 16), model[2]], device="cpu")
+    pipeline.prompts, pipeline.default_prompt_name = {"query": "query: "}, "query"
+    pipeline.save(str(tmp_path / "dense"))
+    ours = torch.stack([result.data for result in LLM(tmp_path / "dense", device="cpu").encode(texts)])
+    close(ours, pipeline.encode(texts, convert_to_tensor=True))
+
+
+def test_a_pooling_that_we_lack_is_refused(minilm_files):
+    (minilm_files / "1_Pooling" / "config.json").write_text(json.dumps({"pooling_mode": "weightedmean"}))
+    with pytest.raises(UnsupportedModelError, match="weightedmean"):
+        LLM(minilm_files, device="cpu")
+
+
+def test_a_reranker_keeps_token_types_and_cuts_pairs_as_its_library_does():
+    from sentence_transformers import CrossEncoder
+
+    name, query = "cross-encoder/ms-marco-MiniLM-L6-v2", "How many people live in Berlin?"
+    documents = ["Berlin has 3.5 million inhabitants.", "Paris is known for its museums. " * 120, "Berlin."]
+    expected = CrossEncoder(name, device="cpu").predict([(query, document) for document in documents])
+    assert LLM(name, device="cpu").score(query, documents) == pytest.approx(expected.tolist(), abs=1e-4)
