@@ -36,6 +36,36 @@ class CacheSpec:
         return max(0, position - self.window + 1) if self.window else 0
 
 
+@dataclass(frozen=True, kw_only=True)
+class StateSpec(CacheSpec):
+    """The convolution and recurrent states of a whole model, side by side. They take nothing for each token."""
+
+    size: int  # in values
+    layers: int
+    kv_heads: int = 0
+    head_dim: int = 0
+    dtype: str = "float32"
+
+    @property
+    def kind(self) -> str:
+        return "recurrent"
+
+    @property
+    def bytes_per_token(self) -> int:
+        return 0
+
+    @property
+    def bytes_per_state(self) -> int:
+        return self.size * _DTYPE_BYTES[self.dtype]
+
+    def shape(self, blocks: int, tokens_per_block: int) -> tuple[int, ...]:
+        return blocks, self.size
+
+    def first_needed(self, position: int) -> int:
+        """The state after this position holds all that came before."""
+        return max(0, position - 1)
+
+
 @dataclass(frozen=True)
 class Pool:
     """Layers with one spec. They share a block table, so a block spans all of them."""
@@ -50,9 +80,10 @@ class Pool:
 
 @dataclass(frozen=True)
 class SizedPool:
-    """A pool with its part of the KV memory."""
+    """A pool with its part of the KV memory. A recurrent one comes last, and its blocks are snapshots."""
 
     pool: Pool
     share: float
     blocks: int  # that requests can hold: ids 1 to `blocks`, after NULL_BLOCK
     tokens_per_block: int
+    states: int = 0  # that a recurrent pool reserves after its blocks, one for each running request

@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 
-from autodeploy.cache_spec import SizedPool
+from autodeploy.cache_spec import SizedPool, StateSpec
 from autodeploy.compiler import compile_program
 from autodeploy.configs.schema import Config, KvCacheConfig
+from autodeploy.custom_ops.causal_conv import causal_conv
+from autodeploy.custom_ops.scan import scan
 from autodeploy.devices import choose_device, free_memory, running_on
 from autodeploy.errors import ConfigError
 from autodeploy.graph_values import TOKENS, constants, token_axis, value
@@ -18,7 +20,8 @@ from autodeploy.model.source import Source
 from autodeploy.runtime.kv_memory import table_shape
 from autodeploy.runtime.runner import SCORED_ROWS
 from autodeploy.runtime.sampler import Sampler
-from autodeploy.scheduling.memory import concurrent_requests, longest_context, size_pools
+from autodeploy.scheduling.memory import concurrent_requests, longest_context, pool_bytes, size_pools
+from autodeploy.scheduling.settings import check_snapshots
 from autodeploy.transforms import pipeline
 from autodeploy.transforms.plugins import load_plugins
 from autodeploy.transforms.program import Program
@@ -62,22 +65,24 @@ class Plan:
 
     @property
     def pools(self) -> list[dict[str, Any]]:
-        return [
-            {
-                "kind": sized.pool.spec.kind,
-                "window": sized.pool.spec.window,
-                "layers": sized.pool.layers,
-                "bytes_per_token": sized.pool.bytes_per_token,
-                "share": sized.share,
-                "blocks": sized.blocks,
-                "tokens": sized.blocks * sized.tokens_per_block,
-                "bytes": (1 + sized.blocks) * sized.tokens_per_block * sized.pool.bytes_per_token,
-                "concurrent_requests": concurrent_requests(
-                    sized, self.request_len, max_num_tokens=self.config.max_num_tokens
-                ),
-            }
-            for sized in self.sized_pools
-        ]
+        return [self._describe(sized) for sized in self.sized_pools]
+
+    def _describe(self, sized: SizedPool) -> dict[str, Any]:
+        spec, chunk = sized.pool.spec, self.config.max_num_tokens
+        facts = {
+            "kind": spec.kind,
+            "window": spec.window,
+            "layers": sized.pool.layers,
+            "bytes_per_token": sized.pool.bytes_per_token,
+            "share": sized.share,
+            "blocks": sized.blocks + sized.states,
+            "tokens": sized.blocks * sized.tokens_per_block,
+            "bytes": pool_bytes(sized),
+            "concurrent_requests": concurrent_requests(sized, self.request_len, max_num_tokens=chunk),
+        }
+        if isinstance(spec, StateSpec):
+            facts.update(layers=spec.layers, tokens=0, bytes_per_state=spec.bytes_per_state, snapshots=sized.blocks)
+        return facts
 
 
 def plan(model: str, config: Config, memory: int | None = None) -> Plan:
@@ -90,6 +95,9 @@ def plan(model: str, config: Config, memory: int | None = None) -> Plan:
         memory = memory or free_memory(device)
         source = Source(model, config, device, for_gpu=memory is not None)
         program = compile_program(source, config, device, config.max_seq_len or source.context_length)
+        if program.calls(causal_conv, scan):
+            raise ConfigError("This model needs its recurrent state cached. Enable transforms.insert_cached_state.")
+        check_snapshots(program.pools, config.kv_cache_config)
         weights, working = _weight_bytes(program), _working_bytes(program, config)
         kv, kv_bytes = _kv_budget(program, config, memory, weights, working)
         chunk = config.max_num_tokens
@@ -110,7 +118,8 @@ def _kv_budget(
     """What limits the cache: its settings, with the CPU's default cap filled in, and its bytes on a GPU."""
     kv = config.kv_cache_config
     if memory is None:
-        modest = min(_CPU_CACHE_TOKENS, _CPU_CACHE_BYTES // sum(pool.bytes_per_token for pool in program.pools))
+        per_token = sum(pool.bytes_per_token for pool in program.pools)
+        modest = min(_CPU_CACHE_TOKENS, _CPU_CACHE_BYTES // max(per_token, 1))
         return kv.model_copy(update={"max_tokens": kv.max_tokens or max(modest, config.max_seq_len or 0)}), None
     if weights + working >= memory:
         raise ConfigError(

@@ -3,7 +3,7 @@ from autodeploy.transforms.pipeline import transform
 from autodeploy.transforms.program import Program
 
 
-@transform(after="insert_cached_attention")
+@transform(after=("insert_cached_attention", "insert_cached_state"))
 def group_kv_pools(program: Program) -> int:
     """Layers whose caches are alike share one block table, and so one pool. Gives the number of pools."""
     first_table: dict[CacheSpec, str] = {}

@@ -87,6 +87,7 @@ class Runner:
         for admission in step.admitted:
             self._tops[admission.slot] = admission.params.logprobs
         self._kv.assign(step.new_blocks)
+        self._kv.restore(step.restored)
         if self._kv.contiguous:
             self._longest = max(map(sum, zip(step.starts, step.lengths, strict=True)))
         shape = self._buckets.shape(step)

@@ -18,4 +18,13 @@ def equal_progress(wanted: list[int], budget: int) -> list[int]:
     return lengths
 
 
-POLICIES = {"FIRST_COME_FIRST_SERVED": first_come_first_served, "EQUAL_PROGRESS": equal_progress}
+def whole_units(start: int, length: int, unit: int) -> int:
+    """The length of a chunk that is cut back to end on a multiple of `unit`, if it reaches one."""
+    return max(0, length - (start + length) % unit) or length
+
+
+POLICIES = {
+    "FIRST_COME_FIRST_SERVED": first_come_first_served,
+    "EQUAL_PROGRESS": equal_progress,
+    "FORCE_CHUNK": first_come_first_served,  # in whole units
+}

@@ -27,6 +27,9 @@ class KvCache:
         self._chunk = max_num_tokens
         self._reuse_blocks = reuse_blocks
 
+    def in_use(self) -> list[int]:
+        return [pool.in_use for pool in self.pools]
+
     def peak(self, pool: BlockPool, length: int) -> int:
         """The most blocks that a request holds at once on its way to `length` cached tokens."""
         return blocks_needed(pool.sized.pool.spec, self.block_size, length, self._chunk)
@@ -38,15 +41,16 @@ class KvCache:
 
     def find(self, request: Request) -> Hit:
         """The longest prefix at which every pool has what it needs."""
-        hashes = self.usable_hashes(request)
-        columns = len(hashes)
-        # A sliding pool's hit implies none at a shorter length, so ask again until all pools agree.
-        while True:
-            found = [pool.find(hashes, columns) for pool in self.pools]
-            shortest = min(length for length, _ in found)
-            if all(length == shortest for length, _ in found):
-                return Hit(shortest, [blocks for _, blocks in found])
-            columns = shortest
+        return self._find(request, self.pools)
+
+    def offers_next(self, request: Request) -> list[bytes]:
+        """The hash, if any, of the next place in a running request's prompt where others will be able to start."""
+        column = request.computed // self.block_size
+        return request.hashes[column : column + 1]
+
+    def would_extend(self, request: Request, hit: Hit) -> list[bytes]:
+        """The hashes that would make a hit longer, if another request were to offer one of them next."""
+        return self.usable_hashes(request)[hit.columns : hit.columns + 1]
 
     def to_start(self, request: Request, hit: Hit) -> list[int]:
         """How many of each pool's available blocks a waiting request needs for its known tokens."""
@@ -105,6 +109,17 @@ class KvCache:
         for pool, blocks in zip(self.pools, request.blocks, strict=True):
             pool.release(reversed(blocks))  # the end of a prefix is useless without its start, so it goes first
         request.blocks = []
+
+    def _find(self, request: Request, pools: list[BlockPool]) -> Hit:
+        hashes = self.usable_hashes(request)
+        columns = len(hashes)
+        # A sliding or recurrent pool's hit implies none at a shorter length, so ask again until all pools agree.
+        while True:
+            found = [pool.find(hashes, columns) for pool in pools]
+            shortest = min(length for length, _ in found)
+            if all(length == shortest for length, _ in found):
+                return Hit(shortest, [blocks for _, blocks in found])
+            columns = shortest
 
     def _to_come(self, pool: BlockPool, request: Request, columns: int, held: int) -> int:
         length = len(request.tokens)

@@ -2,13 +2,17 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from dataclasses import replace
 
-from autodeploy.cache_spec import CacheSpec, Pool, SizedPool
+from autodeploy.cache_spec import CacheSpec, Pool, SizedPool, StateSpec
 from autodeploy.configs.schema import KvCacheConfig
 from autodeploy.errors import ConfigError
 
 _SLAB_MULTIPLE = 128  # a contiguous slab is a whole number of any kernel's tiles
 _SHORTEST_CONTEXT = 2  # a token in and a token out
+_SNAPSHOT_SHARE = 0.2  # of the memory, at most
+_STATE_SHARE = 0.5  # that running requests' states may take, however long the usual request
+_CPU_STATE_BYTES = 4 << 30  # stands in for the memory where nothing else limits states
 
 
 def blocks_needed(spec: CacheSpec, tokens_per_block: int, length: int, chunk: int) -> int:
@@ -37,17 +41,66 @@ def size_pools(
             f"One request of max_seq_len {max_seq_len} does not fit in the KV cache. "
             f"Set max_seq_len to {longest} or less, or {_remedy(pools, memory, kv, max_seq_len, max_num_tokens)}."
         )
-    block_size = _block_size(kv, max_seq_len)
-    floors = _floors(pools, kv, max_seq_len, max_num_tokens)
+    if not isinstance(pools[-1].spec, StateSpec):
+        return _size_token_pools(pools, memory, kv, max_seq_len, max_num_tokens, max_batch_size)
+    *others, _ = pools
+    recurrent = _size_recurrent_pool(pools, memory, kv, max_seq_len, max_num_tokens, max_batch_size)
+    rest = None if memory is None else memory - pool_bytes(recurrent)
+    sized = _size_token_pools(others, rest, kv, max_seq_len, max_num_tokens, recurrent.states) if others else []
+    share = pool_bytes(recurrent) / sum(map(pool_bytes, [*sized, recurrent]))
+    return [*(replace(each, share=each.share * (1 - share)) for each in sized), replace(recurrent, share=share)]
+
+
+def takes_snapshots(kv: KvCacheConfig) -> bool:
+    """Whether a model with a recurrent state can reuse blocks."""
+    points = kv.block_reuse_config
+    return (
+        kv.layout == "paged"
+        and kv.enable_block_reuse
+        and bool(points.snapshot_interval or points.enable_branch_snapshot)
+    )
+
+
+def pool_bytes(sized: SizedPool) -> int:
+    return _bytes([sized.pool], [sized.blocks + sized.states], sized.tokens_per_block)
+
+
+def _size_recurrent_pool(
+    pools: list[Pool], memory: int | None, kv: KvCacheConfig, max_seq_len: int, chunk: int, max_batch_size: int
+) -> SizedPool:
+    """Size the last pool: first the running requests' states, then snapshots. The others keep their minimum."""
+    block_size, points = _block_size(kv, max_seq_len), kv.block_reuse_config
+    state = _block_bytes(pools[-1], block_size)
+    budget = _CPU_STATE_BYTES if memory is None else memory
+    kept = 0 if memory is None else _bytes(pools, _floors(pools, kv, max_seq_len, chunk), block_size)
+    room = 1 + max(0, budget - kept) // state
+
+    snapshots = int(_SNAPSHOT_SHARE * budget) // state if takes_snapshots(kv) else 0
+    per_token = sum(pool.bytes_per_token for pool in pools)
+    tokens = [cap for cap in (kv.max_tokens, per_token and memory and memory // per_token) if cap]
+    if tokens:  # a snapshot is of no use without the keys and values before it
+        spacing = block_size if points.enable_branch_snapshot else points.snapshot_interval or block_size
+        snapshots = min(snapshots, _ceil_div(min(tokens), spacing))
+
+    windows = _windows(pools, kv, max_seq_len)
+    usual = state + sum(window * pool.bytes_per_token for pool, window in zip(pools, windows, strict=True))
+    states = (budget - snapshots * state) // usual
+    if kv.layout == "paged":  # most requests are much shorter than max_seq_len
+        states = max(states, int(_STATE_SHARE * budget) // state)
+    states = max(1, min(states, room, max_batch_size, chunk))
+    return SizedPool(pools[-1], 1.0, min(snapshots, room - states), block_size, states)
+
+
+def _size_token_pools(
+    pools: list[Pool], memory: int | None, kv: KvCacheConfig, max_seq_len: int, chunk: int, max_batch_size: int
+) -> list[SizedPool]:
+    block_size, windows = _block_size(kv, max_seq_len), _windows(pools, kv, max_seq_len)
+    floors = _floors(pools, kv, max_seq_len, chunk)
     caps = [] if memory is None else [memory // block_size]
     if kv.max_tokens is not None:
         caps.append(_block_cap(kv, kv.max_tokens, max_seq_len))
     if kv.layout == "contiguous":
         caps.append(max_batch_size)
-        windows = [max_seq_len] * len(pools)
-    else:
-        usual = min(kv.avg_seq_len or max_seq_len, max_seq_len)
-        windows = [min(pool.spec.window or usual, usual) for pool in pools]
     if not caps:
         raise ConfigError("Nothing limits the KV cache on this device. Set kv_cache_config.max_tokens.")
 
@@ -79,6 +132,8 @@ def longest_context(
 
 def concurrent_requests(sized: SizedPool, seq_len: int, *, max_num_tokens: int) -> int:
     """How many requests of `seq_len` tokens a pool holds, with one of them in prefill and nothing shared."""
+    if sized.states:
+        return sized.states
     prefilling = blocks_needed(sized.pool.spec, sized.tokens_per_block, seq_len, max_num_tokens)
     decoding = blocks_needed(sized.pool.spec, sized.tokens_per_block, seq_len, 1)
     return max(0, 1 + (sized.blocks - prefilling) // decoding)
@@ -102,7 +157,18 @@ def _remedy(pools: list[Pool], memory: int | None, kv: KvCacheConfig, max_seq_le
 
 
 def _floors(pools: list[Pool], kv: KvCacheConfig, max_seq_len: int, chunk: int) -> list[int]:
-    return [blocks_needed(pool.spec, _block_size(kv, max_seq_len), max_seq_len, chunk) for pool in pools]
+    size = _block_size(kv, max_seq_len)
+    return [
+        1 if isinstance(pool.spec, StateSpec) else blocks_needed(pool.spec, size, max_seq_len, chunk) for pool in pools
+    ]
+
+
+def _windows(pools: list[Pool], kv: KvCacheConfig, max_seq_len: int) -> list[int]:
+    """The tokens that the usual request holds in each pool."""
+    if kv.layout == "contiguous":
+        return [max_seq_len] * len(pools)
+    usual = min(kv.avg_seq_len or max_seq_len, max_seq_len)
+    return [min(pool.spec.window or usual, usual) for pool in pools]
 
 
 def _block_size(kv: KvCacheConfig, max_seq_len: int) -> int:
@@ -118,7 +184,11 @@ def _block_cap(kv: KvCacheConfig, max_tokens: int, max_seq_len: int) -> int:
 
 def _bytes(pools: list[Pool], blocks: list[int], block_size: int) -> int:
     """With each pool's null block."""
-    return sum((count + 1) * block_size * pool.bytes_per_token for pool, count in zip(pools, blocks, strict=True))
+    return sum((count + 1) * _block_bytes(pool, block_size) for pool, count in zip(pools, blocks, strict=True))
+
+
+def _block_bytes(pool: Pool, block_size: int) -> int:
+    return pool.spec.bytes_per_state if isinstance(pool.spec, StateSpec) else block_size * pool.bytes_per_token
 
 
 def _largest(limit: int, holds: Callable[[int], bool]) -> int:

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from autodeploy.cache_spec import SizedPool
 from autodeploy.errors import RequestError
-from autodeploy.scheduling.chunking import POLICIES, equal_progress, first_come_first_served
+from autodeploy.scheduling.chunking import POLICIES, equal_progress, first_come_first_served, whole_units
+from autodeploy.scheduling.hybrid_cache import HybridCache, SnapshotPoints
 from autodeploy.scheduling.kv_cache import Hit, KvCache
 from autodeploy.scheduling.request import NO_SLOT, Request
 from autodeploy.step import PENDING, Admission, Scoring, Step
@@ -33,13 +34,20 @@ class Scheduler:
         max_num_tokens: int,
         chunking: str | None,
         reuse_blocks: bool,
+        chunk_unit: int = 1,
+        snapshots: SnapshotPoints | None = None,
     ) -> None:
         self.preemptions = 0
         self.prefix_hit_tokens = 0
         self._max_num_tokens = max_num_tokens
         self._chunked = chunking is not None
         self._divide = POLICIES[chunking] if chunking else first_come_first_served
-        self._cache = KvCache(pools, max_num_tokens, reuse_blocks)
+        self._chunk_unit = chunk_unit
+        if states := pools[-1].states:
+            self._cache: KvCache = HybridCache(pools, max_num_tokens, reuse_blocks, snapshots or SnapshotPoints())
+            max_batch_size = min(max_batch_size, states)
+        else:
+            self._cache = KvCache(pools, max_num_tokens, reuse_blocks)
         # No more requests run than a step has tokens, so each of them can always have one.
         self._free_slots = list(reversed(range(min(max_batch_size, max_num_tokens))))
         self._waiting: OrderedDict[Request, None] = OrderedDict()
@@ -62,7 +70,7 @@ class Scheduler:
         return bool(self._decoding or self._prefilling or self._waiting or self._uncommitted)
 
     def blocks_in_use(self) -> list[int]:
-        return [pool.in_use for pool in self._cache.pools]
+        return self._cache.in_use()
 
     def check(self, request: Request) -> None:
         """Refuse a request that could never run. This reads only constants, so any thread may call it."""
@@ -164,14 +172,13 @@ class Scheduler:
         cache = self._cache
         tokens = self._max_num_tokens - len(self._decoding)
         blocks = [pool.available for pool in cache.pools]
-        underway: set[bytes] = set()  # the block that each prefilling request computes next
+        underway: set[bytes] = set()  # what each prefilling request offers next
 
         def set_aside(request: Request, needed: list[int]) -> None:
             nonlocal tokens, blocks
             tokens -= 1 if self._divide is equal_progress else request.longest_span
             blocks = [have - need for have, need in zip(blocks, needed, strict=True)]
-            column = request.computed // cache.block_size
-            underway.update(request.hashes[column : column + 1])
+            underway.update(cache.offers_next(request))
 
         for request in self._prefilling:
             set_aside(request, cache.to_continue(request))
@@ -183,7 +190,7 @@ class Scheduler:
             if self._unmet and self._unmet.request is request and not self._unmet.met_by(tokens, blocks):
                 break
             hit = cache.find(request)
-            if not underway.isdisjoint(cache.usable_hashes(request)[hit.columns : hit.columns + 1]):
+            if not underway.isdisjoint(cache.would_extend(request, hit)):
                 continue  # the hit is about to get longer
             need = self._need(request, hit)
             if not need.met_by(tokens, blocks):
@@ -198,7 +205,8 @@ class Scheduler:
         left = len(request.tokens) - hit.columns * self._cache.block_size
         # Even with chunking off, a recompute that has outgrown a step has to be split.
         whole = not self._chunked and left <= self._max_num_tokens
-        return _Need(request, left if whole else 1, self._cache.to_start(request, hit))
+        least = min(left, self._chunk_unit, self._max_num_tokens - len(self._decoding))
+        return _Need(request, left if whole else least, self._cache.to_start(request, hit))
 
     def _start(self, request: Request, hit: Hit, step: Step) -> None:
         first_time = request.computed == 0
@@ -217,6 +225,11 @@ class Scheduler:
         while True:
             wanted = [request.longest_span for request in self._prefilling]
             lengths = self._divide(wanted, self._max_num_tokens - len(self._decoding))
+            if self._chunk_unit > 1:
+                lengths = [
+                    length if length == rest else whole_units(request.computed, length, self._chunk_unit)
+                    for request, length, rest in zip(self._prefilling, lengths, wanted, strict=True)
+                ]
             chunks = [
                 (request, length)
                 for request, length in zip(self._prefilling, lengths, strict=True)

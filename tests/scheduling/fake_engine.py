@@ -4,17 +4,21 @@ import zlib
 from collections import defaultdict, deque
 from itertools import count
 
-from autodeploy.cache_spec import CacheSpec, Pool, SizedPool
+from autodeploy.cache_spec import CacheSpec, Pool, SizedPool, StateSpec
 from autodeploy.scheduling.request import NO_SLOT, Request
 from autodeploy.scheduling.scheduler import Scheduler
 from autodeploy.step import PENDING
 
-FIRST_COME, EQUAL = "FIRST_COME_FIRST_SERVED", "EQUAL_PROGRESS"
+FIRST_COME, EQUAL, FORCE = "FIRST_COME_FIRST_SERVED", "EQUAL_PROGRESS", "FORCE_CHUNK"
 VOCAB = 5
 
 
 def sized(blocks, window=0, block_size=4):
     return SizedPool(Pool(CacheSpec(1, 1, "float16", window), 1), 1.0, blocks, block_size)
+
+
+def recurrent(snapshots, states=8, block_size=4):
+    return SizedPool(Pool(StateSpec(size=1, layers=1), 1), 1.0, snapshots, block_size, states)
 
 
 def sample(seed, tokens):
@@ -34,7 +38,9 @@ class FakeRunner:
     """Knows only what the steps tell it. A request's `params` is its seed."""
 
     def __init__(self, pools):
-        self.pools = pools
+        self.pools = [pool for pool in pools if not pool.states]
+        self.recurrent = pools[-1] if pools[-1].states else None
+        self.states, self.snapshots, self.snapshot_table = {}, {}, {}  # by slot, by block, by slot and column
         self.cache = {}  # by pool, block and offset
         self.admissions, self.tables, self.tokens = {}, {}, {}  # by slot
 
@@ -45,8 +51,12 @@ class FakeRunner:
             self.tokens[admission.slot] = list(admission.tokens)
         assert len({entry[:3] for entry in step.new_blocks}) == len(step.new_blocks), "two entries for one cell"
         for pool, slot, column, block in step.new_blocks:
-            assert 1 <= block <= self.pools[pool].blocks
-            self.tables[slot][pool, column] = block
+            if pool == len(self.pools):
+                assert 0 <= block <= self.recurrent.blocks
+                self.snapshot_table[slot, column] = block  # like the device's, it keeps what earlier requests left
+            else:
+                assert 1 <= block <= self.pools[pool].blocks
+                self.tables[slot][pool, column] = block
 
         spans = list(zip(step.slots, step.starts, step.lengths, strict=True))
         rows = [(slot, position) for slot, start, length in spans for position in range(start, start + length)]
@@ -62,6 +72,8 @@ class FakeRunner:
                 for position in range(self.first_seen(pool, start), start + length):
                     found = self.cache.get(self.address(pool, slot, position))
                     assert found == self.tokens[slot][: position + 1], "stale read"
+        if self.recurrent:
+            self.advance_states(step.restored, rows)
 
         samples = []
         for slot, start, length in (spans[span] for span in step.sampled):
@@ -69,6 +81,17 @@ class FakeRunner:
             samples.append(sample(self.admissions[slot].params, self.tokens[slot]))
             self.tokens[slot].append(samples[-1])
         return samples
+
+    def advance_states(self, restored, rows):
+        for slot, block in restored:
+            self.states[slot] = self.snapshots.get(block)
+        for slot, position in rows:
+            assert slot < self.recurrent.states, "no state reserved"
+            assert not position or self.states.get(slot) == self.tokens[slot][:position], "stale state"
+            self.states[slot] = self.tokens[slot][: position + 1]
+            columns, rest = divmod(position + 1, self.recurrent.tokens_per_block)
+            if not rest and (block := self.snapshot_table.get((slot, columns - 1))):
+                self.snapshots[block] = self.states[slot]
 
     def first_seen(self, pool, position):
         window = self.pools[pool].pool.spec.window
@@ -89,13 +112,17 @@ class FakeRunner:
 
 
 class FakeEngine:
-    def __init__(self, pools, max_batch_size=8, max_num_tokens=64, chunking=FIRST_COME, reuse_blocks=True):
+    def __init__(
+        self, pools, max_batch_size=8, max_num_tokens=64, chunking=FIRST_COME, reuse_blocks=True, snapshots=None
+    ):
         self.scheduler = Scheduler(
             pools,
             max_batch_size=max_batch_size,
             max_num_tokens=max_num_tokens,
             chunking=chunking,
             reuse_blocks=reuse_blocks,
+            chunk_unit=pools[0].tokens_per_block if chunking == FORCE else 1,
+            snapshots=snapshots,
         )
         self.runner = FakeRunner(pools)
         self.max_batch_size, self.max_num_tokens, self.chunking = max_batch_size, max_num_tokens, chunking

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from autodeploy.cache_spec import CacheSpec, Pool
+from autodeploy.cache_spec import CacheSpec, Pool, StateSpec
 from autodeploy.configs.schema import KvCacheConfig
 from autodeploy.errors import ConfigError
-from autodeploy.scheduling.memory import blocks_needed, concurrent_requests, longest_context, size_pools
+from autodeploy.scheduling.memory import blocks_needed, concurrent_requests, longest_context, pool_bytes, size_pools
 from tests.scheduling.fake_engine import FakeEngine, sized
 
 GIB = 2**30
@@ -138,3 +138,43 @@ def test_concurrent_requests_do_run_together(blocks, window, seq_len):
     assert len(engine.step().slots) == count
     engine.finish()
     assert engine.scheduler.preemptions == 0
+
+
+def states(size):
+    return Pool(StateSpec(size=size // 4, layers=3), 1)
+
+
+def test_running_states_come_first_and_snapshots_keep_to_their_share():
+    full, recurrent = size([pool(0, layers=16), states(GIB // 64)], 40 * GIB, 262144)
+    assert (recurrent.states, recurrent.blocks) == (256, 8 * 64)
+    assert full.share + recurrent.share == pytest.approx(1)
+    assert full.share == pytest.approx(0.7, abs=1e-3)
+    assert size([pool(0), states(GIB // 64)], 4 * GIB, 262144, max_batch_size=999)[1].states == 128
+
+
+@pytest.mark.parametrize(
+    "kv", [{"enable_block_reuse": False}, {"layout": "contiguous"}, {"block_reuse_config": {"snapshot_interval": None}}]
+)
+def test_without_snapshots_or_attention_states_take_everything(kv):
+    [recurrent] = size([states(GIB // 64)], GIB, 4096, **kv)
+    assert (recurrent.states, recurrent.blocks, recurrent.share) == (63, 0, 1)
+
+
+def test_small_states_get_no_more_snapshots_than_the_tokens_can_use():
+    assert size([pool(0), states(1024)], GIB, 4096, max_tokens=8192)[1].blocks == 32
+
+
+@given(
+    others=st.lists(st.builds(pool, st.integers(0, 300)), max_size=2),
+    state=st.integers(1, 2**13).map(lambda lines: 128 * lines),
+    memory=st.integers(2**21 + 2**18, 2**24),
+    limit=st.integers(2, 60000),
+    layout=st.sampled_from(["paged", "contiguous"]),
+)
+def test_a_hybrid_fits_at_its_longest_context(others, state, memory, limit, layout):
+    pools = [*others, states(state)]
+    longest = longest_context(pools, memory, KvCacheConfig(layout=layout), limit=limit, max_num_tokens=512)
+    result = size(pools, memory, longest, layout=layout)
+    assert sum(map(pool_bytes, result)) <= memory
+    assert result[-1].blocks * state <= 0.2 * memory
+    assert all(concurrent_requests(p, longest, max_num_tokens=512) >= 1 for p in result)

@@ -19,11 +19,12 @@ from hypothesis.stateful import (
 from autodeploy.cache_spec import CacheSpec
 from autodeploy.errors import RequestError
 from autodeploy.scheduling.block_pool import BlockPool
+from autodeploy.scheduling.hybrid_cache import HybridCache, SnapshotPoints
 from autodeploy.scheduling.kv_cache import Hit, KvCache
 from autodeploy.scheduling.memory import blocks_needed
 from autodeploy.scheduling.request import NO_SLOT, Request
 from autodeploy.scheduling.scheduler import Scheduler
-from tests.scheduling.fake_engine import EQUAL, FIRST_COME, FakeEngine, sized
+from tests.scheduling.fake_engine import EQUAL, FIRST_COME, FORCE, FakeEngine, recurrent, sized
 
 LONGEST = 32
 # Prompts are cut from a few texts that part at different places, so that prefixes are often shared.
@@ -35,19 +36,34 @@ class Traffic(RuleBasedStateMachine):
 
     @initialize(
         pools=st.lists(st.tuples(st.sampled_from([0, 3, 8, 0, 1, 5]), st.integers(0, 6)), min_size=1, max_size=3),
+        hybrid=st.none()
+        | st.fixed_dictionaries(
+            {
+                "other_pools": st.integers(0, 3),
+                "snapshots": st.sampled_from([3, 20, 1, 0]),
+                "states": st.sampled_from([8, 2, 1]),
+                "interval": st.sampled_from([2, 1, 3, 0]),
+                "at_branches": st.booleans(),
+            }
+        ),
         block_size=st.sampled_from([2, 4, 1, 3, LONGEST]),
         max_batch_size=st.sampled_from([4, 8, 2, 1]),
         max_num_tokens=st.sampled_from([8, 13, 3, 40, 1]),
-        chunking=st.sampled_from([FIRST_COME, EQUAL, None]),
+        chunking=st.sampled_from([FIRST_COME, EQUAL, FORCE, None]),
         reuse_blocks=st.sampled_from([True, True, False]),
         overlap=st.booleans(),
     )
-    def start(self, pools, block_size, overlap, **options):
+    def start(self, pools, hybrid, block_size, overlap, **options):
         def smallest(window):
             return blocks_needed(CacheSpec(1, 1, "float16", window), block_size, LONGEST, options["max_num_tokens"])
 
         self.pools = [sized(smallest(window) + spare, window, block_size) for window, spare in pools]
-        self.engine = FakeEngine(self.pools, **options)
+        last = []
+        if hybrid:
+            del self.pools[hybrid["other_pools"] :]
+            last = [recurrent(hybrid["snapshots"], hybrid["states"], block_size)]
+            options["snapshots"] = SnapshotPoints(hybrid["interval"] * block_size or None, hybrid["at_branches"])
+        self.engine = FakeEngine(self.pools + last, **options)
         self.overlap, self.reuse_blocks, self.groups = overlap, options["reuse_blocks"], count()
 
     @rule(
@@ -87,7 +103,10 @@ class Traffic(RuleBasedStateMachine):
         assert not any(request.finish_reason for request in running)
         assert self.engine.scheduler.running == len(running)
         held = [{block for request in running for block in request.blocks[pool]} for pool in range(len(self.pools))]
-        assert self.engine.scheduler.blocks_in_use() == [len(blocks) for blocks in held], "leak"
+        in_use = self.engine.scheduler.blocks_in_use()
+        assert in_use[: len(held)] == [len(blocks) for blocks in held], "leak"
+        # A state each, and at most a snapshot for the block that it is in.
+        assert all(len(running) <= count <= 2 * len(running) for count in in_use[len(held) :]), "leak"
 
     @invariant()
     def only_siblings_share_when_reuse_is_off(self):
@@ -99,7 +118,7 @@ class Traffic(RuleBasedStateMachine):
 
 
 def test_random_traffic():
-    run_state_machine_as_test(Traffic, settings=settings(max_examples=200, stateful_step_count=30))
+    run_state_machine_as_test(Traffic, settings=settings(max_examples=300, stateful_step_count=30))
 
 
 def leak_one_block(patch):
@@ -128,7 +147,12 @@ def write_into_the_last_shared_block(patch):
 
     def rewound(self, request, hit, step):
         attach(self, request, hit, step)
-        if hit.columns and not request.scored and not any(pool.sized.pool.spec.window for pool in self.pools):
+        if (
+            hit.columns
+            and not request.scored
+            and type(self) is KvCache
+            and not any(pool.sized.pool.spec.window for pool in self.pools)
+        ):
             request.computed -= 1
 
     patch.setattr(KvCache, "attach", rewound)
@@ -163,6 +187,16 @@ def forget_preempted_requests(patch):
     patch.setattr(Scheduler, "_preempt", lambda self: self._vacate((self._prefilling or self._decoding)[-1]))
 
 
+def forget_to_restore(patch):
+    attach = HybridCache.attach
+
+    def forgetful(self, request, hit, step):
+        attach(self, request, hit, step)
+        step.restored.clear()
+
+    patch.setattr(HybridCache, "attach", forgetful)
+
+
 @pytest.mark.parametrize(
     ("plant", "symptom"),
     [
@@ -174,6 +208,7 @@ def forget_preempted_requests(patch):
         (hash_blocks_without_their_prefix, "stale read"),
         (hit_past_unscored_tokens, "wrong row"),
         (forget_preempted_requests, "left unfinished"),
+        (forget_to_restore, "stale state"),
     ],
 )
 def test_planted_bug_is_caught(plant, symptom, monkeypatch):

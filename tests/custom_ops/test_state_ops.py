@@ -1,0 +1,155 @@
+"""Spans that continue from a cached state give what whole sequences give, and leave the right snapshots."""
+
+import random
+from unittest.mock import patch
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from autodeploy.custom_ops import kernel
+from autodeploy.custom_ops.causal_conv import cached_causal_conv, causal_conv
+from autodeploy.custom_ops.library import cuda_paths
+from autodeploy.custom_ops.scan import cached_scan, scan
+from autodeploy.runtime.batch import Layout, decode_shape, mixed_shape
+from autodeploy.step import Step
+from tests.custom_ops.fusion_checks import CAPABILITIES, compiling
+
+OFFSET, SLOTS = 32, 80
+
+
+class Convolution:
+    whole, cached = causal_conv, cached_causal_conv
+
+    def __init__(self, channels, taps=4, dilation=1, silu=True, bias=True):
+        self.channels, self.taps, self.bias = channels, taps, bias
+        self.size, self.options = (taps - 1) * dilation * channels, {"dilation": dilation, "silu": silu}
+
+    def weights(self, dtype):
+        return torch.randn(self.channels, self.taps).to(dtype), torch.randn(self.channels).to(
+            dtype
+        ) if self.bias else None
+
+    def inputs(self, tokens, dtype):
+        return [torch.randn(tokens, self.channels).to(dtype)]
+
+
+class Scan:
+    whole, cached = scan, cached_scan
+
+    def __init__(self, groups, heads, key_dim, value_dim, decays=1, rates=0):
+        self.shapes = (groups, key_dim), (groups, key_dim), (heads, value_dim)
+        self.heads, self.decays, self.rates, self.size = heads, decays, rates, heads * key_dim * value_dim
+        self.options = {"delta_rule": not rates, "normalize": not rates, "scale": 0.5}
+
+    def weights(self, dtype):
+        return (-torch.rand(self.heads, self.rates), torch.randn(self.heads)) if self.rates else (None, None)
+
+    def inputs(self, tokens, dtype):
+        decay = torch.rand(tokens, self.heads, self.decays) * (0.2 if self.rates else -0.1)
+        return [
+            *(torch.randn(tokens, *shape).to(dtype) for shape in self.shapes),
+            torch.rand(tokens, self.heads),
+            decay,
+        ]
+
+
+SMALL = {
+    "conv": Convolution(5),
+    "dilated conv": Convolution(300, taps=3, dilation=3, silu=False, bias=False),
+    "delta rule": Scan(2, 4, 8, 3),
+    "delta rule by key": Scan(2, 2, 36, 40, decays=36),
+    "ssm": Scan(2, 6, 4, 5, rates=1),
+    "ssm by key": Scan(1, 70, 16, 1, rates=16),
+}
+REAL = {
+    "wide conv": Convolution(2048),
+    "wide delta rule": Scan(2, 4, 128, 128),
+    "wide delta rule by key": Scan(2, 2, 128, 128, decays=128),
+    "wide ssm": Scan(1, 4, 128, 64, rates=1),
+    "widest ssm": Scan(2, 2, 256, 64, rates=1),
+}
+CASES = SMALL | REAL
+
+
+def run_step(case, weights, rows, step, states, table, block):
+    """One padded step. Its inputs are slices of wider tensors, as they are of a merged projection."""
+    tokens, device = len(step.tokens), states.device
+    shape = decode_shape(tokens + 1) if tokens == len(step.slots) else mixed_shape(tokens + 3, SLOTS)
+    layout = Layout(SLOTS)
+    batch = layout.views(torch.from_numpy(layout.pack(step, shape)).to(device), shape)
+    padded = [torch.cat([x, x.new_full((shape.tokens - tokens, *x.shape[1:]), torch.nan)]).to(device) for x in rows]
+    inputs = [torch.cat([x, x], 1)[:, x.shape[1] :] for x in padded]
+    inputs += [None if weight is None else weight.to(device) for weight in weights]
+    inputs += [batch["slots"]] if case.cached == cached_causal_conv else []
+    options = {**case.options, "offset": OFFSET, "tokens_per_block": block, "backend": "cuda"}
+    run = cuda_paths[case.cached] if states.is_meta else case.cached
+    return run(*inputs, states, table.to(device), batch["decodes"], batch["prefills"], **options)
+
+
+def check(case, lengths, block, seed=0, dtype=torch.float32, device="cpu"):
+    torch.manual_seed(seed)
+    rng, weights, columns = random.Random(seed), case.weights(dtype), -(-max(lengths) // block)
+    sequences = [case.inputs(length, dtype) for length in lengths]
+    positions = torch.cat([torch.arange(length) for length in lengths])
+    expected = case.whole(*map(torch.cat, zip(*sequences, strict=True)), *weights, positions, **case.options)
+    expected = expected.split(lengths)
+    # Each sequence that fills a block has one snapshot. Whatever is read but was never written shows as NaN.
+    points = {slot: rng.randint(1, length // block) for slot, length in enumerate(lengths) if length >= block}
+    table = torch.zeros(SLOTS + 1, columns, dtype=torch.int32)
+    for slot, point in points.items():
+        table[slot, point - 1] = 1 + slot
+    states = torch.full((1 + 2 * len(lengths), 2 * OFFSET + case.size + -case.size % 32), torch.nan, device=device)
+
+    def finish(done):
+        while left := {slot: lengths[slot] - start for slot, start in done.items() if start < lengths[slot]}:
+            decoding = rng.random() < 0.3
+            chosen = {slot: rng.choice([1, 1 if decoding else rng.randint(1, rest)]) for slot, rest in left.items()}
+            slots = sorted(chosen, key=chosen.get)
+            step = Step(slots, [done[s] for s in slots], [chosen[s] for s in slots], [0] * sum(chosen.values()))
+            spans = [slice(done[slot], done[slot] + chosen[slot]) for slot in slots]
+            pieces = [[x[span] for x in sequences[slot]] for slot, span in zip(slots, spans, strict=True)]
+            result = run_step(case, weights, map(torch.cat, zip(*pieces, strict=True)), step, states, table, block)
+            wanted = torch.cat([expected[slot][span] for slot, span in zip(slots, spans, strict=True)])
+            torch.testing.assert_close(result[: len(wanted)].cpu(), wanted, atol=1e-3, rtol=2 * torch.finfo(dtype).eps)
+            done = {slot: span.stop for slot, span in zip(slots, spans, strict=True)}
+
+    finish(dict.fromkeys(range(len(lengths)), 0))
+    written = ~states.isnan().cpu()
+    assert written[:, OFFSET : OFFSET + case.size].all(1)[: 1 + len(lengths)].nonzero().flatten().tolist() == [
+        1 + slot for slot in points
+    ]
+    assert written.sum() == case.size * (len(points) + len(lengths))
+    for slot in points:
+        states[-1 - slot] = states[1 + slot]
+    finish({slot: point * block for slot, point in points.items()})
+
+
+@pytest.mark.parametrize("name", SMALL)
+@settings(max_examples=10)
+@given(st.lists(st.integers(1, 20), min_size=1, max_size=4), st.sampled_from([1, 4, 128]), st.integers(0, 99))
+def test_references_continue_from_states_and_snapshots(name, lengths, block, seed):
+    check(SMALL[name], lengths, block, seed)
+
+
+@CAPABILITIES
+@pytest.mark.parametrize("name", ["wide conv", "wide delta rule by key", "widest ssm"])
+def test_one_kernel_serves_decode_and_prefill(capability, name):
+    case, dtype = CASES[name], torch.bfloat16
+    states, table = torch.empty(2, OFFSET + case.size, device="meta"), torch.zeros(2, 4, dtype=torch.int32)
+    with compiling(capability), patch.object(kernel, "_start_compiling", wraps=kernel._start_compiling) as start:
+        for count in (1, 100):
+            step = Step([0], [0], [count], [0] * count)
+            run_step(case, case.weights(dtype), case.inputs(count, dtype), step, states, table, 32)
+        [variant] = {call.args for call in start.call_args_list}
+        assert start(*variant).result()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CASES)
+def test_kernels(name):
+    kernel.launches.clear()
+    check(CASES[name], [1, 2, 150, 64, 33], 48, dtype=torch.bfloat16, device="cuda")
+    check(CASES[name], [3] * 70 + [40], 4, dtype=torch.float16 if name in REAL else torch.float32, device="cuda")
+    assert kernel.launches
