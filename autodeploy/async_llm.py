@@ -9,9 +9,9 @@ from typing import Any, Self
 
 from autodeploy.configs.layers import load_config
 from autodeploy.engine_client import EngineClient
-from autodeploy.intake import Prompt
 from autodeploy.job import Job
-from autodeploy.outputs import RequestOutput
+from autodeploy.outputs import EncodeOutput, RequestOutput
+from autodeploy.prompts import Prompt, as_list
 from autodeploy.sampling_params import SamplingParams
 
 File = str | os.PathLike[str]
@@ -39,6 +39,18 @@ class AsyncLLM:
     ) -> Stream:
         """Answer one conversation."""
         return self._stream(self._client.intake.prepare_chat, messages, params, tools)
+
+    async def encode(
+        self, prompts: Prompt | Sequence[Prompt], pooling: str | None = None, normalize: bool | None = None
+    ) -> list[EncodeOutput]:
+        results = await asyncio.wrap_future(self._client.call("encode", as_list(prompts), pooling, normalize))
+        import torch
+
+        return [EncodeOutput(**{**each, "data": torch.from_numpy(each["data"])}) for each in results]
+
+    async def score(self, query: str, documents: Sequence[str]) -> list[float]:
+        scores, _ = await asyncio.wrap_future(self._client.call("score", query, documents))
+        return scores
 
     def stats(self) -> dict[str, Any]:
         """Waits for the step that is running, so that it reflects every earlier call."""

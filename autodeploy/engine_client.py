@@ -10,6 +10,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, Iterable
+from concurrent.futures import Future
 from contextlib import suppress
 from multiprocessing import Pipe
 from queue import SimpleQueue
@@ -45,9 +46,10 @@ class EngineClient:
 
     def __init__(self, model: str, config: Config) -> None:
         self.error: AutoDeployError | None = None  # why the engine is gone
+        self._stats: dict[str, Any] = {}
         self._lock = threading.Lock()  # over the readers, their jobs, and the next two
         self._live: dict[int, tuple[_Reader, int, Completion]] = {}
-        self._asking_stats = deque[threading.Event]()
+        self._calls = deque[Future[Any]]()
         self._outbox = SimpleQueue[bytes | None]()
         self._connection, theirs = Pipe()
         with theirs:
@@ -92,15 +94,20 @@ class EngineClient:
             # Without the lock: the garbage collector may get here in a thread that holds it.
             self._abort(live)
 
-    def stats(self, timeout: float | None = None) -> dict[str, Any]:
-        """As of the end of the current step, or the last known if that takes over `timeout` seconds."""
-        answered = threading.Event()
+    def call(self, method: str, *arguments: Any) -> Future[Any]:
+        """Have the engine's process run stats, encode or score, between two steps."""
+        reply = Future[Any]()
+        reply.set_running_or_notify_cancel()  # it cannot be called back
         with self._lock:
             self._raise(self.error)
-            self._asking_stats.append(answered)
-            self._send("stats", None)
-        answered.wait(timeout)
-        self._raise(self.error)
+            self._send("call", (method, arguments))
+            self._calls.append(reply)
+        return reply
+
+    def stats(self, timeout: float | None = None) -> dict[str, Any]:
+        """As of the end of the current step, or the last known if that takes over `timeout` seconds."""
+        with suppress(TimeoutError):
+            self._stats = self.call("stats").result(timeout)
         return self._stats
 
     def close(self) -> None:
@@ -114,7 +121,7 @@ class EngineClient:
         while (message := self._receive())[0] != "ready":
             if message[0] == "failed":
                 raise message[1]
-        folder, limits, self._stats = message[1]
+        folder, limits, self._stats, self.embeds = message[1]
         if config.skip_tokenizer_init:
             return Intake(None, *limits)
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=config.trust_remote_code)
@@ -157,8 +164,8 @@ class EngineClient:
                 for reader in readers:
                     reader.error = self.error
                 _wake(readers)
-                for answered in self._asking_stats:
-                    answered.set()
+                for reply in self._calls:
+                    reply.set_exception(self.error)
             self.close()
             self._hang_up()
 
@@ -169,9 +176,9 @@ class EngineClient:
         if name == "error" and (live := self._live.get(value[0])):
             live[0].error = value[1]
             return [live[0]]
-        if name == "stats":
-            self._stats = value
-            self._asking_stats.popleft().set()
+        if name == "reply":
+            reply = self._calls.popleft()
+            (reply.set_exception if isinstance(value, AutoDeployError) else reply.set_result)(value)
         return []
 
     def _append(self, number: int, token: int, logprobs: Any, reason: str | None, first: Any) -> _Reader | None:

@@ -17,8 +17,10 @@ from typing import Any
 
 from autodeploy.deployment import Deployment
 from autodeploy.devices import running_on
+from autodeploy.engine import Engine
 from autodeploy.errors import AutoDeployError, RequestError
 from autodeploy.job import Completion, Job
+from autodeploy.model.task import Task
 from autodeploy.outputs import CompletionOutput, RequestOutput
 from autodeploy.scheduling.request import Request
 
@@ -30,7 +32,7 @@ class _Parent(QueueHandler):
 
     def __init__(self, connection: Connection) -> None:
         self.inbox = SimpleQueue[tuple[str, Any]]()
-        super().__init__(self.inbox)  # type: ignore[arg-type]
+        super().__init__(self.inbox)
         self._connection, self._sending = connection, threading.Lock()
         threading.Thread(target=self._listen, daemon=True).start()
 
@@ -53,19 +55,23 @@ class _Worker:
     """Each sequence is a job of its own here, so that the parent can end one at a stop string."""
 
     def __init__(self, deployment: Deployment, parent: _Parent) -> None:
-        self._deployment, self._engine, self._parent = deployment, deployment.engine, parent
+        self._deployment, self._parent = deployment, parent
         self._jobs: dict[int, Job] = {}
         self._compiler = ThreadPoolExecutor(2)
 
     def run(self) -> None:
-        inbox = self._parent.inbox
+        inbox, generates = self._parent.inbox, self._deployment.generates
         while True:
             # Only what is there now, so that a flood of messages cannot keep a step from running.
-            for _ in range(inbox.qsize() or not self._engine.has_work):
+            for _ in range(inbox.qsize() or not (generates and self._engine.has_work)):
                 with suppress(Empty):
                     name, value = inbox.get(timeout=_IDLE_SECONDS)
                     getattr(self, name)(value)
-            self._report(self._engine.step())
+            self._report(self._engine.step() if generates else [])
+
+    @property
+    def _engine(self) -> Engine:
+        return self._deployment.engine
 
     def add(self, requests: list[Request]) -> None:
         for request in requests:
@@ -90,8 +96,23 @@ class _Worker:
             if job := self._jobs.pop(number, None):
                 self._engine.abort(job)
 
-    def stats(self, _: None) -> None:
-        self._parent.send("stats", self._deployment.stats())
+    def call(self, call: tuple[str, tuple[Any, ...]]) -> None:
+        """Run one of the next three methods. Every call gets a reply, in order."""
+        try:
+            reply = getattr(self, call[0])(*call[1])
+        except AutoDeployError as error:
+            reply = error
+        self._parent.send("reply", reply)
+
+    def stats(self) -> dict[str, Any]:
+        return self._deployment.stats()
+
+    def encode(self, *arguments: Any) -> list[dict[str, Any]]:
+        """With arrays, since a tensor would travel through shared memory, and need torch at the other end."""
+        return [{**vars(each), "data": each.data.numpy()} for each in self._deployment.encoder.encode(*arguments)]
+
+    def score(self, query: str, documents: list[str]) -> tuple[list[float], int]:
+        return self._deployment.encoder.score(query, documents)
 
     def _compile(self, job: Job) -> None:
         [completion] = job.completions
@@ -130,12 +151,14 @@ def main(descriptor: int) -> None:
     log.propagate = False
     try:
         deployment = Deployment(*parent.inbox.get()[1])
-        intake, source = deployment.intake, deployment.plan.source
-        limits = source.generation_config(), intake.vocab_size, intake.max_seq_len, deployment.engine.scheduler
-        intake.grammars.vocabulary()  # now, rather than between two steps
+        source, stats, scheduler = deployment.plan.source, deployment.stats(), None
+        if deployment.generates:
+            scheduler = deployment.engine.scheduler
+            deployment.intake.grammars.vocabulary()  # now, rather than between two steps
+        limits = source.generation_config(), source.vocab_size, stats["max_seq_len"], scheduler
         gc.collect()
         gc.freeze()  # or each full collection would stall the GPU while it walks torch and transformers
-        parent.send("ready", (source.files.folder, limits, deployment.stats()))
+        parent.send("ready", (source.files.folder, limits, stats, source.task is Task.EMBED))
         with running_on(deployment.device):
             _Worker(deployment, parent).run()
     except AutoDeployError as error:

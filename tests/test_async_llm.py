@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 from transformers import AutoTokenizer
 
 from autodeploy import LLM, AsyncLLM, AutoDeployError, CheckpointError, RequestError, SamplingParams
@@ -65,6 +66,8 @@ def test_concurrent_requests_equal_the_blocking_ones(llm, folder):
 
     with LLM(folder, **SETTINGS) as blocking:
         expected = blocking.generate(prompts, params, use_tqdm=False) + blocking.chat(PARIS, params[0], use_tqdm=False)
+        [encoded] = blocking.encode("Hello", pooling="mean")
+    torch.testing.assert_close(asyncio.run(llm.encode("Hello", pooling="mean"))[0].data, encoded.data)
     assert list(map(summary, asyncio.run(run()))) == list(map(summary, expected))
     assert llm.stats()["kv_pools"][0]["blocks_in_use"] == 0
 
@@ -108,6 +111,8 @@ def test_a_bad_request_harms_no_other(llm):
     bad, good = asyncio.run(run())
     assert isinstance(bad, RequestError)
     assert good.finished
+    with pytest.raises(RequestError, match="Scoring needs"):
+        asyncio.run(llm.score("a", ["b"]))
 
 
 def test_a_start_up_error_keeps_its_class_and_leaves_no_process(tmp_path):

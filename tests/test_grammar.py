@@ -29,13 +29,13 @@ def llm(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     save_tiny(folder, "llama", vocab_size=50_400, num_hidden_layers=1, eos_token_id=50_256)
     AutoTokenizer.from_pretrained("openai-community/gpt2").save_pretrained(folder)
-    cache = {"max_tokens": 96, "tokens_per_block": 4}
+    cache = {"max_tokens": 64, "tokens_per_block": 4}
     with LLM(folder, device="cpu", max_seq_len=64, max_num_tokens=16, kv_cache_config=cache) as llm:
         yield llm
 
 
 def test_outputs_obey_their_grammars_in_a_mixed_batch_with_or_without_overlap(llm, monkeypatch):
-    params = [SamplingParams(structured_outputs=wanted, n=3, seed=1, max_tokens=50) for wanted, _ in CASES]
+    params = [SamplingParams(structured_outputs=wanted, n=6, seed=1, max_tokens=50) for wanted, _ in CASES]
     free = SamplingParams(seed=1, max_tokens=20)
     runs = []
     for overlap in (False, True):
@@ -85,6 +85,17 @@ def test_a_grammar_that_fails_midway_ends_only_its_request(llm, monkeypatch, ove
 def test_a_bad_grammar_is_refused(llm, wanted, says):
     with pytest.raises(RequestError, match=says):
         llm.generate("Hello", SamplingParams(structured_outputs=wanted), use_tqdm=False)
+
+
+def test_a_chain_of_references_works_until_it_would_overflow_the_stack(llm):
+    def run(links):
+        definitions = {str(link): {"$ref": f"#/$defs/{link + 1}"} for link in range(links)}
+        schema = {"$ref": "#/$defs/0", "$defs": definitions | {str(links): {"const": 7}}}
+        return llm.generate("Hello", SamplingParams(structured_outputs={"json": schema}), use_tqdm=False)
+
+    with pytest.raises(RequestError, match="too deep"):
+        run(20_000)
+    assert run(100)[0].outputs[0].text == "7"
 
 
 def test_what_cannot_go_with_a_grammar_is_refused(tiny):

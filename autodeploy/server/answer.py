@@ -15,8 +15,9 @@ from starlette.types import Send
 from autodeploy.errors import AutoDeployError
 from autodeploy.job import Job
 from autodeploy.outputs import CompletionOutput, RequestOutput
+from autodeploy.server import limits
 from autodeploy.server.bodies import Generation
-from autodeploy.server.errors import as_api_error
+from autodeploy.server.errors import ApiError, as_api_error
 from autodeploy.server.logprobs import Speller
 from autodeploy.server.service import Service
 
@@ -68,6 +69,9 @@ class Answer(ABC):
     async def __call__(self, send: Send) -> None:
         with self.service.place_in_queue(len(self._sent)):
             jobs = await asyncio.to_thread(self.jobs)
+            if (count := sum(map(_most_logprobs, jobs))) > limits.LOGPROBS_IN_ALL:
+                message = f"This asks for up to {count} log-probabilities, and the limit is {limits.LOGPROBS_IN_ALL}."
+                raise ApiError(400, f"{message} Lower max_tokens or logprobs, or split the request.", "logprobs")
             self._prompt_tokens = sum(len(job.output.prompt_token_ids) for job in jobs)
             async with aclosing(self.service.run(jobs, self._arrived)) as updates:
                 last = await (self._stream if self._body.stream else self._whole)(updates, send)
@@ -141,6 +145,12 @@ class Answer(ABC):
             "total_tokens": self._prompt_tokens + self._output_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(self._cached)},
         }
+
+
+def _most_logprobs(job: Job) -> int:
+    request = job.completions[0].request
+    asked = (request.prompt_len, request.prompt_top), (request.max_len - request.prompt_len, request.params.logprobs)
+    return len(job.completions) * sum(tokens * (top + 1) for tokens, top in asked if top is not None)
 
 
 def _event(data: dict[str, Any]) -> bytes:

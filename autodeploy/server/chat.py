@@ -8,6 +8,7 @@ from pydantic import AfterValidator, Field
 from autodeploy.chat import chat_template
 from autodeploy.job import Job
 from autodeploy.outputs import CompletionOutput, RequestOutput
+from autodeploy.prompts import need_tokenizer
 from autodeploy.server import limits, tool_calls
 from autodeploy.server.answer import Answer, Sent
 from autodeploy.server.bodies import Body, Generation, Json, LogprobCount
@@ -74,7 +75,7 @@ class ChatAnswer(Answer):
             "logprobs": body.top_logprobs if body.logprobs else None,
         }
         if tools and body.tool_choice != "auto":
-            template = chat_template(tokenizer := intake.need_tokenizer("A chat"), tools)
+            template = chat_template(tokenizer := need_tokenizer(intake.tokenizer, "A chat"), tools)
             if "tools" not in template:
                 tools = []  # only `auto` leaves the choice to the model; otherwise the grammar can show it the tools
             if self._callable:

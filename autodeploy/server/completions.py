@@ -66,8 +66,9 @@ class CompletionAnswer(Answer):
         echo, logprobs = self.body.echo and not sent.tokens, None
         piece, sent.characters = text[sent.characters :], len(text)
         if self.body.logprobs is not None:
-            tokens, scores = output.token_ids[sent.tokens :], [*(output.logprobs or [])[sent.tokens :]]
+            tokens = output.token_ids[sent.tokens :]
+            scores: list[Any] = (output.logprobs or [])[sent.tokens :]
             if echo:
-                tokens, scores = whole.prompt_token_ids + tokens, (whole.prompt_logprobs or []) + scores  # type: ignore[operator]
+                tokens, scores = whole.prompt_token_ids + tokens, (whole.prompt_logprobs or []) + scores
             logprobs, sent.offset = self.speller.for_completion(tokens, scores, sent.offset)
         return {"text": (whole.prompt or "") + piece if echo else piece, "logprobs": logprobs}

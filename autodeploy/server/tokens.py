@@ -8,6 +8,7 @@ from fastapi.responses import JSONResponse
 from pydantic import Field
 
 from autodeploy.chat import render_chat
+from autodeploy.prompts import need_tokenizer
 from autodeploy.server.bodies import Body
 from autodeploy.server.chat import Conversation
 from autodeploy.server.errors import ApiError
@@ -30,7 +31,7 @@ class DetokenizeBody(Body):
 @router.post("/tokenize")
 async def tokenize(request: Request) -> JSONResponse:
     body, service = await TokenizeBody.read(request), service_of(request)
-    intake, tokenizer = service.intake, service.intake.need_tokenizer("Tokenizing")
+    intake, tokenizer = service.intake, need_tokenizer(service.intake.tokenizer, "Tokenizing")
     if (body.prompt is None) != bool(body.messages):
         raise ApiError(400, "Give either prompt or messages.", "prompt")
 

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+import warnings
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -41,7 +42,9 @@ class Server:
         self.http = httpx.Client(base_url=self.url, headers={"Authorization": f"Bearer {KEY}"}, timeout=300)
 
     def complete(self, prompt, extra=None, **fields):
-        return self.client.completions.create(model="m", prompt=prompt, extra_body=extra, **{"temperature": 0} | fields)
+        fields = {"model": "m", "temperature": 0} | fields
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # the client's, of this endpoint
+            return self.client.completions.create(prompt=prompt, extra_body=extra, **fields)
 
     def chat(self, messages=PARIS, extra=None, **fields):
         fields = {"temperature": 0} | fields

@@ -6,6 +6,7 @@ import openai
 import pydantic
 import pytest
 from huggingface_hub import snapshot_download
+from openai.lib.streaming.chat import ChatCompletionStreamState
 from transformers import AutoTokenizer
 
 from tests.server.running import PARIS, SMOLLM2, serving
@@ -49,7 +50,7 @@ def both_ways(server, **fields):
         calls = [(call.function.name, json.loads(call.function.arguments)) for call in choice.message.tool_calls or []]
         return choice.message.content or "", calls, choice.finish_reason
 
-    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    state = ChatCompletionStreamState()
     for chunk in server.chat(stream=True, **fields):
         state.handle_chunk(chunk)
     whole = summary(server.chat(**fields).choices[0])
@@ -104,9 +105,9 @@ def test_a_pydantic_model_as_response_format(server):
 
 
 def test_json_object(server):
-    closing = {str(token): 100 for token in server.http.post("/tokenize", json={"prompt": "}"}).json()["tokens"]}
-    answer = server.chat(response_format={"type": "json_object"}, logit_bias=closing, max_tokens=20)
-    assert answer.choices[0].message.content.startswith("{")
+    [braces] = server.http.post("/tokenize", json={"prompt": "{}"}).json()["tokens"]
+    answer = server.chat(response_format={"type": "json_object"}, logit_bias={str(braces): 100}, max_tokens=4)
+    assert answer.choices[0].message.content == "{}"  # left free, it would write that four times
 
 
 def test_a_named_tool_is_called(server):

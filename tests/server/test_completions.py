@@ -8,8 +8,6 @@ import pytest
 from autodeploy.server import limits
 from tests.server.running import KEY, eventually, refusal, serving
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the openai client, of this endpoint
-
 ABC = "A, B, C, D,"
 ABC_IDS = [32, 11, 347, 11, 327, 11, 360, 11]
 
@@ -120,6 +118,7 @@ def nested(depth):
         ({"max_tokens": 0}, "max_tokens"),
         ({"n": limits.N + 1}, "128"),
         ({"logprobs": limits.LOGPROBS + 1}, "100"),
+        ({"logprobs": limits.LOGPROBS, "n": limits.N, "max_tokens": 1000}, "log-probabilities"),
         ({"stop": ["a"] * (limits.STOP_STRINGS + 1)}, "64"),
         ({"stop": "a" * (limits.STOP_CHARACTERS + 1)}, "1024"),
         ({"suffix": "end"}, "suffix is not supported"),
@@ -151,7 +150,7 @@ def test_other_refusals_have_the_same_shape(server):
     refusal(server.http.get("/v1/completions"), 405)
     assert refusal(server.http.post("/v1/completions", json={"prompt": ABC, "top_p": 2}))["param"] == "top_p"
     with pytest.raises(openai.NotFoundError, match="not served here"):
-        server.client.completions.create(model="other", prompt=ABC)
+        server.complete(ABC, model="other")
     with pytest.raises(openai.BadRequestError, match="no chat template"):
         server.chat()
     with pytest.raises(openai.BadRequestError, match="generates text"):

@@ -53,9 +53,12 @@ def test_a_full_queue_refuses_and_hanging_up_frees_everything(server):
 
 
 def test_a_client_that_does_not_read_holds_up_no_one(server):
+    def undelivered_tokens():
+        return 32 * server.metric("kv_pool_blocks_in_use") - (server.metric("generation_tokens_total") - before)
+
     before = server.metric("generation_tokens_total")
     with server.post_without_reading(ENDLESS | {"stream": True, "logprobs": 100}):
-        eventually(lambda: server.metric("generation_tokens_total") > before + 100)
+        eventually(lambda: undelivered_tokens() > 200)
         assert len(server.complete([5, 6], max_tokens=4, extra={"ignore_eos": True}).choices[0].token_ids) == 4
     wait_for(server, 0)
 

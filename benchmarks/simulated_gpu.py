@@ -1,0 +1,39 @@
+"""A plugin that makes each step sleep as long as a GPU might take, to measure the host's side on any machine.
+
+    python benchmarks/server_speed.py MODEL --plugins benchmarks/simulated_gpu.py --load-format dummy
+
+The times are those of a model of 1B parameters at an H100's bandwidth. The tokens are random.
+"""
+
+import random
+import time
+from typing import Any
+
+from autodeploy.engine import Engine
+from autodeploy.runtime.runner import Result, Runner
+from autodeploy.step import Step
+
+STEP_SECONDS, TOKEN_SECONDS, CACHED_TOKEN_SECONDS = 1.2e-3, 3e-6, 12e-9
+
+
+class Sleeping(Result):
+    busy_until = 0.0
+
+    def __init__(self, step: Step) -> None:
+        super().__init__()
+        seconds = STEP_SECONDS + TOKEN_SECONDS * len(step.tokens) + CACHED_TOKEN_SECONDS * sum(step.starts)
+        self._ends = Sleeping.busy_until = max(Sleeping.busy_until, time.perf_counter()) + seconds
+        self._tokens = random.choices(range(300, 30_000), k=len(step.sampled))
+
+    def wait(self) -> list[int]:
+        time.sleep(max(self._ends - time.perf_counter(), 0))
+        return self._tokens
+
+
+def with_overlap(engine: Engine, *arguments: Any, overlap: bool, start: Any = Engine.__init__) -> None:
+    start(engine, *arguments, overlap=True)
+
+
+Engine.__init__ = with_overlap
+Runner.forward = lambda _, step: Sleeping(step)
+Runner.sample = lambda *_: None
