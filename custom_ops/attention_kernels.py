@@ -1,6 +1,7 @@
 """Choose and launch the attention kernels. Only shapes and the GPU decide; the kernels read the real lengths."""
 
 import ctypes
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -12,6 +13,7 @@ from autodeploy.custom_ops.vectors import aligned, ceil_div
 _NO_WINDOW = 1 << 30
 _BLOCKS_PER_MULTIPROCESSOR = 2
 _DECODE_BYTES = 128 * 1024  # of keys and values in flight for one block; more gains nothing
+_COLUMN_WARPS = 4  # that share a latent head
 
 _arrival_counters: WeakKeyDictionary[torch.UntypedStorage, Tensor] = WeakKeyDictionary()
 
@@ -24,6 +26,24 @@ class _Batch(ctypes.Structure):
         *((name, ctypes.c_int) for name in ("span_count", "table_stride", "token_stride", "head_stride", "window")),
         *((name, ctypes.c_float) for name in ("scale", "softcap")),
     )
+
+
+class _Tiling(NamedTuple):
+    """The definitions of csrc/attention_mma.cuh."""
+
+    KEYS: int
+    STAGES: int
+    ROW_WARPS: int
+    KEY_WARPS: int
+
+    def threads(self, defines: dict[str, int]) -> int:
+        return 32 * self.ROW_WARPS * self.KEY_WARPS * (_COLUMN_WARPS if defines["LATENT"] else 1)
+
+    def shared_memory(self, defines: dict[str, int]) -> int:
+        if not defines["LATENT"]:
+            return 2 * self.STAGES * self.KEYS * _row_bytes(defines["HEAD_DIM"])
+        scores = _COLUMN_WARPS * 16 * self.ROW_WARPS * 4
+        return self.KEYS * (self.STAGES * _row_bytes(max(defines["LATENT"], _padded_dim(defines))) + scores)
 
 
 def check_cache(cache: Tensor, table: Tensor, *indices: Tensor) -> None:
@@ -47,6 +67,7 @@ def run(
     window: int,
     softcap: float,
     causal: bool = True,
+    value_dim: int = 0,
 ) -> Tensor:
     """cached_attention for a case that the kernels cover."""
     check_cache(cache, table, decodes, prefills)
@@ -55,6 +76,8 @@ def run(
         raise ValueError(
             f"Queries of {query.dtype} {tuple(query.shape)} do not fit a cache of {cache.dtype} {tuple(cache.shape)}."
         )
+    if len(cache) != (1 if value_dim else 2) or not 0 <= value_dim <= head_dim:
+        raise ValueError(f"A value_dim of {value_dim} does not fit a cache of {tuple(cache.shape)}.")
     if scale <= 0:
         raise ValueError(f"The attention kernels need a positive scale, not {scale}. Use the torch backend.")
     query = aligned(query)
@@ -62,7 +85,8 @@ def run(
         sinks = (sinks if sinks.dtype == query.dtype else sinks.float()).contiguous()
     defines = {
         "BF16": query.dtype == torch.bfloat16,
-        "HEAD_DIM": head_dim,
+        "HEAD_DIM": value_dim or head_dim,
+        "LATENT": head_dim if value_dim else 0,
         "KV_HEADS": kv_heads,
         "GROUP": query.shape[1] // kv_heads,
         "TOKENS_PER_BLOCK": tokens_per_block,
@@ -72,43 +96,56 @@ def run(
     }
 
     def batch(spans: Tensor) -> _Batch:
-        pointers = [None if part is None else part.data_ptr() for part in (query, *cache, table, spans, sinks)]
+        tensors = query, cache[0], cache[-1], table, spans, sinks
+        pointers = [None if part is None else part.data_ptr() for part in tensors]
         return _Batch(*pointers, len(spans), table.stride(0), *query.stride()[:2], window or _NO_WINDOW, scale, softcap)
 
-    result = query.new_empty(query.shape)
+    result = query.new_empty((*query.shape[:2], defines["HEAD_DIM"]))
     if len(decodes):
         _decode(gpu, result, batch(decodes), defines, _arrivals(gpu, cache))
     if len(prefills):
-        (_prefill_wgmma if gpu.capability == 90 else _prefill)(gpu, result, batch(prefills), defines)
+        (_prefill_wgmma if gpu.capability == 90 and not value_dim else _prefill)(gpu, result, batch(prefills), defines)
     return result
 
 
-def _decode(gpu: kernels.Gpu, result: Tensor, batch: _Batch, defines: dict[str, int], arrivals: Tensor) -> None:
+def _decode_tiling(gpu: kernels.Gpu, defines: dict[str, int]) -> _Tiling:
     head_dim, group = defines["HEAD_DIM"], defines["GROUP"]
+    if defines["LATENT"]:
+        deep = _Tiling(64, 2, 1, 2)
+        fits = group <= 16 and deep.shared_memory(defines) < gpu.shared_memory
+        return deep if fits else _Tiling(32, 2, min(ceil_div(group, 16), 2), 1)
     wide = head_dim > 128  # such a head takes most of a thread's registers
     row_warps = min(ceil_div(group, 16), 4 if wide else 8)
     key_warps = max(1, 4 // row_warps)
     keys = min(128 if head_dim <= 64 else 64, key_warps * (32 if wide else 64))
-    stage_bytes = 2 * keys * _row_bytes(head_dim)
-    stages = min(3, min(gpu.shared_memory, _DECODE_BYTES) // stage_bytes)
-    rows, partial_floats = min(group, 16 * row_warps), ceil_div(head_dim, 32) * 32 + 4  # see `Partial`
-    shared = max(stages * stage_bytes, key_warps * rows * partial_floats * 4)
+    stages = min(3, min(gpu.shared_memory, _DECODE_BYTES) // (2 * keys * _row_bytes(head_dim)))
+    return _Tiling(keys, stages, row_warps, key_warps)
+
+
+def _decode(gpu: kernels.Gpu, result: Tensor, batch: _Batch, defines: dict[str, int], arrivals: Tensor) -> None:
+    tiling, group = _decode_tiling(gpu, defines), defines["GROUP"]
+    rows, partial_floats = min(group, 16 * tiling.ROW_WARPS), _padded_dim(defines) + 4  # see `Partial`
+    shared = max(tiling.shared_memory(defines), tiling.KEY_WARPS * rows * partial_floats * 4)
 
     row_tiles = defines["KV_HEADS"] * ceil_div(group, rows)
     workers = max(1, _resident_blocks(gpu, shared) // row_tiles)
     partials = result.new_empty((row_tiles, workers + batch.span_count, rows, partial_floats), dtype=torch.float32)
-    tiling = {"KEYS": keys, "STAGES": stages, "ROW_WARPS": row_warps, "KEY_WARPS": key_warps}
-    kernels.kernel("decode_attention", **defines, **tiling).launch(
-        (row_tiles, workers), 32 * row_warps * key_warps, result, partials, arrivals, batch, shared=shared
+    kernels.kernel("decode_attention", **defines, **tiling._asdict()).launch(
+        (row_tiles, workers), tiling.threads(defines), result, partials, arrivals, batch, shared=shared
     )
 
 
+def _prefill_tiling(defines: dict[str, int]) -> _Tiling:
+    if defines["LATENT"]:
+        return _Tiling(32, 2, 2, 1)
+    return _Tiling(32 if defines["HEAD_DIM"] > 128 else 64, 2, 4, 1)
+
+
 def _prefill(gpu: kernels.Gpu, result: Tensor, batch: _Batch, defines: dict[str, int]) -> None:
-    head_dim, warps, stages = defines["HEAD_DIM"], 4, 2
-    keys = 32 if head_dim > 128 else 64
-    shared = 2 * stages * keys * _row_bytes(head_dim)
-    kernels.kernel("prefill_attention", **defines, KEYS=keys, STAGES=stages, ROW_WARPS=warps, KEY_WARPS=1).launch(
-        (_resident_blocks(gpu, shared),), 32 * warps, result, batch, shared=shared
+    tiling = _prefill_tiling(defines)
+    shared = tiling.shared_memory(defines)
+    kernels.kernel("prefill_attention", **defines, **tiling._asdict()).launch(
+        (_resident_blocks(gpu, shared),), tiling.threads(defines), result, batch, shared=shared
     )
 
 
@@ -137,6 +174,12 @@ def _arrivals(gpu: kernels.Gpu, cache: Tensor) -> Tensor:
         if not (cache.is_cuda and torch.cuda.is_current_stream_capturing()):
             _arrival_counters[cache.untyped_storage()] = counters
     return counters
+
+
+def _padded_dim(defines: dict[str, int]) -> int:
+    """`DIM` of csrc/attention.cuh."""
+    unit = 32 * (_COLUMN_WARPS if defines["LATENT"] else 1)
+    return ceil_div(defines["HEAD_DIM"], unit) * unit
 
 
 def _row_bytes(head_dim: int) -> int:

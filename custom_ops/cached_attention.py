@@ -13,13 +13,18 @@ _MOST_QUERIES = 256  # at a time: smaller pieces skip more of the masked scores,
 _MOST_SCORES = 1 << 25
 
 
-def unsupported(dtype: torch.dtype, head_dim: int, tokens_per_block: int) -> str | None:
+def unsupported(dtype: torch.dtype, head_dim: int, tokens_per_block: int, value_dim: int = 0) -> str | None:
     """Why the kernels do not cover this case on the current GPU, or None if they do. Any block size is covered."""
     if kernel.current_gpu().capability < 80:
         return "the attention kernels need compute capability 8.0 or newer"
     if dtype not in kernel.HALF_DTYPES:
         return f"the attention kernels take bfloat16 and float16, not {str(dtype).removeprefix('torch.')}"
-    if head_dim % 8 or head_dim > 256:
+    if value_dim and (head_dim % 8 or value_dim % 8 or head_dim > 576 or value_dim > 512):
+        return (
+            "the attention kernels take latents up to 512 and their keys up to 576, in multiples of 8, "
+            f"not {value_dim} and {head_dim}"
+        )
+    if not value_dim and (head_dim % 8 or head_dim > 256):
         return f"the attention kernels take head sizes that are multiples of 8 up to 256, not {head_dim}"
     return None
 
@@ -91,7 +96,7 @@ def _first_visible(position: int, window: int) -> int:
 
 
 def _read(cache: Tensor, blocks: Tensor, first: int, end: int) -> Tensor:
-    """Keys and values [2, tokens, kv_heads, head_dim] from position `first` up to `end`."""
+    """Keys and any values [1 or 2, tokens, kv_heads, head_dim] from position `first` up to `end`."""
     column, offset = divmod(first, cache.shape[2])
     blocks = blocks[column : (end - 1) // cache.shape[2] + 1]
     # One block may be a whole contiguous sequence, and needs no copy.
@@ -114,6 +119,7 @@ def cached_attention(
     max_kv_len: int,
     backend: str,
     causal: bool = True,
+    value_dim: int = 0,
 ) -> Tensor:
     """Attend to a cache that already holds this step's keys and values (see write_kv for its layout).
 
@@ -123,29 +129,33 @@ def cached_attention(
     max_kv_len: may shape the launch, but never changes the result.
     backend: "torch" runs this reference on a GPU too. It reads the spans on the host, so no CUDA graph can hold it.
     causal: if not, the window reaches as far ahead as back, and every span is a whole sequence.
+    value_dim: for a latent cache, which holds only keys, how many of a key's first columns are its value.
     """
-    result = torch.zeros_like(query, memory_format=torch.contiguous_format)
+    result = query.new_zeros(*query.shape[:2], value_dim or query.shape[2])
     for slot, row, count, length in decodes.tolist() + prefills.tolist():
         if count:
-            key, value = _read(cache, table[slot], _first_visible(length - count, window), length).unbind()
-            rows = slice(row, row + count)
-            result[rows] = attend(query[rows], key, value, sinks, scale, window, softcap, causal)
+            seen, rows = (
+                _read(cache, table[slot], _first_visible(length - count, window), length),
+                slice(row, row + count),
+            )
+            attended = attend(query[rows], seen[0], seen[-1], sinks, scale, window, softcap, causal)
+            result[rows] = attended[..., : result.shape[2]]
     return result
 
 
 @fake(cached_attention)
-def _(query: Tensor, *args: object, **kwargs: object) -> Tensor:
-    return query.new_empty(query.shape)
+def _(query: Tensor, *args: object, value_dim: int = 0, **kwargs: object) -> Tensor:
+    return query.new_empty(*query.shape[:2], value_dim or query.shape[2])
 
 
 @cuda(cached_attention)
 def _(
     query: Tensor, cache: Tensor, table: Tensor, decodes: Tensor, prefills: Tensor, sinks: Tensor | None, **options: Any
 ) -> Tensor:
-    tensors = query, cache, table, decodes, prefills, sinks
+    tensors, value_dim = (query, cache, table, decodes, prefills, sinks), options.get("value_dim", 0)
     if options["backend"] == "torch":
         return references[cached_attention](*tensors, **options)
-    if reason := unsupported(query.dtype, query.shape[2], cache.shape[2]):
+    if reason := unsupported(query.dtype, query.shape[2], cache.shape[2], value_dim):
         return torch_path(cached_attention, reason)(*tensors, **options)
     shaping = options["scale"], options["window"], options["softcap"], options.get("causal", True)
-    return attention_kernels.run(kernel.current_gpu(), *tensors, *shaping)
+    return attention_kernels.run(kernel.current_gpu(), *tensors, *shaping, value_dim)

@@ -15,13 +15,14 @@ def write_kv(key: Tensor, value: Tensor, cache: Tensor, table: Tensor, slots: Te
     """Write token t to `cache` where row `slots[t]` of `table` keeps `positions[t]`.
 
     key, value: [tokens, kv_heads, head_dim]
-    cache: [2, blocks, tokens_per_block, kv_heads, head_dim], keys then values
+    cache: [2, blocks, tokens_per_block, kv_heads, head_dim], keys then values. A latent cache has 1 in place
+        of the 2, and is given its keys as the values too.
     table: [slots, columns] of block ids. It, `slots` and `positions` are int32.
     """
     tokens_per_block = cache.shape[2]
     blocks, offsets = table[slots, positions // tokens_per_block], positions % tokens_per_block
     cache[0, blocks, offsets] = key
-    cache[1, blocks, offsets] = value
+    cache[-1, blocks, offsets] = value
 
 
 @fake(write_kv)
@@ -44,6 +45,6 @@ def _(key: Tensor, value: Tensor, cache: Tensor, table: Tensor, slots: Tensor, p
     if not blocks:
         return None
     kernel("write_kv", KV_HEADS=kv_heads, HEAD_CHUNKS=head_dim // chunk, TOKENS_PER_BLOCK=tokens_per_block).launch(
-        (blocks,), _THREADS, *sources, *cache, table, table.stride(0), slots, positions, tokens
+        (blocks,), _THREADS, *sources, cache[0], cache[-1], table, table.stride(0), slots, positions, tokens
     )
     return None

@@ -22,23 +22,24 @@ def insert_cached_attention(program: Program, backend: Literal["auto", "cuda", "
     """Each attention writes its keys and values to a cache of its own, then attends to that cache."""
     nodes = program.calls(attention)
     # Caches go by node, not by layer: some models attend twice in one layer.
-    for index, node in enumerate(nodes):
-        _cache(program, node, index)
+    for node in nodes:
+        query, key, values = (argument(node, name) for name in ("query", "key", "value"))
+        replace(node, attend_to_cache(program, node, query, key, values))
     _choose_backends(program, backend)
     return len(nodes)
 
 
-def _cache(program: Program, node: Node, index: int) -> None:
+def attend_to_cache(program: Program, node: Node, query: Node, key: Node, values: Node, value_dim: int = 0) -> Node:
+    """Attention like `node`'s, through a new cache. With a `value_dim` that cache is latent: see cached_attention."""
     # A cache has one head size. Zeros change neither a score nor a weighted sum.
-    head_dim = max(value(argument(node, name)).shape[-1] for name in ("key", "value"))
-    query, key, values = (
-        _fit(node, argument(node, name), head_dim, program.dtype) for name in ("query", "key", "value")
-    )
-    spec = CacheSpec(value(key).shape[1], head_dim, str(program.dtype).removeprefix("torch."), argument(node, "window"))
+    head_dim, result_dim = max(value(key).shape[-1], value(values).shape[-1]), value_dim or value(values).shape[-1]
+    query, key, values = (_fit(node, heads, head_dim, program.dtype) for heads in (query, key, values))
+    dtype, index = str(program.dtype).removeprefix("torch."), len(program.caches)
+    spec = CacheSpec(value(key).shape[1], head_dim, dtype, argument(node, "window"), latent=bool(value_dim))
     program.caches[f"cache_{index}"] = spec
     program.tables[f"table_{index}"] = [f"cache_{index}"]
 
-    shape = 2, 2, program.tokens_per_block, spec.kv_heads, head_dim
+    shape = spec.shape(2, program.tokens_per_block)
     cache = program.input(f"cache_{index}", torch.empty(shape, dtype=program.dtype, device="meta"))
     table = program.input(f"table_{index}", _integers(2, -(-program.max_seq_len // program.tokens_per_block)))
     slots = program.input("slots", _integers(TOKENS))
@@ -50,9 +51,9 @@ def _cache(program: Program, node: Node, index: int) -> None:
         max_kv_len = program.input("max_kv_len", program.max_seq_len)
 
     call(node, write_kv, key, values, cache, table, slots, program.input("positions"))
-    options = {**node.kwargs, "max_kv_len": max_kv_len, "backend": "torch"}
+    options = {**node.kwargs, "max_kv_len": max_kv_len, "backend": "torch", "value_dim": value_dim}
     result = call(node, cached_attention, query, cache, table, *spans, argument(node, "sinks"), **options)
-    replace(node, _fit(node, result, value(node).shape[-1], value(node).dtype))
+    return _fit(node, result, result_dim, value(node).dtype)
 
 
 def _integers(*shape: int) -> torch.Tensor:
@@ -68,9 +69,9 @@ def _fit(before: Node, heads: Node, head_dim: int, dtype: torch.dtype) -> Node:
 def _choose_backends(program: Program, backend: str) -> None:
     obstacles: set[str] = set()
     for node in program.calls(cached_attention):
-        head_dim = value(node).shape[-1]
+        sizes = value(argument(node, "query")).shape[-1], program.tokens_per_block, argument(node, "value_dim")
         on_gpu = program.device.type == "cuda"
-        obstacle = unsupported(program.dtype, head_dim, program.tokens_per_block) if on_gpu else "this is not a GPU"
+        obstacle = unsupported(program.dtype, *sizes) if on_gpu else "this is not a GPU"
         if backend == "cuda" and obstacle:
             raise ConfigError(f"transforms.insert_cached_attention.backend is cuda, but {obstacle}. Set it to auto.")
         if backend != "torch" and not obstacle:

@@ -5,20 +5,18 @@
 //
 // The query heads of one KV head are packed into the rows of one matrix, so that they read their keys together:
 // row r of a span is its token r / GROUP and head r % GROUP of the group.
+//
+// LATENT is 0, or the width of a latent cache's keys and of the queries. A key's first HEAD_DIM columns are its value.
 #pragma once
-#include "common.cuh"
+#include "mma.cuh"
 
-#define UNROLL _Pragma("unroll")
-
-__device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
-
-constexpr int DIM = ceil_div(HEAD_DIM, 32) * 32;  // padded with zeros
-constexpr int PANELS = ceil_div(HEAD_DIM, 64);
+constexpr int KEY_DIM = LATENT ? LATENT : HEAD_DIM;
+constexpr int COLUMN_WARPS = LATENT ? 4 : 1;  // one warp's registers cannot hold a latent head
+constexpr int WARP_DIM = ceil_div(HEAD_DIM, 32 * COLUMN_WARPS) * 32, DIM = COLUMN_WARPS * WARP_DIM;  // padded
+constexpr int PANELS = ceil_div(KEY_DIM > DIM ? KEY_DIM : DIM, 64);
 constexpr int TILE_BYTES = KEYS * PANELS * 128;
 constexpr float LOG2E = 1.4426950408889634f;
 constexpr float LOWEST = -1e30f;  // the top score of a row that has seen no key: -INF would give INF - INF
-
-extern __shared__ __align__(1024) char shared_memory[];
 
 struct Span {
   int slot, row, count, length;
@@ -33,8 +31,6 @@ struct Batch {  // mirrored in attention_kernels.py
   int window;  // longer than any sequence for full attention
   float scale, softcap;
 };
-
-DEVICE int lane() { return threadIdx.x % 32; }
 
 DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -74,7 +70,7 @@ struct Work {
   }
 
   DEVICE const half_t* in_cache(const half_t* cache, u32 row) const {
-    return step<KV_HEADS * HEAD_DIM>(cache + kv_head * HEAD_DIM, row);
+    return step<KV_HEADS * KEY_DIM>(cache + kv_head * KEY_DIM, row);
   }
 };
 
@@ -117,26 +113,15 @@ DEVICE bool deal_prefill(const Batch& batch, int round, Work& work) {
   return true;
 }
 
-// A tile in shared memory is PANELS panels of ROWS x 128 bytes, each row's 16-byte chunks permuted. This is wgmma's
-// 128-byte swizzle, and spares ldmatrix its bank conflicts too.
-template <int ROWS>
-DEVICE u32 swizzled(u32 row, u32 chunk) {
-  return chunk / 8 * (ROWS * 128) + row * 128 + (chunk % 8 ^ row % 8) * 16;
-}
-
-DEVICE u32 shared_base() { return u32(__cvta_generic_to_shared(shared_memory)); }
-
 DEVICE u32 own_column() { return threadIdx.x % 8 * 8; }
 
 // Eight neighbouring threads start copying one head into a row of a tile. `source` points at own_column().
 template <int ROWS>
 DEVICE void copy_row(u32 tile, u32 row, const half_t* source) {
   UNROLL for (int panel = 0; panel < PANELS; panel++) {
-    const bool real = panel < HEAD_DIM / 64 || panel * 64 + own_column() < HEAD_DIM;
+    const bool real = panel < KEY_DIM / 64 || panel * 64 + own_column() < KEY_DIM;
     const u32 target = tile + swizzled<ROWS>(row, threadIdx.x % 8) + panel * ROWS * 128;
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target),
-                 "l"(real ? source + panel * 64 : source - own_column()), "r"(real ? 16 : 0)
-                 : "memory");
+    copy_chunk(target, real ? source + panel * 64 : source - own_column(), real);
   }
 }
 
@@ -229,11 +214,11 @@ struct Softmax {
     return pair + __shfl_xor_sync(ALL_LANES, pair, 2);
   }
 
-  DEVICE void store(const Batch& batch, const Work& work, half_t* result) const {
+  DEVICE void store(const Batch& batch, const Work& work, half_t* result, int first_column = 0) const {
     UNROLL for (int r = 0; r < 2; r++) {
       const float factor = normalizer(batch, work.head(row(r)), top[r], row_sum(r));
       half_t* target = result + work.result_offset(row(r));
-      UNROLL for (int base = 0; base < DIM; base += 32) {
+      UNROLL for (int base = 0; base < WARP_DIM; base += 32) {
         u32 pairs[4];
         UNROLL for (int i = 0; i < 4; i++) {
           const int at = base / 2 + 4 * i + 2 * r;
@@ -249,7 +234,7 @@ struct Softmax {
             pairs[i + bit] = upper ? pairs[i + bit] : other;
           }
         }
-        const int column = base + lane() % 4 * 8;
+        const int column = first_column + base + lane() % 4 * 8;
         if (row(r) < work.rows() && column < HEAD_DIM)
           *reinterpret_cast<uint4*>(target + column) = {pairs[0], pairs[1], pairs[2], pairs[3]};
       }

@@ -7,8 +7,8 @@
 constexpr int ROW_TILES = ceil_div(GROUP, ROWS);
 constexpr int LIVE_ROWS = GROUP < ROWS ? GROUP : ROWS;
 constexpr int SLICES = HEAD_DIM / 8;
-constexpr int UNSPLIT_TILES = 3;    // one block finishes so many sooner than several blocks and a merge
-constexpr int MERGES_PER_TILE = 8;  // how many parts are merged in the time that one tile takes
+constexpr int UNSPLIT_TILES = 3;  // one block finishes so many sooner than several blocks and a merge
+constexpr int MERGES_PER_TILE = LATENT ? 2 : 8;  // how many parts are merged in the time that one tile takes
 
 template <int COLUMNS>
 struct alignas(16) Partial {  // of one row, over some of its keys
@@ -58,14 +58,15 @@ DEVICE void store_result(const Batch& batch, const Work& work, half_t* result, i
   *reinterpret_cast<uint4*>(result + work.result_offset(row) + column) = {pair(0), pair(2), pair(4), pair(6)};
 }
 
-DEVICE void share_with_block(const Softmax<DIM>& softmax, Partial<DIM>* by_warp) {
+DEVICE void share_with_block(const Softmax<WARP_DIM>& softmax, Partial<DIM>* by_warp) {
   UNROLL for (int r = 0; r < 2; r++) {
     const float sum = softmax.row_sum(r);
     if (softmax.row(r) >= LIVE_ROWS) continue;
     Partial<DIM>& target = by_warp[key_warp() * LIVE_ROWS + softmax.row(r)];
-    UNROLL for (int i = 2 * r; i < DIM / 2; i += 4)
-      *reinterpret_cast<float2*>(target.out + i / 4 * 8 + lane() % 4 * 2) = {softmax.out[i], softmax.out[i + 1]};
-    if (lane() % 4 == 0) target.top = softmax.top[r], target.sum = sum;
+    float* out = target.out + column_warp() * WARP_DIM;
+    UNROLL for (int i = 2 * r; i < WARP_DIM / 2; i += 4)
+      *reinterpret_cast<float2*>(out + i / 4 * 8 + lane() % 4 * 2) = {softmax.out[i], softmax.out[i + 1]};
+    if (lane() % 4 == 0 && column_warp() == 0) target.top = softmax.top[r], target.sum = sum;
   }
   __syncthreads();
 }
@@ -87,9 +88,9 @@ DEVICE void prefetch(const Batch& batch, const Work& work, int tiles) {
   const int end = min(work.end, work.begin + tiles * KEYS);
   for (int key = work.begin + threadIdx.x; key < end; key += THREADS) {
     const u32 row = work.cache_row(batch, key);
-    UNROLL for (int column = 0; column < HEAD_DIM; column += 64) {
+    UNROLL for (int column = 0; column < KEY_DIM; column += 64) {
       asm volatile("prefetch.global.L2 [%0];" ::"l"(work.in_cache(batch.keys, row) + column));
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(work.in_cache(batch.values, row) + column));
+      if (!LATENT) asm volatile("prefetch.global.L2 [%0];" ::"l"(work.in_cache(batch.values, row) + column));
     }
   }
 }
@@ -140,7 +141,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     } else if (arrives_last(arrivals + first_worker * gridDim.x + blockIdx.x, workers)) {
       for (int i = threadIdx.x; i < slices; i += THREADS) {
         const int row = i / SLICES, column = i % SLICES * 8;
-        store_result(batch, work, result, row, column, merge<MERGES_PER_TILE>(parts + row, workers, column));
+        store_result(batch, work, result, row, column, merge<8>(parts + row, workers, column));
       }
     }
   }

@@ -7,5 +7,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) prefill_attention(half_t* 
   start_next_kernel();
   wait_for_inputs();
   Work work;
-  for (int round = 0; deal_prefill<ROWS>(batch, round, work); round++) attend(batch, work).store(batch, work, result);
+  for (int round = 0; deal_prefill<ROWS>(batch, round, work); round++)
+    attend(batch, work).store(batch, work, result, column_warp() * WARP_DIM);
 }

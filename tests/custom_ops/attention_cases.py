@@ -19,9 +19,11 @@ class Layer:
     sinks: torch.dtype | None = None
     tokens_per_block: int = 32
     dtype: torch.dtype = torch.bfloat16
+    value_dim: int = 0  # of a latent cache
 
     def __str__(self):
-        extras = [f"{name}={getattr(self, name)}" for name in ("window", "softcap", "sinks") if getattr(self, name)]
+        names = "window", "softcap", "sinks", "value_dim"
+        extras = [f"{name}={getattr(self, name)}" for name in names if getattr(self, name)]
         shape = f"{self.heads}/{self.kv_heads}x{self.head_dim}-block{self.tokens_per_block}"
         return "-".join([shape, str(self.dtype), *extras]).replace("torch.", "")
 
@@ -40,10 +42,11 @@ class Batch:
         )
         self.layer = layer
         self.options = {"scale": layer.head_dim**-0.5, "window": layer.window, "softcap": layer.softcap}
+        self.options["value_dim"], parts = layer.value_dim, 1 if layer.value_dim else 2
         merged = 2 * torch.randn(tokens, heads + 2, layer.head_dim)  # wide scores, so that the weights are uneven
         self.query = merged.to(device, layer.dtype)[:, 1:-1]
         self.sinks = (2 + 2 * torch.randn(heads)).to(device, layer.sinks) if layer.sinks else None
-        cache = torch.full((2, 1 + cached // size, size, *shape), torch.nan, dtype=layer.dtype)
+        cache = torch.full((parts, 1 + cached // size, size, *shape), torch.nan, dtype=layer.dtype)
         table = torch.zeros(SLOTS, -(-longest // size), dtype=torch.int32)
         free = (1 + torch.randperm(cached // size)).int()
 
@@ -53,7 +56,7 @@ class Batch:
             columns = torch.arange(first // size, -(-length // size))
             table[slot, columns], free = free[: len(columns)], free[len(columns) :]
             positions = torch.arange(first, length)
-            visible = torch.randn(2, len(positions), *shape).to(layer.dtype)
+            visible = torch.randn(parts, len(positions), *shape).to(layer.dtype)
             cache[:, table[slot, positions // size], positions % size] = visible
             self.sequences.append((slice(row, row + count), visible.to(device)))
             (decodes if count == 1 else prefills).append((slot, row, count, length))
@@ -73,7 +76,8 @@ class Batch:
         results = []
         for rows, visible in self.sequences:
             query = self.query[rows].double()
-            key, value = visible.double().repeat_interleave(self.layer.heads // self.layer.kv_heads, dim=2)
+            stored = visible.double().repeat_interleave(self.layer.heads // self.layer.kv_heads, dim=2)
+            key, value = stored[0], stored[-1, ..., : self.layer.value_dim or None]
             scores = torch.einsum("qhd,khd->hqk", query, key) * self.options["scale"]
             if self.layer.softcap:
                 scores = self.layer.softcap * torch.tanh(scores / self.layer.softcap)
@@ -89,7 +93,8 @@ class Batch:
     def check(self, result):
         """Every head of every token is within two roundings: one of the weights, and one of the result."""
         exact = self.exact()
-        assert result.shape == self.query.shape and result.dtype == self.query.dtype and result.is_contiguous()
+        assert result.shape == (*self.query.shape[:2], exact.shape[2])
+        assert result.dtype == self.query.dtype and result.is_contiguous()
         # A sink can take nearly all the weight, and leave a result that float16 holds only as a subnormal.
         error = (result[: len(exact)] - exact).norm(dim=-1) / exact.norm(dim=-1).clamp(min=1e-2)
         assert error.max() <= max(torch.finfo(result.dtype).eps, 2e-5)

@@ -18,7 +18,16 @@ H100, B200 = kernel.Gpu(90, 132, 227 * 1024), kernel.Gpu(100, 148, 227 * 1024)
 
 COMMON = [Layer(32, 8, 128), Layer(32, 8, 64), Layer(4, 1, 256, window=512)]
 UNUSUAL = Layer(6, 2, 80, window=100, softcap=5.0, sinks=torch.float32, tokens_per_block=16, dtype=torch.float16)
+LATENT = Layer(16, 1, 576, value_dim=512)
+LATENTS = [
+    LATENT,
+    Layer(128, 1, 576, value_dim=512, tokens_per_block=2176, dtype=torch.float16),
+    Layer(40, 1, 288, value_dim=256, window=100, softcap=5.0, sinks=torch.float32, tokens_per_block=16),
+    Layer(4, 1, 40, value_dim=32),
+    Layer(5, 1, 400, value_dim=328),
+]
 LAYERS = [
+    *LATENTS,
     *COMMON,
     UNUSUAL,
     Layer(12, 12, 64, tokens_per_block=1, dtype=torch.float16),
@@ -38,8 +47,9 @@ LAYERS = [
 MIXED = [(1, 1), (130, 130), (1, 64), (1, 2100), (2, 2), (1, 65), (3, 1000), (300, 900), (1, 513), (33, 128), (1, 300)]
 
 
-def kernel_names(gpu):
-    return "decode_attention", "prefill_attention_wgmma" if gpu.capability == 90 else "prefill_attention"
+def kernel_names(gpu, layer=COMMON[0]):
+    wgmma = gpu.capability == 90 and not layer.value_dim
+    return "decode_attention", "prefill_attention_wgmma" if wgmma else "prefill_attention"
 
 
 def pretend(monkeypatch, gpu):
@@ -63,27 +73,39 @@ def names(request, monkeypatch):
     if request.param == "portable":
         gpu, run = replace(gpu, capability=89, shared_memory=RTX_4090.shared_memory), attention_kernels.run
         monkeypatch.setattr(attention_kernels, "run", lambda _, *args: run(gpu, *args))
-    return kernel_names(gpu)
+    return kernel_names(gpu, request.node.callspec.params.get("layer", COMMON[0]))
 
 
 @pytest.mark.parametrize(
-    ("gpu", "layer"), [(A100, COMMON[0]), (A100, UNUSUAL), (H100, COMMON[2]), (H100, UNUSUAL), (B200, COMMON[1])]
+    ("gpu", "layer"),
+    [
+        (A100, COMMON[0]),
+        (A100, UNUSUAL),
+        (H100, COMMON[2]),
+        (H100, UNUSUAL),
+        (B200, COMMON[1]),
+        (H100, LATENT),
+        (A100, LATENTS[2]),
+    ],
 )
 def test_meta_tensors_compile_the_kernels(gpu, layer, monkeypatch):
     pretend(monkeypatch, gpu)
     start, cubins = kernel._start_compiling, {}
     monkeypatch.setattr(kernel, "_start_compiling", lambda k, arch: cubins.setdefault(k.name, start(k, arch)))
     with launching():
-        assert Batch(layer, [(1, 5), (3, 3)], "meta").run(path=CUDA_PATH).shape == (4, layer.heads, layer.head_dim)
-    assert tuple(cubins) == kernel_names(gpu)
+        result = Batch(layer, [(1, 5), (3, 3)], "meta").run(path=CUDA_PATH)
+    assert result.shape == (4, layer.heads, layer.value_dim or layer.head_dim)
+    assert tuple(cubins) == kernel_names(gpu, layer)
     assert all(cubin.result().startswith(b"\x7fELF") for cubin in cubins.values())
 
 
 @pytest.mark.parametrize("gpu", [A100, H100])
-def test_launches_do_not_depend_on_lengths(gpu, launched, monkeypatch):
+@pytest.mark.parametrize("layer", [Layer(4, 1, 64), LATENT], ids=str)
+def test_launches_do_not_depend_on_lengths(layer, gpu, launched, monkeypatch):
     pretend(monkeypatch, gpu)
     for sequences in ([(1, 1)], [(1, 4000)], [(64, 64)], [(1, 700)] * 4 + [(9, 300)] * 3):
-        Batch(Layer(4, 1, 64), sequences, room=(64, 8, 4096, 4096)).run(path=CUDA_PATH)
+        longest = max(length for _, length in sequences)
+        Batch(layer, sequences, room=(64, 8, 4096, 4096)).run(max_kv_len=longest, path=CUDA_PATH)
     assert launched == launched[:2] * 4
 
 
@@ -93,12 +115,15 @@ def test_every_geometry_fits_in_shared_memory(gpu, launched, monkeypatch):
     for head_dim in (8, 64, 72, 128, 136, 192, 200, 256):
         for group in (1, 16, 17, 33, 64, 128, 200):
             Batch(Layer(group, 1, head_dim), [(1, 1)]).run(path=CUDA_PATH)
+    for layer in LATENTS:
+        Batch(layer, [(1, 1)]).run(path=CUDA_PATH)
     assert all(min(grid) >= 1 and shared <= gpu.shared_memory for _, grid, _, shared in launched)
 
 
 def test_unsupported_names_the_cause(monkeypatch):
     pretend(monkeypatch, A100)
-    assert all(unsupported(layer.dtype, layer.head_dim, layer.tokens_per_block) is None for layer in LAYERS)
+    assert not any(unsupported(it.dtype, it.head_dim, it.tokens_per_block, it.value_dim) for it in LAYERS)
+    assert "1024" in unsupported(torch.bfloat16, 1088, 32, 1024)
     assert "float32" in unsupported(torch.float32, 64, 32)
     assert "512" in unsupported(torch.bfloat16, 512, 32)
     assert "36" in unsupported(torch.float16, 36, 32)
@@ -123,6 +148,7 @@ def test_torch_path_is_taken_on_request_or_with_a_notice(launched, monkeypatch, 
         ("decodes", lambda spans: spans.T.contiguous().T, "contiguous"),
         ("cache", lambda cache: cache[:, :, :16], "contiguous"),
         ("cache", torch.Tensor.half, "do not fit"),
+        ("cache", lambda cache: cache[:1], "does not fit"),
         ("options", lambda options: options | {"scale": -1.0}, "positive scale"),
     ],
 )
@@ -152,7 +178,7 @@ def test_mixed_batch(layer, names):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("layer", [Layer(8, 2, 128), Layer(8, 2, 64, window=200), COMMON[2]], ids=str)
+@pytest.mark.parametrize("layer", [Layer(8, 2, 128), Layer(8, 2, 64, window=200), COMMON[2], LATENT], ids=str)
 def test_graph_replays_with_other_lengths(layer, names):
     rng, room = random.Random(0), (4096, 290, 20000, 60000)
     traffic = [
@@ -192,7 +218,7 @@ def test_graph_captured_before_any_eager_call():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("layer", [*COMMON[:2], Layer(16, 2, 256)], ids=str)
+@pytest.mark.parametrize("layer", [*COMMON[:2], Layer(16, 2, 256), LATENT], ids=str)
 def test_many_rounds_of_a_long_prompt(layer, names):
     batch = Batch(layer, [(1500, 1500), (700, 2000)], "cuda")
     with launching(*names):

@@ -17,6 +17,7 @@ sequences = st.tuples(st.integers(1, 20), st.integers(0, 40)).map(lambda pair: (
     sinks=st.sampled_from([None, torch.float32]),
     tokens_per_block=st.sampled_from([1, 4, 128]),
     dtype=st.sampled_from([torch.float32, torch.bfloat16]),
+    value_dim=st.sampled_from([0, 0, 12]),
     sequences=st.lists(sequences, min_size=1, max_size=4),
     most_queries=st.sampled_from([1, 7, 256]),
 )

@@ -32,6 +32,16 @@ def test_reference_writes_each_token_and_nothing_else(tokens, kv_heads, tokens_p
     check(*arguments(tokens, kv_heads, 8, tokens_per_block))
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_latent_cache_holds_only_keys(device):
+    key, _, both, *indices = arguments(40, 1, 576, 32, device=device)
+    expected = both.clone()
+    write_kv(key, key, expected, *indices)
+    expected[1] = both[1]
+    write_kv(key, key, both[:1], *indices)
+    assert torch.equal(both, expected)
+
+
 @CAPABILITIES
 def test_one_kernel_serves_any_number_of_tokens(capability):
     with compiling(capability) as take:
