@@ -14,6 +14,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from autodeploy.errors import CheckpointError
+from autodeploy.model import mxfp4
 
 
 class Checkpoint:
@@ -23,19 +24,21 @@ class Checkpoint:
         self._model, self._device, self._folder = model, device, paths[0].parent
         self._expected = model.state_dict(keep_vars=True)
         self._files = {key: file for file in map(_open, paths) for key in file.keys()}  # noqa: SIM118
+        self._packed = mxfp4.packed_weights(self._files)
         self._keys: dict[str, str] = {}  # model name -> key, for tensors that are stored as they are
         self._converted: dict[str, tuple[str, Any]] = {}  # model name -> the first of its group, and their converter
         self._tied = defaultdict(list)
         for name, tensor in self._expected.items():
             self._tied[tensor].append(name)
         self._match_keys()
+        mxfp4.give_notice(model.config)
 
     def _match_keys(self) -> None:
         mapping = get_model_conversion_mapping(self._model)
         renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
         converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
         by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-        for key in sorted(self._files, key=dot_natural_key):
+        for key in sorted({*self._files, *self._packed}, key=dot_natural_key):
             name, pattern = rename_source_key(key, renamings, converters, self._model.base_model_prefix, self._expected)
             if name not in self._expected and key in self._expected:
                 name, pattern = key, None
@@ -95,6 +98,8 @@ class Checkpoint:
         return result[0] if isinstance(result, list) else result
 
     def _load(self, key: str) -> Tensor:
+        if key in self._packed:
+            return mxfp4.dequantize(key, self._load(f"{key}_blocks"), self._load(f"{key}_scales"))
         # Always a copy: a tensor that maps the file would change, or crash, when the file is overwritten.
         return self._files[key].get_tensor(key).to(self._device, copy=True)
 
@@ -106,6 +111,7 @@ class RandomWeights:
         self._matrices = {name: parameter for name, parameter in model.named_parameters() if parameter.ndim > 1}
         self._deviation = getattr(model.config.get_text_config(), "initializer_range", None) or 0.02
         self._generator = torch.Generator(device)
+        mxfp4.give_notice(model.config)
 
     def read(self, name: str) -> Tensor | None:
         if (expected := self._matrices.get(name)) is None:
