@@ -43,5 +43,6 @@ transforms:
   fuse_norms: {}
   fuse_rope: {}
   fuse_residuals: {}
+  pack_cpu_weights: {}
   fuse_linears: {}
   tabulate_positions: {}

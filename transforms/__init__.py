@@ -14,5 +14,6 @@ from autodeploy.transforms import (  # noqa: F401
     insert_cached_state,
     merge_linears,
     normalize_sliding_window,
+    pack_cpu_weights,
     tabulate_positions,
 )

@@ -22,6 +22,7 @@ from autodeploy.model.trace import trace
 
 log = logging.getLogger("autodeploy")
 
+_UNSTATED_CONTEXT = 8192
 _TOKENIZER_FILES = ("tokenizer.json", "tekken.json", "vocab.*", "*.model", "*.tiktoken")
 
 
@@ -29,11 +30,12 @@ class Source:
     """Opening one reads the config and traces the model. No weight is downloaded until `weights` is called."""
 
     def __init__(self, name: str, config: Config, device: torch.device, for_gpu: bool = False) -> None:
-        self._config, self._device = config, device
+        self._config, self.device = config, device
         self.files = locate(name, config.revision, with_code=config.trust_remote_code)
         self.task = read_task(self.files)
         self.model_config = read_config(self.files, config.model_kwargs, config.trust_remote_code)
-        self.dtype = _choose_dtype(config.dtype, self.model_config, for_gpu or device.type == "cuda")
+        self.stored_dtype = _stored_dtype(self.model_config)
+        self.dtype = _choose_dtype(config.dtype, self.stored_dtype, for_gpu or device.type == "cuda")
         self._skeleton = build_skeleton(self.model_config, self.task, self.dtype, config.trust_remote_code)
         switch = positions.longrope_switch(self._skeleton)
         long = bool(switch and config.max_seq_len and config.max_seq_len > switch)
@@ -52,7 +54,8 @@ class Source:
         wanted, chunk = self._config.max_seq_len, self.trace.chunk
         limit = positions.context_length(self._skeleton) or wanted
         if limit is None:
-            raise ConfigError(f"The config of {self.files.name} gives no context length. Set max_seq_len.")
+            limit = _UNSTATED_CONTEXT
+            log.warning("max_seq_len is %d, since the model's config gives no context length.", limit)
         why = "the model's context length"
         if chunk and chunk < limit:
             limit, why = chunk, "the model's attention chunk, past which its attention is not supported"
@@ -65,9 +68,9 @@ class Source:
         """A function that reads any of the graph's tensors in `names` onto the device."""
         store: Checkpoint | RandomWeights
         if self._config.load_format == "dummy":
-            store = RandomWeights(self._skeleton, self._device)
+            store = RandomWeights(self._skeleton, self.device)
         else:
-            store = Checkpoint(self._skeleton, self.files.weights(), self._device)
+            store = Checkpoint(self._skeleton, self.files.weights(), self.device)
             store.require(names)
         built: dict[str, Tensor] = {
             **self.trace.constants,
@@ -77,15 +80,28 @@ class Source:
 
         def read(name: str) -> Tensor:
             stored = store.read(name)
-            return built[name].detach().to(self._device) if stored is None else stored
+            return built[name].detach().to(self.device) if stored is None else stored
 
         return read
+
+    def reference(self, dtype: torch.dtype) -> Any:
+        """The plain transformers model with eager attention. It loads a checkpoint in its own way."""
+        config = read_config(self.files, self._config.model_kwargs, self._config.trust_remote_code)
+        options = {"dtype": dtype, "attn_implementation": "eager", "trust_remote_code": self._config.trust_remote_code}
+        if self._config.load_format != "dummy":
+            return self.task.value.from_pretrained(self.files.folder, config=config, **options).to(self.device)
+        with self.device:
+            model = self.task.value.from_config(config, **options).eval().requires_grad_(False)
+        read = self.weights([])
+        for name, tensor in model.named_parameters():
+            tensor.copy_(read(name))
+        return model
 
     def readout(self) -> Readout:
         """What follows the graph of an embedding model or a classifier."""
         if self.task is Task.CLASSIFY:
             return classifier_readout(self._skeleton, self.weights)
-        return sentence_readout(self.files, self._device)
+        return sentence_readout(self.files, self.device)
 
     @property
     def vocab_size(self) -> int:
@@ -111,8 +127,12 @@ class Source:
         return {"eos_token_id": next((end for end in ends if end is not None), None), **stored}
 
 
-def _choose_dtype(setting: str, model_config: Any, for_gpu: bool) -> torch.dtype:
-    stored = model_config.dtype or model_config.get_text_config().dtype or torch.float32
+def _stored_dtype(model_config: Any) -> torch.dtype:
+    unstated = torch.bfloat16 if getattr(model_config, "quantization_config", None) else torch.float32
+    return model_config.dtype or model_config.get_text_config().dtype or unstated
+
+
+def _choose_dtype(setting: str, stored: torch.dtype, for_gpu: bool) -> torch.dtype:
     if setting == "float16" and stored == torch.bfloat16:
         log.warning(
             "This model is made for bfloat16, and its activations may overflow float16. Prefer dtype: bfloat16."

@@ -93,7 +93,7 @@ def test_fires_only_on_its_pattern(case):
             node.meta["val"] = torch.empty(example.shape, device="meta")
     canonicalize(module.graph)
     config = load_config("none", None, {"transforms": {"tabulate_positions": {"enabled": False}}})
-    program = Program(module.graph, x.device, x.dtype, 8, 8, config.kv_cache_config)
+    program = Program(module.graph, x.device, x.dtype, 8, 8, config.kv_cache_config, x.dtype)
     for stage in pipeline.stages(config):
         if stage.name in FUSIONS:
             pipeline.run(stage, program)

@@ -1,0 +1,27 @@
+import torch
+
+from autodeploy.custom_ops import packed_linear as ops
+from autodeploy.transforms.graph import argument, call, constants, replace, value
+from autodeploy.transforms.pipeline import transform
+from autodeploy.transforms.program import Program
+
+aten = torch.ops.aten
+
+
+@transform(after=("gather_logits", "merge_linears"), before="fuse_linears")
+def pack_cpu_weights(program: Program) -> int:
+    """A half-precision checkpoint that computes in float32 on a CPU keeps its matrices in 16 bits."""
+    widened = program.dtype == torch.float32 and program.stored_dtype in (torch.bfloat16, torch.float16)
+    if program.device.type != "cpu" or not widened or not ops.available():
+        return 0
+    constant = constants(program.graph)
+    linears = [
+        node
+        for node in program.calls(aten.linear.default)
+        if node not in constant and argument(node, "weight") in constant and value(argument(node, "weight")).ndim == 2
+    ]
+    for node in linears:
+        weight = argument(node, "weight")
+        bias = argument(node, "bias") or call(node, aten.zeros.default, [len(value(weight))], device=program.device)
+        replace(node, call(node, ops.packed_linear, node.args[0], call(node, ops.pack_weight, weight), bias))
+    return len(linears)
