@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from autodeploy.compiler import verify_transforms
 from autodeploy.configs.schema import Config
 from autodeploy.custom_ops import compiles
 from autodeploy.devices import running_on
@@ -24,6 +25,7 @@ from autodeploy.runtime.network import Network
 from autodeploy.runtime.precompile import precompile
 from autodeploy.runtime.runner import Runner
 from autodeploy.scheduling.settings import schedulers
+from autodeploy.self_test import self_test
 
 log = logging.getLogger("autodeploy")
 
@@ -37,6 +39,8 @@ class Deployment:
         self.device, self.generates = self.plan.program.device, self.plan.source.task is Task.GENERATE
         self._tokenizer = self.plan.source.tokenizer()
         with running_on(self.device), compiles.warming_up():
+            if config.verify:
+                verify_transforms(self.plan.source, config, self.device, self.plan.max_seq_len)
             self._network = self._load()
             _ = self.intake if self.generates else self.encoder
         self._compiles_when_ready = compiles.total()
@@ -54,6 +58,7 @@ class Deployment:
         runner = Runner(self._network, KvMemory(program, pools, config.max_batch_size), buckets, config, self.device)
         if on_gpu:
             runner.warm_up(self._shapes())
+        self_test(self.plan, runner, config)
         # On a CPU nothing runs beside the host, and a step launched ahead of a stop would be pure waste.
         return Engine(new_scheduler, runner, overlap=on_gpu)
 

@@ -17,7 +17,7 @@ from autodeploy.devices import running_on
 from autodeploy.errors import AutoDeployError, RequestError
 from autodeploy.job import Job
 from autodeploy.outputs import EncodeOutput, RequestOutput
-from autodeploy.prompts import Prompt, as_list
+from autodeploy.prompts import Prompt, as_list, need_tokenizer
 from autodeploy.sampling_params import SamplingParams
 
 File = str | os.PathLike[str]
@@ -83,6 +83,10 @@ class LLM:
     @property
     def max_seq_len(self) -> int:
         return self._deployment.intake.max_seq_len
+
+    @property
+    def tokenizer(self) -> Any:
+        return need_tokenizer(self._deployment.intake.tokenizer, "Evaluation")
 
     def prepare(self, prompt: Prompt, params: SamplingParams | None = None) -> Job:
         return self._deployment.intake.prepare(prompt, params)

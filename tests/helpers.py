@@ -6,6 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from autodeploy import LLM, SamplingParams
+from autodeploy.check import reported
 from autodeploy.compiler import compile_program
 from autodeploy.configs.layers import load_config
 from autodeploy.model.load import load
@@ -18,7 +19,9 @@ DENSE_TYPES = ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "p
 def save_model(folder, config, dtype=torch.float32, auto_class=AutoModelForCausalLM):
     """Save a seeded random model and return it. Norms and biases are random too, so that dropping one shows."""
     torch.manual_seed(0)
-    model = auto_class.from_config(config, dtype=torch.float32, attn_implementation="eager")
+    model = auto_class.from_config(
+        config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    )
     model.eval().requires_grad_(False)
     for parameter in model.parameters():
         if parameter.ndim == 1:
@@ -65,7 +68,9 @@ def run_program(source, program, tokens):
     }
     inputs = {name: torch.tensor(values, dtype=torch.int32, device=device) for name, values in integers.items()}
     for name, spec in program.caches.items():
-        inputs[name] = torch.zeros(spec.shape(blocks + 1, program.tokens_per_block), dtype=program.dtype, device=device)
+        inputs[name] = torch.zeros(
+            spec.shape(blocks + 1, program.tokens_per_block), dtype=getattr(torch, spec.dtype), device=device
+        )
     names = [node.target for node in program.graph.find_nodes(op="get_attr")]
     module = load(program.graph, source.weights(names))
     return module(*(inputs[node.target] for node in module.graph.find_nodes(op="placeholder"))).float().cpu()
@@ -78,14 +83,6 @@ def deploy(folder, **settings):
 
 def greedy(max_tokens=8, **fields):
     return SamplingParams(**{"temperature": 0, "max_tokens": max_tokens, "ignore_eos": True, **fields})
-
-
-def reported(result):
-    """Each log-probability in a result: the rows of the logits, the token ids, and the values."""
-    prompt_rows = enumerate((result.prompt_logprobs or [None])[1:])
-    output_rows = enumerate(result.outputs[0].logprobs, len(result.prompt_token_ids) - 1)
-    entries = [(row, token, entry.logprob) for row, top in (*prompt_rows, *output_rows) for token, entry in top.items()]
-    return [torch.tensor(column) for column in zip(*entries, strict=True)]
 
 
 def all_logprobs(model, result):

@@ -16,7 +16,13 @@ from tests.tiny import tiny_config
 
 pytestmark = pytest.mark.gpu
 
-SIZES = {"hidden_size": 512, "intermediate_size": 1024, "vocab_size": 4096, "initializer_range": 0.05}
+SIZES = {
+    "max_position_embeddings": 4096,
+    "hidden_size": 512,
+    "intermediate_size": 1024,
+    "vocab_size": 4096,
+    "initializer_range": 0.05,
+}
 MODELS = {
     "full": ("llama", {"head_dim": 128, "num_attention_heads": 4, "num_key_value_heads": 2}),
     "sliding": ("gemma3_text", {"head_dim": 256, "num_key_value_heads": 1, "sliding_window": 100}),

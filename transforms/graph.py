@@ -45,3 +45,4 @@ def replace(old: Node, new: Node) -> None:
     if isinstance(was, torch.Tensor) and (was.shape, was.dtype) != (now.shape, now.dtype):
         raise ValueError(f"{new} is {now.dtype} {list(now.shape)}, but {old} was {was.dtype} {list(was.shape)}")
     old.replace_all_uses_with(new, delete_user_cb=lambda user: user is not new)
+    new.meta["replaces"] = [*new.meta.get("replaces", ()), *old.meta.get("replaces", ()), old.name]  # for `verify`

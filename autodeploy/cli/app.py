@@ -5,12 +5,23 @@ import sys
 
 import typer
 
-from autodeploy.cli import bench, config, encode, generate, plan, serve
+from autodeploy.cli import bench, check, config, encode, explain, generate, plan, serve
+from autodeploy.cli import eval as evaluate
 from autodeploy.cli.options import with_settings
 from autodeploy.cli.terminal import logs_on_stderr, say
 from autodeploy.errors import AutoDeployError
 
-COMMANDS = (generate.generate, encode.encode, serve.serve, config.config, plan.plan, bench.bench)
+COMMANDS = (
+    generate.generate,
+    encode.encode,
+    serve.serve,
+    config.config,
+    plan.plan,
+    check.check,
+    explain.explain,
+    evaluate.eval,
+    bench.bench,
+)
 
 
 def run(arguments: list[str] | None) -> None:

@@ -54,8 +54,9 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
 
     own = list(inspect.signature(command).parameters.values())[1:]
     model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a folder.")]
+    absent = "" if any(each.name == "registry" for each in own) else inspect.Parameter.empty  # it stands in for MODEL
     parameters = [
-        inspect.Parameter("model", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=model),
+        inspect.Parameter("model", inspect.Parameter.POSITIONAL_OR_KEYWORD, default=absent, annotation=model),
         *own,
         _option("files", list[str], "--config", "FILE", "A YAML file of settings. Repeatable; later ones win."),
         _option("assignments", list[str], "--set", "KEY=VALUE", "Any setting, by its dotted key. Repeatable."),

@@ -78,10 +78,10 @@ def _print_plan(plan: "Plan", device: str, limit: int) -> None:
             (
                 f"{pool['kind']} {pool['window']:,}" if pool["window"] else pool["kind"],
                 pool["layers"],
-                _size(pool["bytes_per_token"]),
+                f"{_size(pool['bytes_per_state'])} a state" if "snapshots" in pool else _size(pool["bytes_per_token"]),
                 f"{pool['share']:.1%}",
                 _size(pool["bytes"]),
-                f"{pool['tokens']:,}",
+                f"{pool['snapshots']:,} snapshots" if "snapshots" in pool else f"{pool['tokens']:,}",
                 f"{pool['concurrent_requests']:,}" + (" (limit)" if index == limit else ""),
             )
             for index, pool in enumerate(plan.pools)

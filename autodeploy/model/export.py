@@ -1,8 +1,10 @@
 """Run torch.export on a transformers model, with the tokens of many sequences packed into one row."""
 
+import io
 import re
 import traceback
 from collections.abc import Callable
+from contextlib import redirect_stderr
 from functools import cache
 from typing import Any
 
@@ -56,7 +58,8 @@ def export(model: Any, task: Task) -> tuple[Graph, dict[str, Tensor], int | None
         if hasattr(getattr(module, "config", None), "_attn_implementation"):
             module.config._attn_implementation = hooks.IMPLEMENTATION
     try:
-        with torch.no_grad(), experts_as_ops(model), mixers_as_ops(model):
+        # A failed export prints thousands of lines of its partial graph.
+        with torch.no_grad(), experts_as_ops(model), mixers_as_ops(model), redirect_stderr(io.StringIO()):
             program = torch.export.export(packed, example, dynamic_shapes=any_length, strict=False)
             if any(map(_needs_functionalizing, program.graph.nodes)):
                 program = program.run_decompositions({})

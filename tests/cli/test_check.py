@@ -1,0 +1,36 @@
+import shutil
+
+import pytest
+
+PLUGIN = """
+import torch
+from autodeploy import transform
+
+@transform
+def wrong_epsilon(program):
+    nodes = [node for node in program.calls(torch.ops.aten.add.Tensor) if node.args[1] == 1e-6]
+    for node in nodes:
+        node.update_arg(1, 0.02)
+    return len(nodes)
+"""
+OPTIONS = "--skip-tokenizer-init", "--device", "cpu", "--length", 40, "--json"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_right_deployment_passes(autodeploy, tiny, dtype):
+    report = autodeploy("check", tiny("gemma3_text")[0], *OPTIONS, "--dtype", dtype).json()
+    assert (report["passed"], report["prompt_lengths"]) == (True, [1, 9, 40])
+    assert 0 < report["error"] <= report["allowed"]
+
+
+def test_dummy_weights_need_only_the_config(autodeploy, tiny, tmp_path):
+    shutil.copy(tiny("llama")[0] / "config.json", tmp_path)
+    assert autodeploy("check", tmp_path, *OPTIONS, "--load-format", "dummy").json()["passed"]
+
+
+def test_a_mismatch_exits_1(autodeploy, tiny, tmp_path):
+    (tmp_path / "faulty.py").write_text(PLUGIN)
+    (tmp_path / "model.yaml").write_text("plugins: [faulty.py]\ntransforms: {wrong_epsilon: {before: gather_logits}}")
+    result = autodeploy("check", tiny("llama")[0], *OPTIONS, "--config", "model.yaml")
+    assert result.status == 1
+    assert '"passed": false' in result.out
