@@ -40,4 +40,4 @@ class Step:
     scored: list[Scoring] = field(default_factory=list)
     admitted: list[Admission] = field(default_factory=list)
     new_blocks: list[tuple[int, int, int, int]] = field(default_factory=list)  # pool, slot, column, block
-    restored: list[tuple[int, int]] = field(default_factory=list)  # a slot, and the snapshot that its state starts as
+    restored: tuple[tuple[int, int], ...] = ()  # a slot, and the snapshot that its state starts as

@@ -31,7 +31,7 @@ class KvMemory:
             device = self._tables.device
             self._tables.view(-1).index_copy_(0, upload(places, device), upload(blocks.astype(np.int32), device))
 
-    def restore(self, restored: list[tuple[int, int]]) -> None:
+    def restore(self, restored: tuple[tuple[int, int], ...]) -> None:
         """Copy each snapshot to a slot's state."""
         for slot, snapshot in restored:
             self._states[-1 - slot] = self._states[snapshot]

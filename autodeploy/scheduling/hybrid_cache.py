@@ -53,7 +53,7 @@ class HybridCache(KvCache):
     def attach(self, request: Request, hit: Hit, step: Step) -> None:
         *blocks, snapshot = hit.blocks
         super().attach(request, Hit(hit.columns, blocks), step)
-        step.restored += [(request.slot, block) for block in snapshot]
+        step.restored += tuple((request.slot, block) for block in snapshot)
         self._snapshots.share(snapshot)
         self._snapshots.release(snapshot)  # it is now the most recently used
         self._branches[request] = self._branch(request) if self._points.at_branches else -1

@@ -192,7 +192,7 @@ def forget_to_restore(patch):
 
     def forgetful(self, request, hit, step):
         attach(self, request, hit, step)
-        step.restored.clear()
+        step.restored = ()
 
     patch.setattr(HybridCache, "attach", forgetful)
 
