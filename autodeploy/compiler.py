@@ -1,9 +1,17 @@
 """From a traced model and its settings to a Program."""
 
 import logging
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import replace
 from itertools import cycle
+from typing import NamedTuple
 
 import torch
+from torch.fx import Graph
 
 from autodeploy.configs.schema import Config
 from autodeploy.custom_ops.attention import attention
@@ -12,10 +20,18 @@ from autodeploy.model.source import Source
 from autodeploy.transforms import pipeline
 from autodeploy.transforms.graph import TOKENS, argument, call
 from autodeploy.transforms.program import Program
+from autodeploy.verify.verdict import verify
 
 log = logging.getLogger("autodeploy")
 
 _SLAB_ALIGNMENT = 128
+
+
+class Rewrite(NamedTuple):
+    stage: pipeline.Stage
+    seconds: float
+    before: Program
+    after: Program
 
 
 def compile_program(source: Source, config: Config, device: torch.device, max_seq_len: int) -> Program:
@@ -25,11 +41,60 @@ def compile_program(source: Source, config: Config, device: torch.device, max_se
     return program
 
 
+def rewrites(source: Source, config: Config, device: torch.device, max_seq_len: int) -> Iterator[Rewrite]:
+    """Compile once more, keeping the program from before and after each transform."""
+    with _quiet():
+        program = traced_program(source, config, device, max_seq_len)
+    after = _snapshot(program)
+    for stage in pipeline.stages(config):
+        with _quiet():
+            started = time.perf_counter()
+            pipeline.run(stage, program)
+            seconds = time.perf_counter() - started
+        before, after = after, _snapshot(program)
+        yield Rewrite(stage, seconds, before, after)
+
+
+def verify_transforms(source: Source, config: Config, device: torch.device, max_seq_len: int) -> None:
+    """Refuse a pipeline in which a transform changes the model's results."""
+    for rewrite in rewrites(source, config, device, max_seq_len):
+        if (verdict := verify(rewrite.before, rewrite.after, source)).fault:
+            raise ConfigError(accusation(rewrite.stage.name, verdict.fault))
+        if verdict.compared:
+            log.info("Verified %s at %d nodes.", rewrite.stage.name, verdict.compared)
+
+
+def accusation(transform: str, fault: str) -> str:
+    return f"The transform {transform} changes the model: {fault}. Fix it, or set transforms.{transform} to false."
+
+
+def _snapshot(program: Program) -> Program:
+    graph = Graph()
+    graph.output(graph.graph_copy(program.graph, {}))
+    changeable = {name: deepcopy(getattr(program, name)) for name in ("caches", "tables", "matches")}
+    return replace(program, graph=graph, **changeable)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The first compilation has given this thread's notices already."""
+    thread = threading.get_ident()
+
+    def from_elsewhere(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    log.addFilter(from_elsewhere)
+    try:
+        yield
+    finally:
+        log.removeFilter(from_elsewhere)
+
+
 def traced_program(source: Source, config: Config, device: torch.device, max_seq_len: int) -> Program:
     """The program before any transform."""
     kv = config.kv_cache_config
     block = kv.tokens_per_block if kv.layout == "paged" else max_seq_len + -max_seq_len % _SLAB_ALIGNMENT
-    program = Program(source.trace.graph(device), device, source.dtype, max_seq_len, block, kv)
+    program = Program(source.trace.graph(device), device, source.dtype, max_seq_len, block, kv, source.stored_dtype)
     output = program.graph.output_node()
     rows = program.input("logit_rows", torch.empty(TOKENS, dtype=torch.int32, device="meta"))
     output.args = (call(output, torch.ops.aten.index_select.default, output.all_input_nodes[0], 0, rows),)

@@ -8,9 +8,11 @@ from typing import Any, TypeVar, get_type_hints, overload
 
 import pydantic
 from torch.fx import Graph
+from torch.fx.node import map_arg
 
 from autodeploy.configs.schema import Config
 from autodeploy.errors import ConfigError
+from autodeploy.graph_values import value
 from autodeploy.transforms.program import Program
 
 Function = TypeVar("Function", bound=Callable[..., int])
@@ -119,12 +121,21 @@ def _unknown(config: Config, path: str, problem: str, word: str, valid: Iterable
 
 
 def run(stage: Stage, program: Program) -> None:
+    for node in program.graph.nodes:
+        node.meta.pop("replaces", None)  # `replace` notes these for one transform
     matches = stage.function(program, **stage.options)
     if not isinstance(matches, int):
         raise ConfigError(f"The transform {stage.name} must return its number of matches, not {matches!r}.")
     program.matches[stage.name] = matches
     _remove_dead_nodes(program.graph)
-    program.graph.lint()
+    try:
+        program.graph.lint()
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        raise ConfigError(f"The transform {stage.name} leaves a broken graph. {cause} Fix or disable it.") from None
+    for node in program.graph.nodes:
+        if node.op == "call_function" and "val" not in node.meta:  # inserted with torch.fx's own methods
+            node.meta["val"] = node.target(*map_arg(node.args, value), **map_arg(node.kwargs, value))  # type: ignore[operator]
 
 
 def _remove_dead_nodes(graph: Graph) -> None:

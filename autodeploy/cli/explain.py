@@ -1,0 +1,78 @@
+"""autodeploy explain"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from autodeploy.cli.options import AsJson, Target
+from autodeploy.cli.plan import Memory, parse_size, print_plan
+from autodeploy.cli.terminal import print_json, print_table, say
+from autodeploy.errors import ConfigError
+
+if TYPE_CHECKING:
+    from autodeploy.explanation.report import Report
+
+
+def explain(
+    target: Target,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", dir_okay=False, help="Also write a page that draws the graphs.")
+    ] = None,
+    memory: Memory = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show what each transform did. Needs no weights, except with --verify, which exits 1 on a mismatch."""
+    size = parse_size(memory)
+    if html and not html.parent.is_dir():
+        raise ConfigError(f"Cannot write {html}: there is no folder {html.parent}. Create it.")
+    from autodeploy import compiler, planner
+    from autodeploy.explanation.report import report
+
+    result = report(planner.plan(target.model, target.config, size))
+    if as_json:
+        print_json(result.facts)
+    else:
+        _print(result)
+    if html:
+        _write_page(result, html)
+    guilty = [each for each in result.facts["transforms"] if each["verify"] and each["verify"]["fault"]]
+    for each in guilty:
+        say(compiler.accusation(each["name"], each["verify"]["fault"]))
+    if guilty:
+        raise typer.Exit(1)
+
+
+def _write_page(report: "Report", path: Path) -> None:
+    from autodeploy.explanation.page import page
+
+    try:
+        path.write_text(page(report), encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise ConfigError(f"Cannot write {path}: {error.strerror}. Choose another file.") from None
+
+
+def _print(report: "Report") -> None:
+    facts = report.facts
+    header = "Transform", "Matches", "Nodes before", "Nodes after", "Time"
+    print_table(map(_row, facts["transforms"]), (*header, "Verified") if report.plan.config.verify else header)
+    print()
+    unfused = [(entry["op"], f"{entry['count']:,}", ", ".join(entry["sources"])) for entry in facts["unfused"]]
+    print_table(unfused, ("Left unfused", "Count", "From"))
+    print()
+    print_plan(report.plan)
+    print()
+    print_table(report.fixed())
+
+
+def _row(transform: dict[str, Any]) -> list[str]:
+    counts = (f"{transform[key]:,}" for key in ("matches", "nodes_before", "nodes_after"))
+    row = [transform["name"], *counts, f"{1000 * transform['seconds']:,.0f} ms"]
+    if not (verdict := transform["verify"]):
+        return row
+    if verdict["fault"]:
+        return [*row, f"DIFFERS at {verdict['node']}"]
+    return [
+        *row,
+        f"{verdict['compared']:,} nodes, at most {verdict['worst']:.0%} of the bound" if verdict["compared"] else "-",
+    ]

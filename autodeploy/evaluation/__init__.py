@@ -1,0 +1,1 @@
+"""Accuracy through lm-eval, held to the registry's references."""

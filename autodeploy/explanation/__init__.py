@@ -1,0 +1,1 @@
+"""What each transform did, as data and as a page."""

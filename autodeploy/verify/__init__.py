@@ -1,0 +1,1 @@
+"""Check that a transform keeps a graph's results."""
