@@ -21,6 +21,7 @@ class Geometry(NamedTuple):
     kv_heads: int
     head_dim: int
     window: int = 0
+    value_dim: int = 0  # of a latent cache
 
 
 class Case(NamedTuple):
@@ -34,6 +35,7 @@ GEOMETRIES = {
     "32/8 x 64": Geometry(32, 8, 64),
     "4/1 x 256": Geometry(4, 1, 256),
     "4/1 x 256, window 512": Geometry(4, 1, 256, 512),
+    "16 x latent 576": Geometry(16, 1, 576, value_dim=512),
 }
 _lengths = random.Random(0).choices(range(32, 1025), k=256)
 CASES = {
@@ -55,7 +57,7 @@ CASES = {
 
 def layers(geometry: Geometry, case: Case) -> Callable[[], object]:
     """A function that attends once in each of LAYERS caches, whose blocks are shuffled."""
-    heads, kv_heads, head_dim, window = geometry
+    heads, kv_heads, head_dim, window, value_dim = geometry
     columns = -(-max(length for _, length in case.sequences) // TOKENS_PER_BLOCK)
     blocks = len(case.sequences) * columns
     table = torch.zeros(len(case.sequences), case.max_kv_len // TOKENS_PER_BLOCK, dtype=torch.int32)
@@ -69,17 +71,17 @@ def layers(geometry: Geometry, case: Case) -> Callable[[], object]:
     spans = [torch.tensor(rows + [[0] * 4] * (case.spans - len(rows))).view(-1, 4) for rows in (decodes, prefills)]
     metadata = [part.to("cuda", torch.int32) for part in (table, *spans)]
     query = torch.randn(tokens, heads + 2 * kv_heads, head_dim, device="cuda", dtype=torch.bfloat16)[:, :heads]
-    caches = query.new_empty(LAYERS, 2, blocks, TOKENS_PER_BLOCK, kv_heads, head_dim).normal_()
+    caches = query.new_empty(LAYERS, 1 if value_dim else 2, blocks, TOKENS_PER_BLOCK, kv_heads, head_dim).normal_()
     options = {"scale": head_dim**-0.5, "window": window, "softcap": 0.0, "max_kv_len": case.max_kv_len}
 
     def run() -> None:
         for cache in caches:
-            cached_attention(query, cache, *metadata, None, **options, backend="cuda")
+            cached_attention(query, cache, *metadata, None, **options, backend="cuda", value_dim=value_dim)
 
     return run
 
 
-def microseconds(run: Callable[[], object], replays: int = 7) -> float:
+def microseconds(run: Callable[[], object], calls: int = LAYERS, replays: int = 7) -> float:
     """The median time of one layer. L2 is flushed before each replay, as a model's weights would flush it."""
     run()
     graph = torch.cuda.CUDAGraph()
@@ -95,7 +97,7 @@ def microseconds(run: Callable[[], object], replays: int = 7) -> float:
         graph.replay()
         torch.cuda.synchronize()
         times.append(start.elapsed_time(end))
-    return 1000 * statistics.median(times) / LAYERS
+    return 1000 * statistics.median(times) / calls
 
 
 def rate(geometry: Geometry, sequences: Sequences, time: float) -> str:
@@ -103,8 +105,10 @@ def rate(geometry: Geometry, sequences: Sequences, time: float) -> str:
     positions = (position for count, length in sequences for position in range(length - count, length))
     pairs = sum(min(position + 1, geometry.window or position + 1) for position in positions)
     if all(count == 1 for count, _ in sequences):
-        return f"{4e-6 * pairs * geometry.kv_heads * geometry.head_dim / time:.2f} TB/s"
-    return f"{4e-6 * pairs * geometry.heads * geometry.head_dim / time:.0f} TFLOP/s"
+        parts = 1 if geometry.value_dim else 2
+        return f"{2e-6 * pairs * parts * geometry.kv_heads * geometry.head_dim / time:.2f} TB/s"
+    columns = geometry.head_dim + (geometry.value_dim or geometry.head_dim)
+    return f"{2e-6 * pairs * geometry.heads * columns / time:.0f} TFLOP/s"
 
 
 def main() -> None:
@@ -112,7 +116,7 @@ def main() -> None:
     for name, case in CASES.items():
         times = {geometry: microseconds(layers(geometry, case)) for geometry in GEOMETRIES.values()}
         table.add_row(name, *(f"{time:.1f} us, {rate(g, case.sequences, time)}" for g, time in times.items()))
-    Console(width=140).print(table)
+    Console(width=170).print(table)
 
 
 if __name__ == "__main__":

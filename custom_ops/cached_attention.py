@@ -134,10 +134,8 @@ def cached_attention(
     result = query.new_zeros(*query.shape[:2], value_dim or query.shape[2])
     for slot, row, count, length in decodes.tolist() + prefills.tolist():
         if count:
-            seen, rows = (
-                _read(cache, table[slot], _first_visible(length - count, window), length),
-                slice(row, row + count),
-            )
+            rows = slice(row, row + count)
+            seen = _read(cache, table[slot], _first_visible(length - count, window), length)
             attended = attend(query[rows], seen[0], seen[-1], sinks, scale, window, softcap, causal)
             result[rows] = attended[..., : result.shape[2]]
     return result

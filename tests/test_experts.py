@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from transformers import CONFIG_MAPPING
 
 from autodeploy.custom_ops import kernel
 from autodeploy.custom_ops.experts import expert_linear
@@ -12,9 +13,16 @@ from tests.tiny import tiny_config
 
 HEADS = {"head_dim": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
 REAL_SIZES = {
-    "mixtral": HEADS,
+    # With 2 of 8, the tokens whose choice a rounding flips would make up all the error and hide any other.
+    "mixtral": {**HEADS, "num_experts_per_tok": 8},
     "qwen3_moe": {**HEADS, "num_experts": 32, "num_experts_per_tok": 8, "moe_intermediate_size": 192},
-    "gpt_oss": {"head_dim": 64, "intermediate_size": 360, "num_experts_per_tok": 4, "sliding_window": 128},
+    "gpt_oss": {
+        "head_dim": 64,
+        "intermediate_size": 360,
+        "num_experts_per_tok": 4,
+        "sliding_window": 128,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
 }
 
 
@@ -29,9 +37,7 @@ def assert_cold_warm_and_chunked_runs_match(folder, model):
 
 
 def save_for_gpu(folder, model_type, **sizes):
-    model = save_model(folder, tiny_config(model_type, **{**SIZES, "num_hidden_layers": 2, **sizes}), torch.bfloat16)
-    model.set_experts_implementation("eager")
-    return model
+    return save_model(folder, tiny_config(model_type, **{**SIZES, "num_hidden_layers": 2, **sizes}), torch.bfloat16)
 
 
 def assert_runs_under_cuda_graphs(folder, model, kernels, **settings):
@@ -54,6 +60,12 @@ def test_cold_warm_and_chunked_runs(tiny, model_type):
 )
 def test_the_activation_is_the_models_own(tiny, model_type, overrides):
     folder, model = tiny(model_type, **overrides)
+    assert_matches(deploy(folder), model, [random_tokens(20)])
+
+
+@pytest.mark.skipif("ergo" not in CONFIG_MAPPING, reason="needs a transformers with post-expert norms")
+def test_experts_without_a_gate_and_with_a_norm_after_them(tiny):
+    folder, model = tiny("ergo")
     assert_matches(deploy(folder), model, [random_tokens(20)])
 
 
