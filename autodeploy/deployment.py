@@ -80,7 +80,7 @@ class Deployment:
         used = scheduler.blocks_in_use() if scheduler else []
         counts = "preemptions", "prefix_hit_tokens", "running", "waiting"
         return {
-            "kv_pools": [{**pool, "blocks_in_use": count} for pool, count in zip(self.plan.pools, used, strict=False)],
+            "kv_pools": [{**pool, "blocks_in_use": count} for pool, count in zip(self.plan.pools, used, strict=True)],
             "transforms": dict(self.plan.program.matches),
             "compiles_after_warmup": compiles.total() - self._compiles_when_ready,
             "max_seq_len": self.plan.max_seq_len if self.generates else self.encoder.max_len,

@@ -17,6 +17,7 @@ from autodeploy.errors import ConfigError
 from autodeploy.graph_values import TOKENS, constants, token_axis, value
 from autodeploy.model.load import resident
 from autodeploy.model.source import Source
+from autodeploy.model.task import Task
 from autodeploy.runtime.kv_memory import table_shape
 from autodeploy.runtime.runner import SCORED_ROWS
 from autodeploy.runtime.sampler import Sampler
@@ -49,7 +50,8 @@ class Plan:
 
     @property
     def device(self) -> str:
-        return str(self.program.device)
+        # A GPU that is not here is planned on the CPU.
+        return "cuda" if self.memory and self.program.device.type == "cpu" else str(self.program.device)
 
     @property
     def dtype(self) -> str:
@@ -66,6 +68,12 @@ class Plan:
     @property
     def pools(self) -> list[dict[str, Any]]:
         return [self._describe(sized) for sized in self.sized_pools]
+
+    @property
+    def limiting_pool(self) -> int | None:
+        """The index of the pool that holds the fewest requests. An encoder has none."""
+        requests = [pool["concurrent_requests"] for pool in self.pools]
+        return requests.index(min(requests)) if requests else None
 
     def _describe(self, sized: SizedPool) -> dict[str, Any]:
         spec, chunk = sized.pool.spec, self.config.max_num_tokens
@@ -89,7 +97,7 @@ def plan(model: str, config: Config, memory: int | None = None) -> Plan:
     """The plan for the configured device, or for a GPU with `memory` free bytes."""
     load_plugins(config)
     if "insert_cached_attention" not in [stage.name for stage in pipeline.stages(config)]:
-        raise ConfigError("Generation needs the KV cache. Enable transforms.insert_cached_attention.")
+        raise ConfigError("Attention needs the KV cache. Enable transforms.insert_cached_attention.")
     device = torch.device("cpu") if memory else choose_device(config.device)
     with running_on(device):
         memory = memory or free_memory(device)
@@ -99,6 +107,8 @@ def plan(model: str, config: Config, memory: int | None = None) -> Plan:
             raise ConfigError("This model needs its recurrent state cached. Enable transforms.insert_cached_state.")
         check_snapshots(program.pools, config.kv_cache_config)
         weights, working = _weight_bytes(program), _working_bytes(program, config)
+        if source.task is not Task.GENERATE:
+            return Plan(source, program, [], config, memory, weights, working, source.context_length)
         kv, kv_bytes = _kv_budget(program, config, memory, weights, working)
         chunk = config.max_num_tokens
         longest = longest_context(program.pools, kv_bytes, kv, limit=source.context_length, max_num_tokens=chunk)

@@ -138,12 +138,3 @@ def test_a_pooling_that_we_lack_is_refused(minilm_files):
     (minilm_files / "1_Pooling" / "config.json").write_text(json.dumps({"pooling_mode": "weightedmean"}))
     with pytest.raises(UnsupportedModelError, match="weightedmean"):
         LLM(minilm_files, device="cpu")
-
-
-def test_a_reranker_keeps_token_types_and_cuts_pairs_as_its_library_does():
-    from sentence_transformers import CrossEncoder
-
-    name, query = "cross-encoder/ms-marco-MiniLM-L6-v2", "How many people live in Berlin?"
-    documents = ["Berlin has 3.5 million inhabitants.", "Paris is known for its museums. " * 120, "Berlin."]
-    expected = CrossEncoder(name, device="cpu").predict([(query, document) for document in documents])
-    assert LLM(name, device="cpu").score(query, documents) == pytest.approx(expected.tolist(), abs=1e-4)

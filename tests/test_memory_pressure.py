@@ -100,15 +100,15 @@ def test_without_chunking_a_long_prompt_is_refused(tiny):
 
 
 def test_padding_a_batch_of_3_to_4_writes_only_the_null_block(tiny, monkeypatch):
-    def caches_after_a_run():
-        llm = small_blocks(tiny("llama")[0])
+    def caches_after_a_run(llm):
         caches = [cache.zero_() for name, cache in llm._deployment.engine._runner._kv.inputs.items() if "cache" in name]
         llm.generate([[5], [6], [7]], greedy(), use_tqdm=False)
         return torch.stack(caches)
 
-    exact = caches_after_a_run()
+    first, second = (small_blocks(tiny("llama")[0]) for _ in range(2))
+    exact = caches_after_a_run(first)
     monkeypatch.setattr(Buckets, "shape", lambda self, step: decode_shape(4))
-    padded = caches_after_a_run()
+    padded = caches_after_a_run(second)
     assert padded[:, :, 0].any()
     assert not exact[:, :, 0].any()
     torch.testing.assert_close(padded[:, :, 1:], exact[:, :, 1:], atol=1e-4, rtol=0)

@@ -12,40 +12,27 @@ from autodeploy.errors import ConfigError
 if TYPE_CHECKING:
     from autodeploy.planner import Plan
 
-_REPORTED = (
-    "dtype",
-    "memory",
-    "weight_bytes",
-    "working_bytes",
-    "max_seq_len",
-    "longest_context",
-    "request_len",
-    "pools",
-)
+Memory = Annotated[
+    str | None, typer.Option(metavar="SIZE", help="Plan for a GPU of this size, such as 80GiB, not for this device.")
+]
+_REPORTED = "device dtype memory weight_bytes working_bytes max_seq_len longest_context request_len pools limiting_pool"
 
 
-def plan(
-    target: Target,
-    memory: Annotated[
-        str | None,
-        typer.Option(metavar="SIZE", help="Plan for a GPU of this size, such as 80GiB, not for this device."),
-    ] = None,
-    as_json: AsJson = False,
-) -> None:
+def plan(target: Target, memory: Memory = None, as_json: AsJson = False) -> None:
     """Show how memory divides between weights and KV pools. Downloads no weights."""
-    size = None if memory is None else _parse_size(memory)
+    size = parse_size(memory)
     from autodeploy import planner
 
     result = planner.plan(target.model, target.config, size)
-    limit = min(range(len(result.pools)), key=lambda index: result.pools[index]["concurrent_requests"])
-    device = "cuda" if size else result.device  # a GPU that is not here is planned on the CPU
     if as_json:
-        print_json({"device": device, **{name: getattr(result, name) for name in _REPORTED}, "limiting_pool": limit})
+        print_json({name: getattr(result, name) for name in _REPORTED.split()})
     else:
-        _print_plan(result, device, limit)
+        print_plan(result)
 
 
-def _parse_size(text: str) -> int:
+def parse_size(text: str | None) -> int | None:
+    if text is None:
+        return None
     try:
         # A bare 80 would be bytes, which nobody means.
         if text.strip()[-1:].isalpha() and (size := TypeAdapter(ByteSize).validate_python(text)):
@@ -59,19 +46,20 @@ def _size(count: int) -> str:
     return ByteSize(count).human_readable(separator=" ")
 
 
-def _print_plan(plan: "Plan", device: str, limit: int) -> None:
+def print_plan(plan: "Plan") -> None:
+    rows = [
+        ("Device", plan.device if plan.memory is None else f"{plan.device}, {_size(plan.memory)} free"),
+        ("Weights", f"{_size(plan.weight_bytes)}, {plan.dtype}"),
+        ("Working memory", _size(plan.working_bytes)),
+        ("KV cache", _size(sum(pool["bytes"] for pool in plan.pools))),
+        ("max_seq_len", f"{plan.max_seq_len:,} tokens"),
+        ("Longest context", f"{plan.longest_context:,} tokens"),
+    ]
+    if (limit := plan.limiting_pool) is None:
+        print_table(rows)
+        return
     concurrent = plan.pools[limit]["concurrent_requests"]
-    print_table(
-        [
-            ("Device", device if plan.memory is None else f"{device}, {_size(plan.memory)} free"),
-            ("Weights", f"{_size(plan.weight_bytes)}, {plan.dtype}"),
-            ("Working memory", _size(plan.working_bytes)),
-            ("KV cache", _size(sum(pool["bytes"] for pool in plan.pools))),
-            ("max_seq_len", f"{plan.max_seq_len:,} tokens"),
-            ("Longest context", f"{plan.longest_context:,} tokens"),
-            ("Concurrent requests", f"{concurrent:,} of {plan.request_len:,} tokens each"),
-        ]
-    )
+    print_table([*rows, ("Concurrent requests", f"{concurrent:,} of {plan.request_len:,} tokens each")])
     print()
     print_table(
         [

@@ -19,12 +19,11 @@ from autodeploy.graph_values import TOKENS
 from autodeploy.model import hooks
 from autodeploy.model.canonical import canonicalize
 from autodeploy.model.experts import experts_as_ops
+from autodeploy.model.functional import functional
 from autodeploy.model.mixers import mixers_as_ops
 from autodeploy.model.positions import first_position
 from autodeploy.model.task import Task
 from autodeploy.model.token_wise import at, check_token_wise
-
-aten = torch.ops.aten
 
 _EXAMPLE_TOKENS = 13  # an example of 1 would fix the length; the graph still runs on 1
 _MODEL_LINE = re.compile(r'File ".*?([^/\\"]*model[^/\\"]*\.py)", line (\d+)')
@@ -61,26 +60,28 @@ def export(model: Any, task: Task) -> tuple[Graph, dict[str, Tensor], int | None
         # A failed export prints thousands of lines of its partial graph.
         with torch.no_grad(), experts_as_ops(model), mixers_as_ops(model), redirect_stderr(io.StringIO()):
             program = torch.export.export(packed, example, dynamic_shapes=any_length, strict=False)
-            if any(map(_needs_functionalizing, program.graph.nodes)):
-                program = program.run_decompositions({})
+            program = functional(program)
     except Exception as error:
-        first_line = str(error).strip().partition("\n")[0]
-        cause = first_line if isinstance(error, UnsupportedModelError) else f"torch.export fails on it: {first_line}"
-        raise UnsupportedModelError(f"{cause}{at(_model_line(''.join(traceback.format_exception(error))))}") from error
+        source = _model_line("".join(traceback.format_exception(error)))
+        raise UnsupportedModelError(f"{_cause(error)}{at(source)}") from error
     constants: dict[str, Any] = {name.removeprefix("model."): tensor for name, tensor in program.constants.items()}
     return _unlift(program, model), constants, recordings[-1].chunk
+
+
+def _cause(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    if isinstance(error, UnsupportedModelError):
+        return first_line
+    if "Constraints violated" in first_line:
+        return "its graph holds for only one number of tokens"
+    if "data-dependent" in first_line:
+        return "its control flow depends on the values of its tensors"
+    return f"torch.export fails on it: {first_line}"
 
 
 def _model_line(stack: str | None) -> str | None:
     lines = [f"{file}:{line}" for file, line in _MODEL_LINE.findall(stack or "") if file != "modeling_layers.py"]
     return lines[-1] if lines else None
-
-
-def _needs_functionalizing(node: torch.fx.Node) -> bool:
-    """Whether the node writes in place or holds a subgraph. Removing those is slow, so most models skip it."""
-    if isinstance(node.target, torch._ops.OpOverload):
-        return node.target._schema.is_mutable and node.target != aten.detach_.default
-    return isinstance(node.target, torch._ops.HigherOrderOperator)
 
 
 def _unlift(program: ExportedProgram, model: Any) -> Graph:

@@ -87,7 +87,12 @@ class Source:
     def reference(self, dtype: torch.dtype) -> Any:
         """The plain transformers model with eager attention. It loads a checkpoint in its own way."""
         config = read_config(self.files, self._config.model_kwargs, self._config.trust_remote_code)
-        options = {"dtype": dtype, "attn_implementation": "eager", "trust_remote_code": self._config.trust_remote_code}
+        options = {
+            "dtype": dtype,
+            "attn_implementation": "eager",
+            "experts_implementation": "eager",
+            "trust_remote_code": self._config.trust_remote_code,
+        }
         if self._config.load_format != "dummy":
             return self.task.value.from_pretrained(self.files.folder, config=config, **options).to(self.device)
         with self.device:
