@@ -21,6 +21,7 @@ def fuse_linears(program: Program) -> int:
     """Each linear layer takes our small-batch matmul, along with the norm before it and the activation after it."""
     constant = hoist_constants(program.graph)
     linears = [node for node in program.calls(aten.linear.default) if _is_plain(node, constant)]
+    linears = [node for node in linears if value(node).dtype == program.dtype]  # not a router that keeps to float32
     for linear in linears:
         _fuse(linear)
     return len(linears)
