@@ -135,7 +135,7 @@ def run(stage: Stage, program: Program) -> None:
         raise ConfigError(f"The transform {stage.name} leaves a broken graph. {cause} Fix or disable it.") from None
     for node in program.graph.nodes:
         if node.op == "call_function" and "val" not in node.meta:  # inserted with torch.fx's own methods
-            node.meta["val"] = node.target(*map_arg(node.args, value), **map_arg(node.kwargs, value))  # type: ignore[operator]
+            node.meta["val"] = node.target(*map_arg(node.args, value), **map_arg(node.kwargs, value))
 
 
 def _remove_dead_nodes(graph: Graph) -> None:

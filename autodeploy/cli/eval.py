@@ -11,7 +11,7 @@ import typer
 from autodeploy.cli.batch_file import parse_line, read_lines
 from autodeploy.cli.options import AsJson, Target
 from autodeploy.cli.terminal import print_json, print_table
-from autodeploy.configs.registry import entries, entry_for
+from autodeploy.configs import registry as known_models
 from autodeploy.errors import CheckpointError, ConfigError, RequestError
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ def eval(
     load = cache(lambda *names: Tasks(list(names), documents, num_fewshot))
     scores: dict[str, list[Score]] = {}
     skipped: dict[str, str] = {}
-    for entry in entries() if registry else [entry_for(target.model)]:
+    for entry in known_models.entries() if registry else [known_models.entry_for(target.model)]:
         known = [] if data else [reference.task for reference in entry.references]
         names = tasks or known or [_DEFAULT_TASK]
         if registry and not any(reference.task in names for reference in entry.references):
@@ -80,6 +80,8 @@ def eval(
 
 
 def _read_documents(path: Path) -> list[dict[str, Any]]:
+    if path.is_file() and not path.stat().st_size:
+        raise RequestError(f"{path} has no documents. Write one JSON object on each line.")
     documents: list[dict[str, Any]] = []
     for number, line in read_lines(path).items():
         try:

@@ -74,5 +74,7 @@ def _row(transform: dict[str, Any]) -> list[str]:
         return [*row, f"DIFFERS at {verdict['node']}"]
     return [
         *row,
-        f"{verdict['compared']:,} nodes, at most {verdict['worst']:.0%} of the bound" if verdict["compared"] else "-",
+        f"{verdict['compared']:,} compared, at most {verdict['worst']:.0%} of the bound"
+        if verdict["compared"]
+        else "-",
     ]

@@ -62,7 +62,7 @@ class Backend(TemplateLM):  # type: ignore[misc]
 
     def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
         width = self._llm.max_seq_len - 2  # less a token to condition on, and the one that is sampled
-        windows = [
+        windows: list[Any] = [
             (index, *make_disjoint_window(window))
             for index, request in enumerate(requests)
             for window in get_rolling_token_windows(self.tok_encode(request.args[0]), self.prefix_token_id, width, 1)
@@ -112,7 +112,8 @@ class Backend(TemplateLM):  # type: ignore[misc]
 
 def _sampling(options: dict[str, Any], seed: int) -> SamplingParams:
     fields = dict(normalize_gen_kwargs(options))
-    del fields["do_sample"]  # the temperature says the same
+    if not fields.pop("do_sample"):
+        fields["temperature"] = 0
     if fields.pop("num_beams", 1) != 1:
         raise RequestError("The task asks for beam search, which the engine does not do. Remove num_beams from it.")
     stop, max_tokens = [text for text in fields.pop("until") if text], fields.pop("max_gen_toks")

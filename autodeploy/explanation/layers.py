@@ -15,19 +15,22 @@ _INDEX = re.compile(r"\.(\d+)\.")
 
 
 def layer_of(graph: Graph) -> dict[Node, int]:
-    """Each operation's layer: the number in its weights' names, or else the layer that it works for."""
+    """Each operation's layer: the number in its weights' names, or else the first layer that it works for."""
     nodes, constant = operations(graph), constants(graph)
     layers: dict[Node, int] = {}
-    latest = OUTSIDE
+    latest, downstream = OUTSIDE, set[Node]()  # of some layer
     for node in nodes:
         if names := weights(node, constant):
             numbers = [int(found[1]) if (found := _INDEX.search(f".{name}")) else OUTSIDE for name in names]
             layers[node] = latest = max(numbers)
         elif not node.users:  # it writes to a cache
             layers[node] = latest
+        if layers.get(node, OUTSIDE) != OUTSIDE or not downstream.isdisjoint(node.all_input_nodes):
+            downstream.add(node)
     for node in reversed(nodes):
         readers = {layers.get(user, OUTSIDE) for user in node.users}
-        layers.setdefault(node, readers.pop() if len(readers) == 1 else OUTSIDE)
+        shared = node not in downstream and len(readers) > 1
+        layers.setdefault(node, OUTSIDE if shared else min(readers - {OUTSIDE}, default=OUTSIDE))
     return {node: layers[node] for node in nodes}
 
 

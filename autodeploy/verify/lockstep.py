@@ -100,7 +100,8 @@ class Lockstep:
             sources = self._after.sources(piece)
             if piece[0] not in self.rewritten and own.keys().isdisjoint(sources):
                 continue
-            given = {x: own.get(x) or _Own(*[reference.value(self._twins[x][0], now)] * 2, None) for x in sources}
+            shared = {x: reference.value(self._twins[x][0], now) for x in sources if x not in own}
+            given = {x: own.get(x) or _Own(shared[x], shared[x], None) for x in sources}
             cause = next((held.cause for held in given.values() if held.cause), None)
             try:
                 values = self._after.run(piece, {x: held.value for x, held in given.items()}, read)

@@ -14,7 +14,6 @@ from autodeploy.verify.lockstep import Comparison, Lockstep
 from autodeploy.verify.sample import Sample
 from autodeploy.verify.weights import LARGE, SMALL, made_up
 
-
 _LENGTH = 70  # of the longest sequence: more than two blocks, and more than a kernel's tile
 _WIDEST_WINDOW = 4096  # that the sample is made long enough to outgrow
 
@@ -54,7 +53,7 @@ def verify(before: Program, after: Program, source: Source) -> Verdict:
         "large random weights": (short, made_up([before, after], own, LARGE)),
         "small random weights": (short, made_up([before, after], own, SMALL)),
     }
-    compared, worst = set(), 0.0
+    compared, worst = set[Node](), 0.0
     for weights, (trial, read) in trials.items():
         for found in trial.comparisons(read):
             if found.error > found.bound:

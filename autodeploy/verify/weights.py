@@ -29,7 +29,8 @@ def made_up(programs: list[Program], own: Read, gain: float) -> Read:
         if not example.is_floating_point() or not example.ndim:
             return own(name)
         deviation = gain / math.sqrt(example.shape[-1]) if example.ndim > 1 else 0.2 * min(gain, 1)
-        numbers = (pool.roll(zlib.crc32(name.encode()) % _PERIOD) * deviation).to(example.dtype)
+        numbers = pool.roll(zlib.crc32(name.encode()) % _PERIOD) * deviation
+        numbers = numbers.bfloat16().half().to(example.dtype)  # exact in every dtype, as a transform may narrow them
         drawn = numbers.repeat(-(-example.numel() // _PERIOD))[: example.numel()].view(example.shape)
         return drawn if example.ndim > 1 else own(name) + drawn
 
