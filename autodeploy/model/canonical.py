@@ -46,7 +46,7 @@ def _like_its_input(node: Node) -> bool:
 
 
 def _times_one(node: Node) -> bool:
-    return node.target == aten.mul.Tensor and node.args[1] == 1 and _like_its_input(node)
+    return node.target == aten.mul.Tensor and bool(node.args[1] == 1) and _like_its_input(node)
 
 
 def _counts_the_tokens(arange: Node) -> bool:

@@ -35,7 +35,7 @@ def graph_from_json(text: str, device: torch.device) -> Graph:
     def decode(item: Any) -> Any:
         if isinstance(item, dict):
             [(kind, contents)] = item.items()
-            return decoders[kind](contents)  # type: ignore[operator]
+            return decoders[kind](contents)
         return [decode(part) for part in item] if isinstance(item, list) else item
 
     for name, op, target, args, kwargs, meta in json.loads(text):
@@ -66,9 +66,10 @@ def _encode(item: Any) -> Any:
 def _target_name(target: Any) -> str:
     if isinstance(target, str | torch._ops.OpOverload):
         return str(target)
-    if getattr(operator, target.__name__, None) is target:
-        return target.__name__
-    raise UnsupportedModelError(f"its graph calls {target.__name__}, which is not a tensor op")
+    name: str = target.__name__
+    if getattr(operator, name, None) is target:
+        return name
+    raise UnsupportedModelError(f"its graph calls {name}, which is not a tensor op")
 
 
 @cache

@@ -59,7 +59,7 @@ def build_skeleton(config: Any, task: Task, dtype: torch.dtype, trust_remote_cod
     Building all of it on the meta device would lose buffers that no checkpoint holds, such as rope's frequencies.
     """
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         return nn.Parameter(parameter.to("meta"), False) if parameter.ndim > 1 and not parameter.is_meta else None
 
     try:

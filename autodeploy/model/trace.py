@@ -57,10 +57,10 @@ def _build(model: Any, task: Task) -> bytes:
 
 def _key(model: Any) -> str:
     here = Path(__file__).parent
-    sources = [inspect.getfile(type(model)), *sorted(here.glob("*.py")), here.parent / "graph_values.py"]
+    sources = [Path(inspect.getfile(type(model))), *sorted(here.glob("*.py")), here.parent / "graph_values.py"]
     config = model.config.to_dict() | {"_name_or_path": None}
     # Rope's scaling is a Python number, which a frozen longrope may have changed.
     scalings = [getattr(module, "attention_scaling", None) for module in model.modules()]
     dtypes = [str(parameter.dtype) for parameter in model.parameters()]
     versions = [torch.__version__, transformers.__version__, type(model).__name__]
-    return json.dumps([versions, config, scalings, dtypes, [Path(path).read_text() for path in sources]], default=str)
+    return json.dumps([versions, config, scalings, dtypes, [path.read_text("utf-8") for path in sources]], default=str)
