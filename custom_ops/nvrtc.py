@@ -13,8 +13,8 @@ SOURCES = Path(__file__).with_name("csrc")
 
 def compile_cubin(source: str, arch: str, defines: dict[str, int]) -> bytes:
     """Machine code for csrc/`source` on `arch`, such as sm_80 or sm_90a."""
-    text = (SOURCES / source).read_text()
-    headers = {path.name: path.read_text() for path in sorted(SOURCES.glob("*.cuh"))}
+    text = (SOURCES / source).read_text("utf-8")
+    headers = {path.name: path.read_text("utf-8") for path in sorted(SOURCES.glob("*.cuh"))}
     options = [f"--gpu-architecture={arch}", "--std=c++17", *(f"-D{k}={int(v)}" for k, v in sorted(defines.items()))]
     key = json.dumps([text, headers, options, _nvrtc().nvrtcVersion()[1:]])
     return disk_cache.cached("kernels", key, lambda: _compile(source, text, headers, options))

@@ -4,20 +4,20 @@ Decoding on a CPU waits for memory, so half the bytes is nearly twice the speed.
 is used: activations and sums stay float32.
 """
 
-import warnings
-
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from autodeploy.custom_ops.library import fake, op
 
 # float16 holds a bfloat16 weight exactly down to 2 ** -17, and a smaller one to within this.
 _NEGLIGIBLE = 2.0**-25
 
+_packed = WeakTensorKeyDictionary()  # a graph passes only tensors, so one stands for each of FBGEMM's objects
+
 
 def available() -> bool:
-    has_kernels = "fbgemm" in torch.backends.quantized.supported_engines
-    return has_kernels and hasattr(torch, "fbgemm_linear_fp16_weight_fp32_activation")
+    return torch.backends.quantized.engine in ("x86", "fbgemm") and hasattr(torch.ops.quantized, "linear_dynamic_fp16")
 
 
 @op()
@@ -25,11 +25,9 @@ def pack_weight(weight: Tensor) -> Tensor:
     """An opaque handle for packed_linear, or else the weight itself if float16 would change it."""
     if not (weight.half().float() - weight).abs().max() <= _NEGLIGIBLE:
         return weight.clone()
-    # Both functions warn once that they are deprecated; `available` notices when they are gone.
-    with warnings.catch_warnings(action="ignore"):
-        packed = torch.fbgemm_pack_gemm_matrix_fp16(weight)
-        torch.fbgemm_linear_fp16_weight_fp32_activation(weight[:1], packed, weight.new_zeros(len(weight)))
-    return packed
+    handle = torch.empty(0, dtype=torch.uint8)
+    _packed[handle] = torch.ops.quantized.linear_prepack_fp16(weight, None)
+    return handle
 
 
 @fake(pack_weight)
@@ -38,12 +36,13 @@ def _(weight: Tensor) -> Tensor:
 
 
 @op()
-def packed_linear(x: Tensor, packed: Tensor, bias: Tensor) -> Tensor:
-    if packed.is_floating_point():
-        return torch.nn.functional.linear(x, packed, bias)
-    return torch.fbgemm_linear_fp16_weight_fp32_activation(x, packed, bias)
+def packed_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if weight.is_floating_point():
+        return torch.nn.functional.linear(x, weight, bias)
+    result = torch.ops.quantized.linear_dynamic_fp16(x, _packed[weight])
+    return result if bias is None else result.add_(bias)
 
 
 @fake(packed_linear)
-def _(x: Tensor, packed: Tensor, bias: Tensor) -> Tensor:
-    return x.new_empty(*x.shape[:-1], len(bias))
+def _(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return x.new_empty(*x.shape[:-1], len(weight))

@@ -21,7 +21,6 @@ def pack_cpu_weights(program: Program) -> int:
         if node not in constant and argument(node, "weight") in constant and value(argument(node, "weight")).ndim == 2
     ]
     for node in linears:
-        weight = argument(node, "weight")
-        bias = argument(node, "bias") or call(node, aten.zeros.default, [len(value(weight))], device=program.device)
-        replace(node, call(node, ops.packed_linear, node.args[0], call(node, ops.pack_weight, weight), bias))
+        packed = call(node, ops.pack_weight, argument(node, "weight"))
+        replace(node, call(node, ops.packed_linear, node.args[0], packed, argument(node, "bias")))
     return len(linears)
