@@ -92,7 +92,7 @@ class Deployment:
         if self.device.type == "cuda":
             precompile(graph, self._shapes())
         names = [str(node.target) for node in graph.find_nodes(op="get_attr")]
-        network = Network(load(graph, self.plan.source.weights(names)))
+        network = Network(load(graph, self.plan.source.weights(names)), self.device)
         torch.cuda.empty_cache()  # what loading held in passing
         return network
 

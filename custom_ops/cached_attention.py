@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from autodeploy.custom_ops import attention_kernels, kernel
+from autodeploy.custom_ops.cpu_decode import attend_decodes
 from autodeploy.custom_ops.library import cuda, fake, op, references, torch_path
 
 _MOST_QUERIES = 256  # at a time: smaller pieces skip more of the masked scores, larger ones cost fewer calls
@@ -132,7 +133,12 @@ def cached_attention(
     value_dim: for a latent cache, which holds only keys, how many of a key's first columns are its value.
     """
     result = query.new_zeros(*query.shape[:2], value_dim or query.shape[2])
-    for slot, row, count, length in decodes.tolist() + prefills.tolist():
+    spans = prefills.tolist()
+    if query.is_cpu and not softcap and sinks is None:
+        attend_decodes(result, query, cache, table, decodes, scale, window)
+    else:
+        spans += decodes.tolist()
+    for slot, row, count, length in spans:
         if count:
             rows = slice(row, row + count)
             seen = _read(cache, table[slot], _first_visible(length - count, window), length)

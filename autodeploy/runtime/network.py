@@ -2,17 +2,22 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
+from autodeploy.custom_ops.library import references
 from autodeploy.graph_values import value
 
 
 class Network:
     """The body runs on a step's tokens and the head on its sampled rows, so each has its own buckets."""
 
-    def __init__(self, module: GraphModule) -> None:
+    def __init__(self, module: GraphModule, device: torch.device) -> None:
         nodes = list(module.graph.nodes)
+        if device.type == "cpu":  # where a trip through torch's dispatcher and back can cost more than the op
+            for node in nodes:
+                node.target = references.get(node.target, node.target)
         [selection] = module.graph.find_nodes(op="placeholder", target="logit_rows")[0].users
         hidden, self._axis, _ = selection.args
         result = module.graph.output_node().all_input_nodes[0]

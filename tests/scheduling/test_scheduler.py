@@ -220,7 +220,8 @@ def lines_run_by_decode_steps(queue=3, context=40, cached=20):
     lines = []
 
     def trace(frame, event, arg):
-        lines.append(event)
+        if "scheduling" in frame.f_code.co_filename:  # not a finalizer that the garbage collector happens to run
+            lines.append(event)
         return trace
 
     previous = sys.gettrace()
