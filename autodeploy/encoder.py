@@ -12,8 +12,8 @@ from torch.nn import functional
 
 from autodeploy.configs.schema import Config
 from autodeploy.errors import AutoDeployError, RequestError, UnsupportedModelError
-from autodeploy.model.classifier import score_activation
 from autodeploy.model.readout import POOLINGS, Readout
+from autodeploy.model.sentence_pipeline import score_activation
 from autodeploy.model.source import Source
 from autodeploy.model.task import Task
 from autodeploy.outputs import EncodeOutput
@@ -81,7 +81,8 @@ class Encoder:
             wanted, *offered = self._run(requests, None, normalize=True)
             scores = [float(wanted @ embedding) for embedding in offered]
         elif self._source.task is Task.CLASSIFY and config.num_labels == 1:
-            requests, finish = self._tokenize([query] * len(documents), list(documents)), score_activation(config)
+            requests = self._tokenize([query] * len(documents), list(documents))
+            finish = score_activation(self._source.files, config)
             scores = [float(finish(logit)) for logit in self._run(requests, None, None)]
         else:
             raise RequestError("Scoring needs an embedding model or a classifier with one label. Use encode instead.")
@@ -93,7 +94,9 @@ class Encoder:
         tokenizer, readout = need_tokenizer(self._tokenizer, "A text prompt"), self._readout
         for text in texts + (pairs or []):
             check_text(text)
-        texts = [(readout.prefix + text).lower() if readout.lower_case else readout.prefix + text for text in texts]
+        texts = [readout.prefix + text for text in texts]
+        if readout.lower_case:
+            texts, pairs = [text.lower() for text in texts], pairs and [text.lower() for text in pairs]
         encoded = tokenizer(
             texts, pairs, truncation="longest_first", max_length=self.max_len, return_attention_mask=False
         )
@@ -127,7 +130,10 @@ class Encoder:
         rows = torch.cat(results)
         if not rows.isfinite().all():
             raise AutoDeployError("The model's result is not finite. In float16 that is an overflow: use bfloat16.")
-        if readout.normalize and whole if normalize is None else normalize:
+        if whole:  # the pipeline scales before it cuts
+            scaled = functional.normalize(rows, dim=-1) if readout.normalize and normalize is None else rows
+            rows = scaled[:, : readout.dimensions]
+        if normalize:
             rows = functional.normalize(rows, dim=-1)
         return list(rows.split([len(request.ids) for request in requests]) if pooling == "none" else rows.unbind())
 

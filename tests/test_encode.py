@@ -129,12 +129,33 @@ def test_a_model_saved_by_todays_sentence_transformers(minilm, tmp_path, caplog)
 
     pipeline = SentenceTransformer(modules=[model[0], model[1], Dense(384, 16), model[2]], device="cpu")
     pipeline.prompts, pipeline.default_prompt_name = {"query": "query: "}, "query"
+    pipeline.truncate_dim = 12
     pipeline.save(str(tmp_path / "dense"))
     ours = torch.stack([result.data for result in LLM(tmp_path / "dense", device="cpu").encode(texts)])
     close(ours, pipeline.encode(texts, convert_to_tensor=True))
 
 
-def test_a_pooling_that_we_lack_is_refused(minilm_files):
-    (minilm_files / "1_Pooling" / "config.json").write_text(json.dumps({"pooling_mode": "weightedmean"}))
-    with pytest.raises(UnsupportedModelError, match="weightedmean"):
+@pytest.mark.parametrize("activation", [torch.nn.Identity(), torch.nn.Tanh()])
+def test_a_reranker_saved_by_todays_sentence_transformers(tmp_path, activation):
+    from sentence_transformers import CrossEncoder
+
+    settings = {"activation_fn": activation, "max_length": 24, "prompts": {"q": "find: "}, "default_prompt_name": "q"}
+    CrossEncoder("cross-encoder/ms-marco-MiniLM-L6-v2", device="cpu", **settings).save(str(tmp_path))
+    query, documents = "Where is Berlin?", ["Berlin is a city. " * 9, "Berlin has a wall.", "Berlin"]
+    expected = CrossEncoder(str(tmp_path), device="cpu").predict([(query, document) for document in documents])
+    assert LLM(tmp_path, device="cpu").score(query, documents) == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("file", "contents", "cause"),
+    [
+        ("1_Pooling/config.json", {"pooling_mode": "weightedmean"}, "weightedmean"),
+        ("sentence_bert_config.json", {"modality_config": {"message": {}}}, "chat template"),
+        ("sentence_bert_config.json", {"processing_kwargs": {"text": {"max_length": 8}}}, "processing_kwargs"),
+        ("modules.json", [{"type": "a.Transformer"}, {"type": "a.SpladePooling"}], "SpladePooling"),
+    ],
+)
+def test_a_pipeline_that_we_cannot_follow_is_refused(minilm_files, file, contents, cause):
+    (minilm_files / file).write_text(json.dumps(contents))
+    with pytest.raises(UnsupportedModelError, match=cause):
         LLM(minilm_files, device="cpu")

@@ -30,7 +30,7 @@ def read_lines(path: Path) -> dict[int, str]:
     numbered = enumerate(re.split(r"\r\n?|\n", text), start=1)
     lines = {number: bare for number, line in numbered if (bare := line.lstrip("\ufeff")).strip()}
     if not lines:
-        raise RequestError(f'{path} has no requests. Write one on each line, such as {{"prompt": "Hello"}}.')
+        raise RequestError(f"{path} has no requests. Write one on each line.")
     return lines
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions
 
 from autodeploy.errors import UnsupportedModelError
-from autodeploy.model.readout import Readout, activation
+from autodeploy.model.readout import Readout
 
 _POOLINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "cls": lambda hidden: hidden[:, :1],
@@ -55,9 +55,3 @@ def classifier_readout(model: Any, weights: Callable[[list[str]], Callable[[str]
         f"The head of {type(model).__name__} uses neither the first token, the last nor their mean. "
         "Run it with transformers instead."
     )
-
-
-def score_activation(config: Any) -> nn.Module:
-    """What sentence-transformers' CrossEncoder applies to a reranker's one logit."""
-    named = (getattr(config, "sentence_transformers", None) or {}).get("activation_fn")
-    return activation(named or getattr(config, "sbert_ce_default_activation_function", None) or "torch.nn.Sigmoid")

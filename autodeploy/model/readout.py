@@ -18,6 +18,7 @@ class Readout:
     max_len: int | None = None
     prefix: str = ""  # goes before every text
     lower_case: bool = False
+    dimensions: int | None = None  # how many of an embedding's values are kept
 
 
 def activation(path: str) -> nn.Module:

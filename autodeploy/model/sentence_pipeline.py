@@ -1,5 +1,6 @@
 """Read the files in which sentence-transformers describes what follows the transformer."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from autodeploy.model.readout import Readout, activation
 
 # Both file formats: one names the mode, the older one has a flag for each.
 _POOLINGS = {"mean": "mean", "mean_tokens": "mean", "cls": "cls", "cls_token": "cls", "lasttoken": "last"}
+_SETTINGS = "config_sentence_transformers.json"
+_UNSUPPORTED_KEYS = ("processing_kwargs", "query_length", "document_length", "query_expansion")
 
 
 def sentence_readout(files: ModelFiles, device: torch.device) -> Readout:
@@ -24,13 +27,37 @@ def sentence_readout(files: ModelFiles, device: torch.device) -> Readout:
     if modules and (kinds != ["Transformer", "Pooling"] + ["Dense"] * len(dense) + ["Normalize"] * normalize):
         raise _unsupported(files, f"the modules {', '.join(kinds)}")
     pooling = files.read_json(f"{modules[1]['path']}/config.json") if modules else {"pooling_mode": "mean"}
-    text, settings = files.read_json("sentence_bert_config.json"), files.read_json("config_sentence_transformers.json")
-    prefix = (settings.get("prompts") or {}).get(settings.get("default_prompt_name")) or ""
-    if prefix and not pooling.get("include_prompt", True):
-        raise _unsupported(files, "a default prompt that pooling leaves out")
     head = nn.Sequential(*(_dense(files, module["path"]) for module in dense)).requires_grad_(False).to(device)
-    lower_case = bool(text.get("do_lower_case"))
-    return Readout(_pooling(files, pooling), head, normalize, text.get("max_seq_length"), prefix, lower_case)
+    readout = with_saved_settings(Readout(_pooling(files, pooling), head, normalize), files)
+    if readout.prefix and not pooling.get("include_prompt", True):
+        raise _unsupported(files, "a default prompt that pooling leaves out")
+    return readout
+
+
+def with_saved_settings(readout: Readout, files: ModelFiles) -> Readout:
+    """Add what embedding models and rerankers both may store: how text is prepared, and results are cut."""
+    text, settings = files.read_json("sentence_bert_config.json"), files.read_json(_SETTINGS)
+    if "message" in (text.get("modality_config") or {}):
+        raise _unsupported(files, "a chat template for its inputs")
+    if others := [key for key in _UNSUPPORTED_KEYS if text.get(key)]:
+        raise _unsupported(files, ", ".join(others))
+    return replace(
+        readout,
+        max_len=text.get("max_seq_length"),
+        prefix=(settings.get("prompts") or {}).get(settings.get("default_prompt_name")) or "",
+        lower_case=bool(text.get("do_lower_case")),
+        dimensions=settings.get("truncate_dim"),
+    )
+
+
+def score_activation(files: ModelFiles, config: Any) -> nn.Module:
+    """What a CrossEncoder applies to a reranker's one logit. Each generation of the format names it elsewhere."""
+    return activation(
+        files.read_json(_SETTINGS).get("activation_fn")
+        or (getattr(config, "sentence_transformers", None) or {}).get("activation_fn")
+        or getattr(config, "sbert_ce_default_activation_function", None)
+        or "torch.nn.Sigmoid"
+    )
 
 
 def _pooling(files: ModelFiles, config: dict[str, Any]) -> str:

@@ -15,7 +15,7 @@ from autodeploy.model.checkpoint import Checkpoint, RandomWeights
 from autodeploy.model.classifier import classifier_readout
 from autodeploy.model.files import locate
 from autodeploy.model.readout import Readout
-from autodeploy.model.sentence_pipeline import sentence_readout
+from autodeploy.model.sentence_pipeline import sentence_readout, with_saved_settings
 from autodeploy.model.skeleton import build_skeleton, read_config
 from autodeploy.model.task import Task, read_task
 from autodeploy.model.trace import trace
@@ -105,7 +105,7 @@ class Source:
     def readout(self) -> Readout:
         """What follows the graph of an embedding model or a classifier."""
         if self.task is Task.CLASSIFY:
-            return classifier_readout(self._skeleton, self.weights)
+            return with_saved_settings(classifier_readout(self._skeleton, self.weights), self.files)
         return sentence_readout(self.files, self.device)
 
     @property

@@ -12,7 +12,7 @@ import transformers
 from torch import Tensor
 from torch.fx import Graph
 
-from autodeploy import disk_cache
+from autodeploy import custom_ops, disk_cache
 from autodeploy.errors import UnsupportedModelError
 from autodeploy.model.export import export
 from autodeploy.model.serialize import graph_from_json, graph_to_json
@@ -57,7 +57,8 @@ def _build(model: Any, task: Task) -> bytes:
 
 def _key(model: Any) -> str:
     here = Path(__file__).parent
-    sources = [Path(inspect.getfile(type(model))), *sorted(here.glob("*.py")), here.parent / "graph_values.py"]
+    sources = [Path(inspect.getfile(type(model))), here.parent / "graph_values.py"]
+    sources += sorted([*here.glob("*.py"), *Path(custom_ops.__file__).parent.glob("*.py")])
     config = model.config.to_dict() | {"_name_or_path": None}
     # Rope's scaling is a Python number, which a frozen longrope may have changed.
     scalings = [getattr(module, "attention_scaling", None) for module in model.modules()]
