@@ -40,7 +40,7 @@ class Source:
         switch = positions.longrope_switch(self._skeleton)
         long = bool(switch and config.max_seq_len and config.max_seq_len > switch)
         positions.freeze_rope(self._skeleton, long)
-        self.trace = trace(self._skeleton, self.task)
+        self.trace = trace(self._skeleton, self.task, long)
         self.context_length = self._context_length()
         if switch and long:
             log.warning("max_seq_len is over %d, so longrope's long factors apply to short sequences too.", switch)

@@ -31,12 +31,15 @@ class Trace:
         return graph_from_json(self.text, device)
 
 
-def trace(model: Any, task: Task) -> Trace:
+def trace(model: Any, task: Task, long_rope: bool) -> Trace:
+    """`long_rope` is what freeze_rope was given: the one thing about the model that its config does not say."""
     try:
         # Code from a checkpoint may import anything, so no key could cover it.
         built_in = type(model).__module__.startswith("transformers.")
         entry = (
-            disk_cache.cached("graphs", _key(model), lambda: _build(model, task)) if built_in else _build(model, task)
+            disk_cache.cached("graphs", _key(model, long_rope), lambda: _build(model, task))
+            if built_in
+            else _build(model, task)
         )
     except UnsupportedModelError as error:
         raise UnsupportedModelError(
@@ -55,13 +58,11 @@ def _build(model: Any, task: Task) -> bytes:
     return safetensors.torch.save({"header": torch.frombuffer(bytearray(header), dtype=torch.uint8), **tensors})
 
 
-def _key(model: Any) -> str:
+def _key(model: Any, long_rope: bool) -> str:
     here = Path(__file__).parent
     sources = [Path(inspect.getfile(type(model))), here.parent / "graph_values.py"]
     sources += sorted([*here.glob("*.py"), *Path(custom_ops.__file__).parent.glob("*.py")])
     config = model.config.to_dict() | {"_name_or_path": None}
-    # Rope's scaling is a Python number, which a frozen longrope may have changed.
-    scalings = [getattr(module, "attention_scaling", None) for module in model.modules()]
     dtypes = [str(parameter.dtype) for parameter in model.parameters()]
     versions = [torch.__version__, transformers.__version__, type(model).__name__]
-    return json.dumps([versions, config, scalings, dtypes, [path.read_text("utf-8") for path in sources]], default=str)
+    return json.dumps([versions, config, long_rope, dtypes, [path.read_text("utf-8") for path in sources]], default=str)

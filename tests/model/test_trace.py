@@ -3,6 +3,7 @@ import pytest
 from autodeploy import UnsupportedModelError, disk_cache
 from autodeploy.model import trace
 from tests.helpers import assert_matches, deploy, random_tokens
+from tests.model.test_positions import LONGROPE
 
 
 @pytest.fixture
@@ -22,6 +23,13 @@ def test_a_trace_is_cached_until_something_that_shapes_it_changes(tiny, exports)
     deploy(folder, dtype="bfloat16")
     deploy(folder, model_kwargs={"rms_norm_eps": 1e-3})
     assert len(exports) == 3
+
+
+def test_longropes_short_and_long_factors_never_share_a_trace(tiny, exports):
+    folder, model = tiny("phi3", **LONGROPE)
+    assert_matches(deploy(folder, max_seq_len=16), model, [random_tokens(6)])
+    assert_matches(deploy(folder, max_seq_len=64), model, [random_tokens(40)])
+    assert len(exports) == 2
 
 
 def test_a_damaged_entry_is_rebuilt(tiny, exports):
