@@ -7,14 +7,13 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from typing import Any, Self
 
-from autodeploy.configs.layers import load_config
+from autodeploy.configs.layers import File, load_config
 from autodeploy.engine_client import EngineClient
 from autodeploy.job import Job
 from autodeploy.outputs import EncodeOutput, RequestOutput
 from autodeploy.prompts import Prompt, as_list
 from autodeploy.sampling_params import SamplingParams
 
-File = str | os.PathLike[str]
 Stream = AsyncGenerator[RequestOutput, None]
 
 

@@ -17,14 +17,13 @@ from autodeploy.configs.schema import Config
 from autodeploy.custom_ops.attention import attention
 from autodeploy.errors import ConfigError
 from autodeploy.model.source import Source
+from autodeploy.scheduling.memory import tokens_per_block_for
 from autodeploy.transforms import pipeline
 from autodeploy.transforms.graph import TOKENS, argument, call
 from autodeploy.transforms.program import Program
 from autodeploy.verify.verdict import verify
 
 log = logging.getLogger("autodeploy")
-
-_SLAB_ALIGNMENT = 128
 
 
 class Rewrite(NamedTuple):
@@ -93,7 +92,7 @@ def _quiet() -> Iterator[None]:
 def traced_program(source: Source, config: Config, device: torch.device, max_seq_len: int) -> Program:
     """The program before any transform."""
     kv = config.kv_cache_config
-    block = kv.tokens_per_block if kv.layout == "paged" else max_seq_len + -max_seq_len % _SLAB_ALIGNMENT
+    block = tokens_per_block_for(kv, max_seq_len)
     program = Program(source.trace.graph(device), device, source.dtype, max_seq_len, block, kv, source.stored_dtype)
     output = program.graph.output_node()
     rows = program.input("logit_rows", torch.empty(TOKENS, dtype=torch.int32, device="meta"))

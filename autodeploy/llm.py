@@ -11,7 +11,7 @@ from typing import Any, Self
 import torch
 from tqdm.auto import tqdm
 
-from autodeploy.configs.layers import load_config
+from autodeploy.configs.layers import File, load_config
 from autodeploy.deployment import Deployment
 from autodeploy.devices import running_on
 from autodeploy.errors import AutoDeployError, RequestError
@@ -20,7 +20,6 @@ from autodeploy.outputs import EncodeOutput, RequestOutput
 from autodeploy.prompts import Prompt, as_list, need_tokenizer
 from autodeploy.sampling_params import SamplingParams
 
-File = str | os.PathLike[str]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 

@@ -6,15 +6,11 @@ from torch.fx import Node
 from autodeploy.custom_ops.attention import attention
 from autodeploy.transforms.graph import TOKENS, argument, call, constants, replace, reshape, value
 from autodeploy.transforms.insert_cached_attention import attend_to_cache
-from autodeploy.transforms.patterns import Call, Capture, Either, Part, match, part
+from autodeploy.transforms.patterns import Call, Capture, Either, Part, match, packed_heads, part
 from autodeploy.transforms.pipeline import transform
 from autodeploy.transforms.program import Program
 
 aten = torch.ops.aten
-
-
-def _packed(heads: object) -> Call:
-    return Call(aten.transpose.int, Call(aten.select.int, heads, 0, 0), 0, 1)
 
 
 def _filled(target: object, source: object, start: object, end: object) -> Call:
@@ -26,7 +22,7 @@ def _filled(target: object, source: object, start: object, end: object) -> Call:
 OWN, SHARED = Capture("own"), Call(aten.expand.default, Capture("shared"), ...)
 JOINED = Call(aten.cat.default, [OWN, SHARED], Either(-1, 3))
 COPIED = _filled(_filled(..., OWN, 0, Capture("seam")), SHARED, Capture("seam"), torch.iinfo(torch.int64).max)
-KEY_AND_VALUE = [_packed(Either(JOINED, COPIED)), _packed(Capture("value"))]
+KEY_AND_VALUE = [packed_heads(Either(JOINED, COPIED)), packed_heads(Capture("value"))]
 UP_PROJECTION = Call(aten.linear.default, Capture("latent"), Capture("weight"))
 HEADS = Call(aten.transpose.int, Call(aten.reshape.default, UP_PROJECTION, ...), 1, 2)
 

@@ -21,6 +21,7 @@ from autodeploy.transforms.patterns import (
     matches,
     maybe_cast,
     mul,
+    packed_heads,
     part,
 )
 from autodeploy.transforms.pipeline import transform
@@ -29,18 +30,13 @@ from autodeploy.transforms.program import Program
 aten = torch.ops.aten
 
 
-def _packed(heads: Any) -> Call:
-    """From transformers' [1, heads, tokens, head_dim] to our [tokens, heads, head_dim]."""
-    return Call(aten.transpose.int, Call(aten.select.int, heads, 0, 0), 0, 1)
-
-
 def _joined(*parts: Any) -> Call:
     return Call(aten.cat.default, list(parts), Either(-1, 3))
 
 
 SWAPPED = _joined(Call(aten.neg.default, Capture("second")), Capture("first"))
 TURNED = maybe_cast(add(mul(Capture("x"), Capture("cos")), mul(SWAPPED, Capture("sin"))))
-ROPE = _packed(Either(TURNED, _joined(TURNED, Capture("rest"))))
+ROPE = packed_heads(Either(TURNED, _joined(TURNED, Capture("rest"))))
 TRANSPOSED = Call(aten.transpose.int, Capture("x"), 1, 2)
 
 
@@ -65,7 +61,7 @@ def fuse_rope(program: Program) -> int:
         if not is_call(attention, cached_attention):
             continue
         query, key = _rope(argument(attention, "query")), _rope(argument(write, "key"))
-        values = match(_packed(Capture("heads")), argument(write, "value"))
+        values = match(packed_heads(Capture("heads")), argument(write, "value"))
         if not query or not key or not values or (query.cos, query.sin) != (key.cos, key.sin):
             continue
         weights = _norm_arguments(_head_norm(query.heads), _head_norm(key.heads))

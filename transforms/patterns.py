@@ -54,6 +54,11 @@ def maybe_cast(pattern: Any) -> Either:
     return Either(Call(aten.to.dtype, pattern, ...), pattern)
 
 
+def packed_heads(heads: Any) -> Call:
+    """From transformers' [1, heads, tokens, head_dim] to our [tokens, heads, head_dim]."""
+    return Call(aten.transpose.int, Call(aten.select.int, heads, 0, 0), 0, 1)
+
+
 def matches(pattern: Any, subject: Any, found: Found | None = None) -> Iterator[Found]:
     """What the captures find, for each way in which `subject` fits. An ellipsis fits anything."""
     found = found or {}

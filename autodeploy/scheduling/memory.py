@@ -69,7 +69,7 @@ def _size_recurrent_pool(
     pools: list[Pool], memory: int | None, kv: KvCacheConfig, max_seq_len: int, chunk: int, max_batch_size: int
 ) -> SizedPool:
     """Size the last pool: first the running requests' states, then snapshots. The others keep their minimum."""
-    block_size, points = _block_size(kv, max_seq_len), kv.block_reuse_config
+    block_size, points = tokens_per_block_for(kv, max_seq_len), kv.block_reuse_config
     state = _block_bytes(pools[-1], block_size)
     budget = _CPU_STATE_BYTES if memory is None else memory
     kept = 0 if memory is None else _bytes(pools, _floors(pools, kv, max_seq_len, chunk), block_size)
@@ -94,7 +94,7 @@ def _size_recurrent_pool(
 def _size_token_pools(
     pools: list[Pool], memory: int | None, kv: KvCacheConfig, max_seq_len: int, chunk: int, max_batch_size: int
 ) -> list[SizedPool]:
-    block_size, windows = _block_size(kv, max_seq_len), _windows(pools, kv, max_seq_len)
+    block_size, windows = tokens_per_block_for(kv, max_seq_len), _windows(pools, kv, max_seq_len)
     floors = _floors(pools, kv, max_seq_len, chunk)
     caps = [] if memory is None else [memory // block_size]
     if kv.max_tokens is not None:
@@ -143,11 +143,11 @@ def _fits(pools: list[Pool], memory: int | None, kv: KvCacheConfig, max_seq_len:
     floors = _floors(pools, kv, max_seq_len, chunk)
     if kv.max_tokens is not None and max(floors) > _block_cap(kv, kv.max_tokens, max_seq_len):
         return False
-    return memory is None or _bytes(pools, floors, _block_size(kv, max_seq_len)) <= memory
+    return memory is None or _bytes(pools, floors, tokens_per_block_for(kv, max_seq_len)) <= memory
 
 
 def _remedy(pools: list[Pool], memory: int | None, kv: KvCacheConfig, max_seq_len: int, chunk: int) -> str:
-    needed = _bytes(pools, _floors(pools, kv, max_seq_len, chunk), _block_size(kv, max_seq_len))
+    needed = _bytes(pools, _floors(pools, kv, max_seq_len, chunk), tokens_per_block_for(kv, max_seq_len))
     if memory is None or needed <= memory:
         return f"raise kv_cache_config.max_tokens from {kv.max_tokens}"
     return (
@@ -157,7 +157,7 @@ def _remedy(pools: list[Pool], memory: int | None, kv: KvCacheConfig, max_seq_le
 
 
 def _floors(pools: list[Pool], kv: KvCacheConfig, max_seq_len: int, chunk: int) -> list[int]:
-    size = _block_size(kv, max_seq_len)
+    size = tokens_per_block_for(kv, max_seq_len)
     return [
         1 if isinstance(pool.spec, StateSpec) else blocks_needed(pool.spec, size, max_seq_len, chunk) for pool in pools
     ]
@@ -171,7 +171,7 @@ def _windows(pools: list[Pool], kv: KvCacheConfig, max_seq_len: int) -> list[int
     return [min(pool.spec.window or usual, usual) for pool in pools]
 
 
-def _block_size(kv: KvCacheConfig, max_seq_len: int) -> int:
+def tokens_per_block_for(kv: KvCacheConfig, max_seq_len: int) -> int:
     if kv.layout == "contiguous":
         return _ceil_div(max_seq_len, _SLAB_MULTIPLE) * _SLAB_MULTIPLE
     return kv.tokens_per_block
