@@ -94,6 +94,7 @@ def traced_program(source: Source, config: Config, device: torch.device, max_seq
     kv = config.kv_cache_config
     block = tokens_per_block_for(kv, max_seq_len)
     program = Program(source.trace.graph(device), device, source.dtype, max_seq_len, block, kv, source.stored_dtype)
+    program.quantization = config.quantization
     output = program.graph.output_node()
     rows = program.input("logit_rows", torch.empty(TOKENS, dtype=torch.int32, device="meta"))
     output.args = (call(output, torch.ops.aten.index_select.default, output.all_input_nodes[0], 0, rows),)

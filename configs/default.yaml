@@ -10,8 +10,11 @@ skip_tokenizer_init: false
 revision: null
 trust_remote_code: false
 model_kwargs: {}
+quantization: null
+world_size: 1
 kv_cache_config:
   layout: paged
+  dtype: auto
   tokens_per_block: 32
   free_gpu_memory_fraction: 0.9
   max_tokens: null
@@ -31,6 +34,7 @@ cuda_graph_config:
 verify: false
 plugins: []
 transforms:
+  shard: {}
   normalize_sliding_window: {}
   cache_latent_attention: {}
   insert_cached_attention: {backend: auto}
@@ -42,7 +46,12 @@ transforms:
   fuse_activations: {}
   fuse_norms: {}
   fuse_rope: {}
+  fuse_latent_rope: {}
   fuse_residuals: {}
   pack_cpu_weights: {}
+  fuse_routing: {}
+  fuse_experts: {}
+  fuse_recurrent: {}
   fuse_linears: {}
+  quantize_fp8: {}
   tabulate_positions: {}

@@ -17,12 +17,6 @@ from autodeploy.errors import ConfigError
 File = str | os.PathLike[str]
 
 _GROUPS = ("model_kwargs", "kv_cache_config", "scheduler_config", "transforms")
-# Other engines have these, and the nearest of our keys would be no help.
-_UNSUPPORTED = (
-    "quantization",
-    "world_size",
-    "kv_cache_config.dtype",
-)
 
 
 def load_config(
@@ -103,8 +97,6 @@ def _merge(
 def _explain(fault: Mapping[str, Any], origins: dict[str, str]) -> str:
     key = ".".join(map(str, fault["loc"]))
     where = origin(origins, key)
-    if key in _UNSUPPORTED:
-        return f"{where}: {key} is not supported by this version. Remove it."
     if fault["type"] == "extra_forbidden":
         return f"{where}: unknown setting {key}. {_nearest(key)}"
     if fault["type"] in ("model_type", "dict_type"):

@@ -71,6 +71,9 @@ class KvCacheConfig(Section):
         description="paged hands out blocks as a request grows. contiguous gives each request one slab, "
         "runs as many requests as slabs fit, and reuses no blocks.",
     )
+    dtype: Annotated[Literal["auto", "fp8"], _spelt(str.lower)] = Field(
+        default="auto", description="The type of cached keys and values. auto is the model's; fp8 holds twice as many."
+    )
     tokens_per_block: Count = Field(default=32, description="Tokens in one block of a paged cache.")
     free_gpu_memory_fraction: Fraction = Field(
         default=0.9, description="The cache's part of the GPU memory that is free once the model is loaded."
@@ -150,6 +153,10 @@ class Config(Section):
     revision: str | None = Field(default=None, description="The branch, tag or commit of a hub model.")
     trust_remote_code: bool = Field(default=False, description="Let the checkpoint run its own Python code.")
     model_kwargs: dict[str, Any] = Field(default={}, description="Overrides of the model's transformers config.")
+    quantization: Annotated[Literal["fp8"] | None, _spelt(str.lower)] = Field(
+        default=None, description="fp8 quantises weights as they load. An FP8 checkpoint needs no setting."
+    )
+    world_size: Count = Field(default=1, description="How many devices the model is split over, one process each.")
     kv_cache_config: KvCacheConfig = Field(default=KvCacheConfig(), description="The KV cache's layout and size.")
     scheduler_config: SchedulerConfig = Field(default=SchedulerConfig(), description="How requests share a step.")
     cuda_graph_config: CudaGraphConfig | None = Field(

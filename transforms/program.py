@@ -27,6 +27,7 @@ class Program:
     tokens_per_block: int
     kv_cache_config: KvCacheConfig
     stored_dtype: torch.dtype  # of the checkpoint
+    quantization: str | None = None
     caches: dict[str, CacheSpec] = field(default_factory=dict)  # by the name of the graph input
     tables: dict[str, list[str]] = field(default_factory=dict)  # each block table input, and the caches it serves
     capturable: bool = True  # whether a CUDA graph can hold it

@@ -122,7 +122,7 @@ def test_a_plugin_argument_may_be_a_path():
         ("revision: 1.10", "1.yaml:1: .*in quotes"),
         ("cuda_graph_config:\n  batch_sizes:\n  - 1\n  - -2", "1.yaml:2: cuda_graph_config.batch_sizes.1 is -2"),
         ("transforms: [a, b]", "1.yaml:1: transforms .*should be a mapping"),
-        ("quantization: fp8", "1.yaml:1: quantization is not supported"),
+        ("quantization: awq", "1.yaml:1: quantization is 'awq', but should be 'fp8'"),
         ("max_batch_size=8", "1.yaml:1: expected lines of 'setting: value'"),
     ],
 )

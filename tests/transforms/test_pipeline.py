@@ -35,8 +35,9 @@ def test_a_users_transform_is_named_in_yaml(tiny, tmp_path):
 
 
 def test_before_and_after_move_a_transform():
-    assert order(gather_logits={"before": "normalize_sliding_window"})[0] == "gather_logits"
-    assert order(gather_logits={"after": "normalize_sliding_window"})[1] == "gather_logits"
+    anchor = order().index("normalize_sliding_window")
+    assert order(gather_logits={"before": "normalize_sliding_window"})[anchor] == "gather_logits"
+    assert order(gather_logits={"after": "normalize_sliding_window"})[anchor + 1] == "gather_logits"
 
 
 @pytest.mark.parametrize(
