@@ -6,7 +6,7 @@ from dataclasses import dataclass
 FULL_ATTENTION = 0  # as a window: every earlier token is visible
 NULL_BLOCK = 0  # never handed to a request; padding writes here
 
-_DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+_DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8_e4m3fn": 1}
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,8 @@ from torch import Tensor
 from autodeploy.custom_ops import kernel as kernels
 from autodeploy.custom_ops.vectors import aligned, ceil_div
 
+FP8 = torch.float8_e4m3fn  # of a cache
+
 _NO_WINDOW = 1 << 30
 _BLOCKS_PER_MULTIPROCESSOR = 2
 _DECODE_BYTES = 128 * 1024  # of keys and values in flight for one block; more gains nothing

@@ -1,13 +1,20 @@
 """Store a step's keys and values in a layer's cache."""
 
+import torch
 from torch import Tensor
 
-from autodeploy.custom_ops.attention_kernels import check_cache
+from autodeploy.custom_ops.attention_kernels import FP8, check_cache
 from autodeploy.custom_ops.kernel import kernel
 from autodeploy.custom_ops.library import cuda, fake, op, torch_path
 from autodeploy.custom_ops.vectors import aligned, ceil_div
 
 _THREADS = 256
+_FP8_MAX = torch.finfo(FP8).max
+
+
+def as_stored(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x` as a cache of `dtype` holds it. FP8 has no scale, and saturates where a plain cast might give NaN."""
+    return x.clamp(-_FP8_MAX, _FP8_MAX).to(FP8) if dtype == FP8 else x
 
 
 @op(mutates=("cache",))
@@ -16,13 +23,13 @@ def write_kv(key: Tensor, value: Tensor, cache: Tensor, table: Tensor, slots: Te
 
     key, value: [tokens, kv_heads, head_dim]
     cache: [2, blocks, tokens_per_block, kv_heads, head_dim], keys then values. A latent cache has 1 in place
-        of the 2, and is given its keys as the values too.
+        of the 2, and is given its keys as the values too. Its dtype is the keys', or FP8.
     table: [slots, columns] of block ids. It, `slots` and `positions` are int32.
     """
     tokens_per_block = cache.shape[2]
     blocks, offsets = table[slots, positions // tokens_per_block], positions % tokens_per_block
-    cache[0, blocks, offsets] = key
-    cache[-1, blocks, offsets] = value
+    cache[0, blocks, offsets] = as_stored(key, cache.dtype)
+    cache[-1, blocks, offsets] = as_stored(value, cache.dtype)
 
 
 @fake(write_kv)

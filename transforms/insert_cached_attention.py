@@ -6,6 +6,7 @@ from torch.fx import Node
 
 from autodeploy.cache_spec import CacheSpec
 from autodeploy.custom_ops.attention import attention
+from autodeploy.custom_ops.attention_kernels import FP8
 from autodeploy.custom_ops.cached_attention import cached_attention, unsupported
 from autodeploy.custom_ops.write_kv import write_kv
 from autodeploy.errors import ConfigError
@@ -34,13 +35,14 @@ def attend_to_cache(program: Program, node: Node, query: Node, key: Node, values
     # A cache has one head size. Zeros change neither a score nor a weighted sum.
     head_dim, result_dim = max(value(key).shape[-1], value(values).shape[-1]), value_dim or value(values).shape[-1]
     query, key, values = (_fit(node, heads, head_dim, program.dtype) for heads in (query, key, values))
-    dtype, index = str(program.dtype).removeprefix("torch."), len(program.caches)
+    stored = FP8 if program.kv_cache_config.dtype == "fp8" else program.dtype
+    dtype, index = str(stored).removeprefix("torch."), len(program.caches)
     spec = CacheSpec(value(key).shape[1], head_dim, dtype, argument(node, "window"), latent=bool(value_dim))
     program.caches[f"cache_{index}"] = spec
     program.tables[f"table_{index}"] = [f"cache_{index}"]
 
     shape = spec.shape(2, program.tokens_per_block)
-    cache = program.input(f"cache_{index}", torch.empty(shape, dtype=program.dtype, device="meta"))
+    cache = program.input(f"cache_{index}", torch.empty(shape, dtype=stored, device="meta"))
     table = program.input(f"table_{index}", _integers(2, -(-program.max_seq_len // program.tokens_per_block)))
     slots = program.input("slots", _integers(TOKENS))
     spans = [program.input(name, _integers(TOKENS, 4)) for name in ("decodes", "prefills")]
