@@ -62,15 +62,13 @@ struct Norm {
     EACH_VECTOR(v, column) EACH(i) x[v].at[i] *= factor * by[v].at[i];
   }
 
-  // Either result is left out if its pointer is null.
-  DEVICE void apply(i64 row, half_t* normed, half_t* total) const {
+  DEVICE void before_bias(Vector (&x)[VECTORS], i64 row, half_t* total) const {
     uint4 x_bits[VECTORS], residual_bits[VECTORS];  // unpacked later, so that all loads are in flight together
     EACH_VECTOR(v, column) {
       x_bits[v] = *reinterpret_cast<const uint4*>(args.x + row * args.x_stride + column);
       if (args.residual)
         residual_bits[v] = *reinterpret_cast<const uint4*>(args.residual + row * args.residual_stride + column);
     }
-    Vector x[VECTORS];
     EACH_VECTOR(v, column) x[v] = to_vector(x_bits[v]);
     if (INNER) scale(x, inner_weight, false);
     if (args.residual) EACH_VECTOR(v, column) {
@@ -80,6 +78,12 @@ struct Norm {
       if (total) store_vector(total + row * args.width + column, x[v]);
     }
     if (OUTER) scale(x, weight, CENTER);
+  }
+
+  // Either result is left out if its pointer is null.
+  DEVICE void apply(i64 row, half_t* normed, half_t* total) const {
+    Vector x[VECTORS];
+    before_bias(x, row, total);
     if (normed) EACH_VECTOR(v, column) {
       if (BIAS) EACH(i) x[v].at[i] += bias[v].at[i];
       store_vector(normed + column, x[v]);
