@@ -20,14 +20,14 @@ aten = torch.ops.aten
 def fuse_linears(program: Program) -> int:
     """Each linear layer takes our small-batch matmul, along with the norm before it and the activation after it."""
     constant = hoist_constants(program.graph)
-    linears = [node for node in program.calls(aten.linear.default) if _is_plain(node, constant)]
+    linears = [node for node in program.calls(aten.linear.default) if is_plain(node, constant)]
     linears = [node for node in linears if value(node).dtype == program.dtype]  # not a router that keeps to float32
     for linear in linears:
         _fuse(linear)
     return len(linears)
 
 
-def _is_plain(linear: Node, constant: set[Node]) -> bool:
+def is_plain(linear: Node, constant: set[Node]) -> bool:
     """The kernel starts to read its weights while earlier kernels still run, so they must be constants."""
     weight, bias = argument(linear, "weight"), argument(linear, "bias")
     if linear in constant or weight not in constant or value(weight).ndim != 2 or not value(weight).is_contiguous():
@@ -36,17 +36,22 @@ def _is_plain(linear: Node, constant: set[Node]) -> bool:
 
 
 def _fuse(linear: Node) -> None:
-    first, x, norms = _prologue(linear)
+    first, x, norms = norms_before(linear)
     last, activation, gated = _epilogue(linear)
     weights = argument(linear, "weight"), argument(linear, "bias")
     fused = call(first, fused_linear, x, *weights, activation, gated, *norms)
     replace(last, call(first, operator.getitem, fused, 0))
+    replace_totals(first, fused)
+
+
+def replace_totals(first: Node, fused: Node) -> None:
+    """If `fused` has taken in an add_norm, its second result is that one's total."""
     if is_call(first, add_norm):
         for total in [user for user in first.users if user.args[1] == 1]:
             replace(total, call(first, operator.getitem, fused, 1))
 
 
-def _prologue(linear: Node) -> tuple[Node, Any, tuple[Any, ...]]:
+def norms_before(linear: Node) -> tuple[Node, Any, tuple[Any, ...]]:
     """The first node to fuse, its input, and the fields of Norms."""
     x: Any = linear.args[0]
     if is_call(x, norm) and only_user(x):

@@ -4,6 +4,7 @@ from autodeploy.custom_ops import packed_linear as ops
 from autodeploy.transforms.graph import argument, call, constants, replace, value
 from autodeploy.transforms.pipeline import transform
 from autodeploy.transforms.program import Program
+from autodeploy.transforms.quantize_fp8 import in_fp8
 
 aten = torch.ops.aten
 
@@ -20,6 +21,7 @@ def pack_cpu_weights(program: Program) -> int:
         for node in program.calls(aten.linear.default)
         if node not in constant and argument(node, "weight") in constant and value(argument(node, "weight")).ndim == 2
     ]
+    linears = [node for node in linears if not in_fp8(program, argument(node, "weight"))]
     for node in linears:
         packed = call(node, ops.pack_weight, argument(node, "weight"))
         replace(node, call(node, ops.packed_linear, node.args[0], packed, argument(node, "bias")))

@@ -15,13 +15,14 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, dot
 
 from autodeploy.errors import CheckpointError
 from autodeploy.model import mxfp4
+from autodeploy.model.fp8_format import SCALE_SUFFIXES, Fp8Format
 
 
 class Checkpoint:
     """Safetensors files. transformers' own mappings rename their keys and merge or split their tensors."""
 
-    def __init__(self, model: Any, paths: list[Path], device: torch.device) -> None:
-        self._model, self._device, self._folder = model, device, paths[0].parent
+    def __init__(self, model: Any, paths: list[Path], device: torch.device, fp8: Fp8Format | None = None) -> None:
+        self._model, self._device, self._folder, self._fp8 = model, device, paths[0].parent, fp8
         self._expected = model.state_dict(keep_vars=True)
         self._files = {key: file for file in map(_open, paths) for key in file.keys()}  # noqa: SIM118
         self._packed = mxfp4.packed_weights(self._files)
@@ -38,7 +39,9 @@ class Checkpoint:
         renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
         converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
         by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-        for key in sorted({*self._files, *self._packed}, key=dot_natural_key):
+        # A converter's pattern for weights would match their scales too.
+        scales = {key + suffix for key in self._files for suffix in (*SCALE_SUFFIXES, "_zero_point") if self._fp8}
+        for key in sorted({*self._files, *self._packed} - (scales - self._expected.keys()), key=dot_natural_key):
             name, pattern = rename_source_key(key, renamings, converters, self._model.base_model_prefix, self._expected)
             if name not in self._expected and key in self._expected:
                 name, pattern = key, None
@@ -100,6 +103,18 @@ class Checkpoint:
     def _load(self, key: str) -> Tensor:
         if key in self._packed:
             return mxfp4.dequantize(key, self._load(f"{key}_blocks"), self._load(f"{key}_scales"))
+        tensor = self._copy(key)
+        scales = next((key + suffix for suffix in SCALE_SUFFIXES if key + suffix in self._files), None)
+        if self._fp8 and scales and tensor.dtype == torch.float8_e4m3fn:
+            return self._fp8.dequantize(key, tensor, self._copy(scales), self._model.dtype)
+        if tensor.itemsize == 1 and tensor.ndim > 1 and (scales or (self._fp8 and tensor.is_floating_point())):
+            raise CheckpointError(
+                f"{key} is {tensor.dtype} {'with' if scales else 'without'} scales in {self._folder}, which "
+                "quantization_config does not describe. Download the weights and config.json again."
+            )
+        return tensor
+
+    def _copy(self, key: str) -> Tensor:
         # Always a copy: a tensor that maps the file would change, or crash, when the file is overwritten.
         return self._files[key].get_tensor(key).to(self._device, copy=True)
 

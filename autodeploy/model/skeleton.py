@@ -17,12 +17,6 @@ from autodeploy.model.task import Task
 def read_config(files: ModelFiles, overrides: dict[str, Any], trust_remote_code: bool) -> Any:
     """The transformers config, with `overrides` merged in before it derives anything from them."""
     stored = files.read_json("config.json")
-    quantization = stored.get("quantization_config") or {}
-    if quantization and quantization.get("quant_method") != "mxfp4":  # the checkpoint's reader expands that one
-        raise UnsupportedModelError(
-            f"{files.name} is quantized with {quantization.get('quant_method', 'an unnamed method')}, "
-            "which cannot be loaded. Use its unquantized checkpoint."
-        )
     try:
         config = AutoConfig.from_pretrained(files.folder, trust_remote_code=trust_remote_code)
     except Exception as error:

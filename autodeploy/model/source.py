@@ -14,6 +14,8 @@ from autodeploy.model import positions
 from autodeploy.model.checkpoint import Checkpoint, RandomWeights
 from autodeploy.model.classifier import classifier_readout
 from autodeploy.model.files import locate
+from autodeploy.model.fp8_format import read_format
+from autodeploy.model.fp8_layers import fp8_weights, runs_in_fp8
 from autodeploy.model.readout import Readout
 from autodeploy.model.sentence_pipeline import sentence_readout, with_saved_settings
 from autodeploy.model.skeleton import build_skeleton, read_config
@@ -33,14 +35,17 @@ class Source:
         self._config, self.device = config, device
         self.files = locate(name, config.revision, with_code=config.trust_remote_code)
         self.task = read_task(self.files)
+        self._fp8_format = read_format(self.files.read_json("config.json"))
         self.model_config = read_config(self.files, config.model_kwargs, config.trust_remote_code)
         self.stored_dtype = _stored_dtype(self.model_config)
-        self.dtype = _choose_dtype(config.dtype, self.stored_dtype, for_gpu or device.type == "cuda")
+        for_gpu = for_gpu or device.type == "cuda"
+        self.dtype = _choose_dtype(config.dtype, self.stored_dtype, for_gpu)
         self._skeleton = build_skeleton(self.model_config, self.task, self.dtype, config.trust_remote_code)
         switch = positions.longrope_switch(self._skeleton)
         long = bool(switch and config.max_seq_len and config.max_seq_len > switch)
         positions.freeze_rope(self._skeleton, long)
         self.trace = trace(self._skeleton, self.task, long)
+        self.fp8_weights = self._fp8_weights(for_gpu)
         self.context_length = self._context_length()
         if switch and long:
             log.warning("max_seq_len is over %d, so longrope's long factors apply to short sequences too.", switch)
@@ -49,6 +54,15 @@ class Source:
                 "max_seq_len is %d, where longrope's short factors end. Set it higher for its long ones.", switch
             )
             self.context_length = switch
+
+    def _fp8_weights(self, for_gpu: bool) -> frozenset[str]:
+        stored = self._fp8_format
+        if stored and stored.kv_scales and self._config.kv_cache_config.dtype == "fp8":
+            log.warning("This model's scales for keys and values are not used: the FP8 cache has none.")
+        if not runs_in_fp8(self._config, stored, self.device, self.dtype, for_gpu):
+            return frozenset()
+        graph = self.trace.graph(self.device)
+        return fp8_weights(self._skeleton, graph, self.dtype, stored, logits=self.task is Task.GENERATE)
 
     def _context_length(self) -> int:
         wanted, chunk = self._config.max_seq_len, self.trace.chunk
@@ -70,7 +84,7 @@ class Source:
         if self._config.load_format == "dummy":
             store = RandomWeights(self._skeleton, self.device)
         else:
-            store = Checkpoint(self._skeleton, self.files.weights(), self.device)
+            store = Checkpoint(self._skeleton, self.files.weights(), self.device, self._fp8_format)
             store.require(names)
         built: dict[str, Tensor] = {
             **self.trace.constants,
@@ -85,7 +99,10 @@ class Source:
         return read
 
     def reference(self, dtype: torch.dtype) -> Any:
-        """The plain transformers model with eager attention. It loads a checkpoint in its own way."""
+        """The plain transformers model with eager attention. It loads a checkpoint in its own way.
+
+        An FP8 one would need further libraries, so that gets our dequantised weights.
+        """
         config = read_config(self.files, self._config.model_kwargs, self._config.trust_remote_code)
         options = {
             "dtype": dtype,
@@ -93,12 +110,12 @@ class Source:
             "experts_implementation": "eager",
             "trust_remote_code": self._config.trust_remote_code,
         }
-        if self._config.load_format != "dummy":
+        if self._config.load_format != "dummy" and not self._fp8_format:
             return self.task.value.from_pretrained(self.files.folder, config=config, **options).to(self.device)
         with self.device:
             model = self.task.value.from_config(config, **options).eval().requires_grad_(False)
-        read = self.weights([])
-        for name, tensor in model.named_parameters():
+        read, saved = self.weights([]), model.state_dict()
+        for name, tensor in (*model.named_parameters(), *(each for each in model.named_buffers() if each[0] in saved)):
             tensor.copy_(read(name))
         return model
 
