@@ -39,7 +39,9 @@ def _(weight: Tensor) -> Tensor:
 def packed_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if weight.is_floating_point():
         return torch.nn.functional.linear(x, weight, bias)
-    result = torch.ops.quantized.linear_dynamic_fp16(x, _packed[weight])
+    # Looking for __torch_function__ on FBGEMM's object throws a C++ exception, which takes longer than a small matmul.
+    with torch._C.DisableTorchFunctionSubclass():
+        result = torch.ops.quantized.linear_dynamic_fp16(x, _packed[weight])
     return result if bias is None else result.add_(bias)
 
 
