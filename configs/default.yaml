@@ -42,16 +42,16 @@ transforms:
   group_kv_pools: {}
   gather_logits: {}
   addmm_to_linear: {}
+  fuse_routing: {}
   merge_linears: {}
   fuse_activations: {}
   fuse_norms: {}
   fuse_rope: {}
   fuse_latent_rope: {}
   fuse_residuals: {}
-  pack_cpu_weights: {}
-  fuse_routing: {}
   fuse_experts: {}
   fuse_recurrent: {}
-  fuse_linears: {}
+  pack_cpu_weights: {}
   quantize_fp8: {}
+  fuse_linears: {}
   tabulate_positions: {}
