@@ -55,8 +55,6 @@ def main(folder: str) -> None:
     figures: dict[str, float] = {}
     start(folder, None, figures).close()
     with start(folder, 8448, figures) as llm:
-        for batch, length in (1, 128), (64, 1024):
-            figures[f"sampled_{batch}x{length}_tok_s"] = decode_rate(llm, batch, length, temperature=0.8, top_p=0.95)
         prefixes = [tokens(8192) for _ in range(3)]
         for name in "first_token_cold_ms", "first_token_shared_prefix_ms":
             figures[name] = 1e3 * statistics.median(seconds(llm, [prefix + tokens(32)], 1) for prefix in prefixes)
