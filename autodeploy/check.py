@@ -10,12 +10,13 @@ from torch import Tensor
 from autodeploy.devices import running_on
 from autodeploy.errors import UnsupportedModelError
 from autodeploy.llm import LLM
+from autodeploy.model.fp8_reference import RoundedProducts, rounded_cache
 from autodeploy.model.task import Task
 from autodeploy.outputs import RequestOutput
 from autodeploy.sampling_params import SamplingParams
 
 FLOAT32_TOLERANCE = 1e-3  # for the largest difference of any log-probability
-HALF_PRECISION_RATIO = 1.5  # for our root mean square error over that of transformers in the same dtype
+HALF_PRECISION_RATIO = 1.5  # for our root mean square error over that of transformers in the same dtype, or FP8
 _NEW_TOKENS, _TOP = 16, 20
 
 
@@ -36,6 +37,7 @@ class Report:
 def check(llm: LLM, longest: int) -> Report:
     """Closes `llm` on the way, so that the reference has the device to itself."""
     source, dtype = llm._deployment.plan.source, llm._deployment.plan.dtype
+    fp8_cache = llm._deployment.plan.config.kv_cache_config.dtype == "fp8"
     if source.task is not Task.GENERATE:
         raise UnsupportedModelError(f"{source.files.name} does not generate text, and check compares only generation.")
     new_tokens = min(_NEW_TOKENS, llm.max_seq_len // 2)
@@ -49,11 +51,15 @@ def check(llm: LLM, longest: int) -> Report:
     ours = torch.cat([reported(result)[2] for result in results])
     with running_on(source.device):
         exact = _expected(source.reference(torch.float32), results)
-        if source.dtype == torch.float32:
+        fp8 = source.fp8_weights or fp8_cache
+        if source.dtype == torch.float32 and not fp8:
             error = (ours - exact).abs().max().item()
             return Report(dtype, lengths, len(ours), "largest error", error, FLOAT32_TOLERANCE)
-        theirs = _expected(source.reference(source.dtype), results)
+        model = source.reference(source.dtype)
+        with RoundedProducts(model, source.fp8_weights):
+            theirs = _expected(model, results, fp8_cache)
     error, their_error = ((values - exact).square().mean().sqrt().item() for values in (ours, theirs))
+    dtype += " and FP8" if fp8 else ""
     return Report(dtype, lengths, len(ours), "root mean square error", error, HALF_PRECISION_RATIO * their_error)
 
 
@@ -67,10 +73,11 @@ def reported(result: RequestOutput) -> list[Tensor]:
 
 
 @torch.no_grad()
-def _expected(model: Any, results: list[RequestOutput]) -> Tensor:
+def _expected(model: Any, results: list[RequestOutput], fp8_cache: bool = False) -> Tensor:
     values = []
     for result in results:
         tokens = torch.tensor([result.prompt_token_ids + result.outputs[0].token_ids[:-1]], device=model.device)
         rows, ids, _ = reported(result)
-        values.append(model(tokens, use_cache=False).logits[0].float().log_softmax(-1)[rows, ids].cpu())
+        cache = rounded_cache(model) if fp8_cache else {"use_cache": False}
+        values.append(model(tokens, **cache).logits[0].float().log_softmax(-1)[rows, ids].cpu())
     return torch.cat(values)

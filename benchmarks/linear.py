@@ -1,6 +1,6 @@
 """Time the layers and the logits head of a decode step, in a CUDA graph, on random weights.
 
-python benchmarks/linear.py tests/models/llama-3.1-8b --rows 1 4 16 64
+python benchmarks/linear.py tests/models/llama-3.1-8b --rows 1 4 16 64 [--fp8]
 """
 
 import argparse
@@ -8,11 +8,14 @@ import json
 import statistics
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from autodeploy.custom_ops.cached_attention import cached_attention
+from autodeploy.custom_ops.fp8 import quantize_weight
+from autodeploy.custom_ops.fp8_linear import fp8_linear
 from autodeploy.custom_ops.fused_linear import NO_NORMS, fused_linear
 from autodeploy.custom_ops.rope_write_kv import rope_write_kv
 
@@ -26,16 +29,17 @@ def random(*shape: int) -> Tensor:
 class Decoder:
     """The fused ops that a Llama-like model of these sizes compiles to."""
 
-    def __init__(self, folder: Path) -> None:
-        config = json.loads((folder / "config.json").read_text())
+    def __init__(self, config: dict[str, Any], fp8: bool) -> None:
         self.hidden, inner = config["hidden_size"], config["intermediate_size"]
         self.heads = [config["num_attention_heads"], *2 * [config["num_key_value_heads"]]]
         self.head_dim = config.get("head_dim", self.hidden // self.heads[0])
         qkv, output = (sum(self.heads) * self.head_dim, self.hidden), (self.hidden, self.heads[0] * self.head_dim)
-        shapes = qkv, output, (2 * inner, self.hidden), (self.hidden, inner), (2, self.hidden)
-        self.layers = [[random(*shape) for shape in shapes] for _ in range(config["num_hidden_layers"])]
+        shapes = qkv, output, (2 * inner, self.hidden), (self.hidden, inner)
+        self.op, store = (fp8_linear, quantize_weight) if fp8 else (fused_linear, lambda weight: (weight,))
+        self.layers = [[store(random(*shape)) for shape in shapes] for _ in range(config["num_hidden_layers"])]
+        self.norm = random(self.hidden)
         self.head = random(config["vocab_size"], self.hidden)
-        self.bytes = self.head.nbytes + sum(weight.nbytes for layer in self.layers for weight in layer)
+        self.bytes = self.head.nbytes + sum(weight[0].nbytes for layer in self.layers for weight in layer)
 
     def step(self, rows: int) -> Callable[[], object]:
         embedded, angles = random(rows, self.hidden), random(2, rows, 1, self.head_dim)
@@ -45,17 +49,22 @@ class Decoder:
         caches = [random(2, table.numel(), 32, self.heads[1], self.head_dim) for _ in self.layers]
         options = {"scale": 1.0, "window": 0, "softcap": 0.0, "max_kv_len": CONTEXT, "backend": "cuda"}
 
+        # FP8 takes the activation into the layer after it, and half precision into the one before.
+        op, plain, gated = self.op, ("identity", False), ("silu", True)
+        in_gate_up, in_down = (plain, gated) if op is fp8_linear else (gated, plain)
+        norm = None, self.norm, None, 1e-5, False
+
         def run() -> object:
             x = total = embedded
-            for (qkv, output, gate_up, down, norms), cache in zip(self.layers, caches, strict=True):
-                x, total = fused_linear(x, qkv, None, "identity", False, total, None, norms[0], None, 1e-5, False)
+            for (qkv, output, gate_up, down), cache in zip(self.layers, caches, strict=True):
+                x, total = op(x, *qkv, None, *plain, total, *norm)
                 heads = x.view(rows, -1, self.head_dim).split(self.heads, 1)
                 x = rope_write_kv(*heads, *angles, None, None, 0.0, cache, table, slots, positions)
                 x = cached_attention(x, cache, table, spans, spans[:0], None, **options)
-                x, _ = fused_linear(x.flatten(1), output, None, "identity", False, *NO_NORMS)
-                x, total = fused_linear(x, gate_up, None, "silu", True, total, None, norms[1], None, 1e-5, False)
-                x, _ = fused_linear(x, down, None, "identity", False, *NO_NORMS)
-            return fused_linear(x, self.head, None, "identity", False, *NO_NORMS)
+                x, _ = op(x.flatten(1), *output, None, *plain, *NO_NORMS)
+                x, total = op(x, *gate_up, None, *in_gate_up, total, *norm)
+                x, _ = op(x, *down, None, *in_down, *NO_NORMS)
+            return fused_linear(x, self.head, None, *plain, *NO_NORMS)
 
         return run
 
@@ -77,8 +86,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Time a decode step without its sampling.")
     parser.add_argument("model", type=Path, help="a folder with a config.json")
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 2, 4, 8, 16, 64])
+    parser.add_argument("--fp8", action="store_true", help="the layers compute in FP8")
     arguments = parser.parse_args()
-    decoder = Decoder(arguments.model)
+    decoder = Decoder(json.loads((arguments.model / "config.json").read_text()), arguments.fp8)
     for rows in arguments.rows:
         time = milliseconds(decoder.step(rows))
         print(f"{rows:4} rows  {time:7.3f} ms  {decoder.bytes / time / 1e9:.2f} TB/s of weights")

@@ -96,7 +96,7 @@ class Quantizer(NamedTuple):
 
     def defines(self, x: Tensor, threads: int) -> dict[str, int]:
         """The settings of csrc/quantize.cuh."""
-        own = {"ACTIVATION": ACTIVATION_NUMBERS[self.activation], "GATED": self.gated}
+        own = {"NORMS": self.norms.present, "ACTIVATION": ACTIVATION_NUMBERS[self.activation], "GATED": self.gated}
         return self.norms.defines(self.inputs(x), threads) | own
 
     def arguments(self, x: Tensor) -> tuple[NormArguments, Tensor]:

@@ -22,9 +22,26 @@ class Layout(NamedTuple):
     warps: int
     stages: int
 
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps
+
     def shared_memory(self, rows: int, width: int) -> int:
         """The kernel's `Shared`, and x."""
         return self.warps * TILE * (2 * self.stages * PIECE + 2 * 4 * MAX_ROWS) + 2 * rows * _pitch(width)
+
+    def launch(self, out: Tensor, operands: tuple[Any, ...], width: int, *rest: Any, **defines: int) -> None:
+        """The kernel takes `operands` before its sizes, and the `rest` after them."""
+        outputs, gpu = out.shape[-1], current_gpu()
+        rows = out.numel() // outputs
+        # Blocks start wherever the last kernel leaves room. If one more fitted, some multiprocessors would get none.
+        crowding_out = gpu.shared_memory // (self.blocks + 1) + 1024
+        kernel("fused_linear", WARPS=self.warps, STAGES=self.stages, **defines).launch(
+            (min(ceil_div(outputs, TILE), self.blocks * gpu.multiprocessors),),
+            self.threads,
+            *(out, *operands, rows, outputs, _pitch(width), *rest),
+            shared=max(self.shared_memory(rows, width), crowding_out),
+        )
 
 
 LAYOUTS = Layout(2, 8, 8), Layout(1, 16, 6)  # the first that has room for x
@@ -72,7 +89,7 @@ def _(
     # Choosing by the next power of two means that warming up on those has compiled all there is.
     rows = x.numel() // width
     bucket = next_power_of_two(rows)
-    layout = _layout(bucket, width) if 0 < rows <= MAX_ROWS else None
+    layout = layout_for(bucket, width) if 0 < rows <= MAX_ROWS else None
     if layout and (bucket <= MAX_NORM_ROWS or not norms.present):
         return _launch(layout, x, weight, bias, activation, gated, norms)
     x, total = norms.launch(x) if norms.present else (x, x)
@@ -97,7 +114,7 @@ def _pitch(width: int) -> int:
     return ceil_div(width, PIECE) * PIECE + VECTOR
 
 
-def _layout(rows: int, width: int) -> Layout | None:
+def layout_for(rows: int, width: int) -> Layout | None:
     room = current_gpu().shared_memory  # of which a block's static share and the driver's take up to 2 KiB
     return next((it for it in LAYOUTS if it.shared_memory(rows, width) <= room // it.blocks - 2048), None)
 
@@ -106,16 +123,7 @@ def _launch(
     layout: Layout, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, gated: bool, norms: Norms
 ) -> tuple[Tensor, Tensor]:
     out, total = _empty_results(x, weight, bias, activation, gated, norms.residual)
-    width, outputs, threads, gpu = x.shape[-1], out.shape[-1], 32 * layout.warps, current_gpu()
-    rows = x.numel() // width
-    defines = norms.defines(x, threads) | ({} if norms.present else {"VECTORS": 1})  # one variant for all widths
-    # Blocks start wherever the previous kernel leaves room. If one more fitted, some multiprocessors would get none.
-    crowding_out = gpu.shared_memory // (layout.blocks + 1) + 1024
-    kernel("fused_linear", WARPS=layout.warps, STAGES=layout.stages, PROLOGUE=norms.present, **defines).launch(
-        (min(ceil_div(outputs, TILE), layout.blocks * gpu.multiprocessors),),
-        threads,
-        *(out, norms.arguments(x, total), weight, bias),
-        *(rows, outputs, _pitch(width), ACTIVATION_NUMBERS[activation], gated),
-        shared=max(layout.shared_memory(rows, width), crowding_out),
-    )
+    defines = norms.defines(x, layout.threads) | ({} if norms.present else {"VECTORS": 1})  # one variant for all widths
+    operands = norms.arguments(x, total), weight, bias
+    layout.launch(out, operands, x.shape[-1], ACTIVATION_NUMBERS[activation], gated, PROLOGUE=norms.present, **defines)
     return out, total

@@ -18,10 +18,10 @@ from autodeploy.transforms.program import Program
 aten = torch.ops.aten
 
 
-@transform(after=("gather_logits", "merge_linears"))
+@transform(after=("gather_logits", "merge_linears"), before="fuse_linears")
 def quantize_fp8(program: Program) -> int:
     """The layers of `program.fp8_weights` compute in FP8, and take in the norm or the activation before them."""
-    if not getattr(program, "fp8_weights", ()):
+    if not program.fp8_weights:
         return 0
     constant = hoist_constants(program.graph)
     linears = [
@@ -37,7 +37,7 @@ def quantize_fp8(program: Program) -> int:
 def in_fp8(program: Program, weight: Node) -> bool:
     """Whether a weight, as transforms have joined or cut it, is made of FP8 ones alone."""
     if weight.op == "get_attr":
-        return weight.target in getattr(program, "fp8_weights", ())
+        return weight.target in program.fp8_weights
     return bool(weight.all_input_nodes) and all(in_fp8(program, source) for source in weight.all_input_nodes)
 
 

@@ -15,7 +15,7 @@ from autodeploy.errors import CheckpointError, UnsupportedModelError
 
 SCALE_SUFFIXES = "_scale_inv", "_scale"  # both multiply the codes
 
-_CONTAINERS = None, "float-quantized", "naive-quantized"
+_CONTAINERS = None, "float-quantized", "naive-quantized", "mixed-precision"  # the last leaves it to each group
 
 
 @dataclass(frozen=True)

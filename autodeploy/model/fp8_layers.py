@@ -28,18 +28,19 @@ def runs_in_fp8(config: Config, stored: Fp8Format | None, device: torch.device, 
     """`gpu` is also true for one that is only planned for, which is taken to have FP8."""
     if not config.quantization and not stored:
         return False
+    name = str(dtype).removeprefix("torch.")
     if obstacle := _obstacle(config, stored, device, dtype, gpu):
         if stored:
-            log.warning("This FP8 model runs dequantised in %s, since %s.", dtype, obstacle)
+            log.warning("This FP8 model runs dequantised in %s, since %s.", name, obstacle)
         else:
-            log.warning("quantization is fp8, but the model stays in %s, since %s.", dtype, obstacle)
+            log.warning("quantization is fp8, but the model stays in %s, since %s.", name, obstacle)
         return False
     if not gpu:
-        log.warning("FP8 is emulated on a CPU. That shows what it costs in accuracy, and is slower than %s.", dtype)
+        log.warning("FP8 is emulated on a CPU. That shows what it costs in accuracy, and is slower than %s.", name)
     if stored and stored.block:
         log.warning(
-            "This model's FP8 blocks are rounded again to one scale for each channel, which costs some accuracy. "
-            "Set transforms.quantize_fp8 to false to run it dequantised instead."
+            "This model's FP8 blocks are rounded again to one scale for each channel and token, which costs some "
+            "accuracy. Set transforms.quantize_fp8 to false to run it dequantised instead."
         )
     if stored and stored.static:
         log.warning("This model's static activation scales are not used: each token gets a scale of its own.")

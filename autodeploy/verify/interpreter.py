@@ -14,6 +14,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from autodeploy.cache_spec import SizedPool, StateSpec
+from autodeploy.custom_ops.fp8 import FP8
 from autodeploy.graph_values import TOKENS, constants, value
 from autodeploy.runtime.kv_memory import KvMemory
 from autodeploy.transforms.program import Program
@@ -23,7 +24,7 @@ from autodeploy.verify.sample import Sample, Served
 Piece = list[Node]
 Read = Callable[[str], Tensor]
 
-_STALE = 1e3  # what a cache holds where nothing was written
+_STALE = 448.0  # what a cache holds where nothing was written: the most that FP8 can
 
 
 class Interpreter:
@@ -40,6 +41,10 @@ class Interpreter:
         """The spec of each cache that the piece uses."""
         names = [str(node.target) for node in _outside(piece) if node.op == "placeholder"]
         return {name: self._program.caches[name] for name in names if name in self._program.caches}
+
+    def reads_fp8(self, piece: Piece) -> bool:
+        """Whether one of its weights or caches is FP8."""
+        return any(getattr(value(node), "dtype", None) == FP8 for node in _outside(piece))
 
     def run(self, piece: Piece, sources: dict[Node, Any], read: Read) -> dict[Node, Any]:
         weights = {node: _compute_constant(node, read) for node in _outside(piece) if node in self._constant}

@@ -5,7 +5,7 @@ layer to layer. One that differs hands on its own, since a later rewritten node 
 """
 
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -103,9 +103,10 @@ class Lockstep:
             shared = {x: reference.value(self._twins[x][0], now) for x in sources if x not in own}
             given = {x: own.get(x) or _Own(shared[x], shared[x], None) for x in sources}
             cause = next((held.cause for held in given.values() if held.cause), None)
+            jitter = partial(jittered, generator=generator, fp8=self._after.reads_fp8(piece))
             try:
                 values = self._after.run(piece, {x: held.value for x, held in given.items()}, read)
-                noisy = self._after.run(piece, {x: jittered(held.noisy, generator) for x, held in given.items()}, read)
+                noisy = self._after.run(piece, {x: jitter(held.noisy) for x, held in given.items()}, read)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:

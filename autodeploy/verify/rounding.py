@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 _FINEST = 2.0**-18  # stands in for float32's precision, since long sums depend on their order
+_FP8_ROUNDING = 2.0**-4
 _MARGIN = 3
 
 
@@ -13,13 +14,13 @@ def precision(dtype: torch.dtype) -> float:
     return max(torch.finfo(dtype).eps, _FINEST)
 
 
-def jittered(values: Any, generator: torch.Generator) -> Any:
-    """Each number moved at random, by up to the last place of its dtype."""
+def jittered(values: Any, generator: torch.Generator, fp8: bool) -> Any:
+    """Each number moved at random: by up to the last place of its dtype, or as far as rounding to FP8 moves it."""
     if isinstance(values, list | tuple):
-        return [jittered(part, generator) for part in values]
+        return [jittered(part, generator, fp8) for part in values]
     if not isinstance(values, Tensor) or not values.is_floating_point():
         return values
-    step = precision(values.dtype) * (values.float().abs() + torch.finfo(values.dtype).tiny)
+    step = (_FP8_ROUNDING if fp8 else precision(values.dtype)) * (values.float().abs() + torch.finfo(values.dtype).tiny)
     noise = torch.empty_like(step).uniform_(-1, 1, generator=generator)
     return torch.where(values.isfinite(), values + step * noise, values).to(values.dtype)
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Node
 
-from autodeploy.graph_values import argument
+from autodeploy.custom_ops.fp8 import FP8
+from autodeploy.graph_values import argument, value
 from autodeploy.model.source import Source
 from autodeploy.model.task import Task
 from autodeploy.transforms.program import Program
@@ -53,6 +54,8 @@ def verify(before: Program, after: Program, source: Source) -> Verdict:
         "large random weights": (short, made_up([before, after], own, LARGE)),
         "small random weights": (short, made_up([before, after], own, SMALL)),
     }
+    if _fp8_caches(after) > _fp8_caches(before):
+        del trials["small random weights"]  # their keys and values are below the least that such a cache holds
     compared, worst = set[Node](), 0.0
     for weights, (trial, read) in trials.items():
         for found in trial.comparisons(read):
@@ -61,6 +64,10 @@ def verify(before: Program, after: Program, source: Source) -> Verdict:
             compared.add(found.node)
             worst = max(worst, found.error / found.bound)
     return Verdict(len(compared), worst)
+
+
+def _fp8_caches(program: Program) -> int:
+    return sum(value(node).dtype == FP8 for node in map(program.input, program.caches))
 
 
 def _windows(program: Program) -> dict[Node, int]:

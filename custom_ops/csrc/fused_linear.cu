@@ -4,8 +4,16 @@
 // tile's pieces of 64 columns, and each streams its own through a ring of STAGES pieces. The rings fill before
 // wait_for_inputs(), which keeps memory busy while earlier kernels finish. PROLOGUE says whether x passes through
 // norm.cuh. A gated weight is the gate's rows, then as many of the up projection; a tile then takes two passes.
+//
+// With FP8 the weights are codes, and so is x: the prologue is quantize.cuh's, or an earlier kernel has made them.
+// Two codes then count as one column, since they lie in every operand as one half-precision value does.
 #include "activation.cuh"
 #include "norm.cuh"
+#if FP8
+#include "quantize.cuh"
+#else
+#define FP8 0
+#endif
 
 constexpr int THREADS = 32 * WARPS, TILE = 8, PIECE = 64, MAX_ROWS = 16;
 constexpr int STAGE_BYTES = 2 * TILE * PIECE, RING_BYTES = STAGES * STAGE_BYTES;
@@ -31,10 +39,15 @@ DEVICE uint4 load_matrices(u32 from) {
 }
 
 DEVICE void mma(float4& sums, uint4 a, u32 b0, u32 b1) {
+#if FP8
+  const u32 b[2] = {b0, b1};
+  mma_fp8(&sums.x, &a.x, b);
+#else
   asm("mma.sync.aligned.m16n8k16.row.col.f32." HALF_PTX "." HALF_PTX ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9},"
       "{%0,%1,%2,%3};"
       : "+f"(sums.x), "+f"(sums.y), "+f"(sums.z), "+f"(sums.w)
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+#endif
 }
 
 // The product of 8 rows of x and a tile. An mma takes 16 rows, so 32 columns of x go in as two halves, one above the
@@ -58,11 +71,15 @@ DEVICE int place(int row, int vector) { return 2 * PIECE * row + 16 * (vector ^ 
 
 extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS) fused_linear(
     half_t* out, NormArguments args, const half_t* weight, const half_t* bias, int rows, int outputs, int pitch,
-    int activation, int gated) {
+    int activation, int gated
+#if FP8
+    , const float* weight_scales, const float* x_scales
+#endif
+) {
   extern __shared__ uint4 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   half_t* const x = reinterpret_cast<half_t*>(&shared + 1);  // [rows, pitch]
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, width = args.width;
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, width = args.width >> (FP8 && PROLOGUE);
   const int first_tile = blockIdx.x * TILE, tile_step = gridDim.x * TILE;
 
   // The reader walks the same tiles, passes and pieces as the loop below, STAGES pieces ahead of it. A lane copies
@@ -102,7 +119,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS) fused_linea
   if (threadIdx.x < pitch - width)
     for (int row = 0; row < rows; ++row) x[row * pitch + width + threadIdx.x] = 0;
 
-#if PROLOGUE
+  float x_scale = 1.f;  // of the row that this thread writes
+#if PROLOGUE && FP8
+  const Norm norm(args);
+  wait_for_inputs();
+  for (int row = 0; row < rows; ++row) {
+    fp8_t* const codes = reinterpret_cast<fp8_t*>(x + row * pitch);
+    const float scale = quantize_row(norm, row, codes, blockIdx.x == 0 ? args.total : nullptr);
+    if (row == threadIdx.x / TILE) x_scale = scale;
+  }
+#elif PROLOGUE
   const Norm norm(args);
   wait_for_inputs();
   for (int row = 0; row < rows; ++row) norm.apply(row, x + row * pitch, blockIdx.x == 0 ? args.total : nullptr);
@@ -111,6 +137,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS) fused_linea
   for (int row = 0; row < rows; ++row)
     for (int column = 8 * threadIdx.x; column < width; column += 8 * THREADS)
       copy(__cvta_generic_to_shared(x + row * pitch + column), args.x + row * args.x_stride + column);
+#if FP8
+  x_scale = x_scales[min(threadIdx.x / TILE, rows - 1)];
+#endif
   asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
   __syncthreads();
@@ -129,6 +158,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS) fused_linea
     float result;
     for (int pass = 0; pass <= gated; ++pass, buffer ^= 1) {
       const half_t offset = bias && writes ? bias[pass * outputs + out_column] : 0;
+#if FP8
+      const float scale = writes ? weight_scales[pass * outputs + out_column] : 0.f;
+#endif
       Product products[2];
 #pragma unroll 1
       for (int piece = warp * PIECE; piece < width; piece += WARPS * PIECE) {
@@ -146,9 +178,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS) fused_linea
       mine[32] = products[1].sums();
       __syncthreads();
       if (writes) {
-        float sum = to_float(offset);
+        float sum = FP8 ? 0.f : to_float(offset);
 #pragma unroll
         for (int other = 0; other < WARPS; ++other) sum += shared.sums[buffer][other][threadIdx.x];
+#if FP8
+        sum = sum * x_scale * scale + to_float(offset);
+#endif
         result = pass == 0 ? activated(sum, activation) : result * sum;
       }
     }
