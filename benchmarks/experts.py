@@ -6,8 +6,9 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-from autodeploy.custom_ops.activation import gated_activation
-from autodeploy.custom_ops.experts import expert_linear, mix_experts
+from autodeploy.custom_ops.fp8 import FP8
+from autodeploy.custom_ops.fp8_experts import fp8_experts
+from autodeploy.custom_ops.fused_experts import fused_experts
 from benchmarks.attention import microseconds
 
 LAYERS = 4
@@ -20,33 +21,53 @@ class Experts(NamedTuple):
     inner: int
 
 
-SIZES = {"Qwen3-30B-A3B": Experts(128, 8, 2048, 768), "DeepSeek-V2-Lite": Experts(64, 6, 2048, 1408)}
+SIZES = {
+    "Qwen3-30B-A3B": Experts(128, 8, 2048, 768),
+    "DeepSeek-V2-Lite": Experts(64, 6, 2048, 1408),
+    "Qwen3-Next": Experts(512, 10, 2048, 512),
+}
 TOKEN_COUNTS = 1, 4, 16, 64, 256, 1024, 8192
 
 
-def measure(sizes: Experts, tokens: int) -> str:
-    """Each call has weights of its own, so none is in L2. Tokens choose their experts uniformly."""
+def matrices(sizes: Experts, dtype: torch.dtype) -> list[list[torch.Tensor]]:
+    """Each layer has weights of its own, so none is in L2."""
+    count, _, hidden, inner = sizes
+    layers: list[list[torch.Tensor]] = [[] for _ in range(LAYERS)]
+    for layer in layers:
+        for shape in (count, 2 * inner, hidden), (count, hidden, inner):
+            weight = torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+            layer += (
+                [weight.to(FP8), torch.full(shape[:2], 0.02, device="cuda")] if dtype == FP8 else [weight.mul_(0.02)]
+            )
+    return layers
+
+
+def measure(sizes: Experts, layers: list[list[torch.Tensor]], tokens: int) -> str:
+    """Tokens choose their experts uniformly."""
     count, top_k, hidden, inner = sizes
-    x = torch.randn(tokens, hidden, device="cuda", dtype=torch.bfloat16)
-    ups = x.new_empty(LAYERS, count, 2 * inner, hidden).normal_(std=0.02)
-    downs = x.new_empty(LAYERS, count, hidden, inner).normal_(std=0.02)
-    weights, choices = x.new_empty(tokens, count).uniform_().topk(top_k)
+    x, dtype = torch.randn(tokens, hidden, device="cuda", dtype=torch.bfloat16), layers[0][0].dtype
+    weights, choices = torch.rand(tokens, count, device="cuda").topk(top_k)
 
     def run() -> None:
-        for up, down in zip(ups, downs, strict=True):
-            activated = gated_activation(expert_linear(x, up, None, choices), "silu")
-            mix_experts(expert_linear(activated, down, None, choices), weights)
+        for layer in layers:
+            (fp8_experts if dtype == FP8 else fused_experts)(x, *layer, choices, weights, "silu")
 
     time, size = microseconds(run, LAYERS), 3 * hidden * inner
-    read, computed = 2e-6 * size * len(choices.unique()), 2e-6 * size * choices.numel()
+    read, computed = 1e-6 * dtype.itemsize * size * len(choices.unique()), 2e-6 * size * choices.numel()
     return f"{time:.0f} us, {read / time:.2f} TB/s, {computed / time:.0f} TFLOP/s"
 
 
+def column(sizes: Experts, dtype: torch.dtype) -> list[str]:
+    layers = matrices(sizes, dtype)
+    return [measure(sizes, layers, tokens) for tokens in TOKEN_COUNTS]
+
+
 def main() -> None:
-    table = Table("Tokens, bfloat16", *SIZES, title=torch.cuda.get_device_name())
-    for tokens in TOKEN_COUNTS:
-        table.add_row(str(tokens), *(measure(sizes, tokens) for sizes in SIZES.values()))
-    Console(width=140).print(table)
+    for dtype in torch.bfloat16, FP8:
+        table = Table("Tokens", *SIZES, title=f"{torch.cuda.get_device_name()}, {dtype}")
+        for row in zip(map(str, TOKEN_COUNTS), *(column(sizes, dtype) for sizes in SIZES.values()), strict=True):
+            table.add_row(*row)
+        Console(width=140).print(table)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from statistics import median
 import torch
 
 from autodeploy.custom_ops.causal_conv import cached_causal_conv
+from autodeploy.custom_ops.gated_delta import cached_gated_delta
 from autodeploy.custom_ops.scan import cached_scan
 from autodeploy.runtime.batch import Layout, decode_shape, mixed_shape
 from autodeploy.step import Step
@@ -30,7 +31,7 @@ def microseconds(call: Callable[[], object]) -> float:
     return median(times)
 
 
-def measure(spans: int, length: int) -> tuple[float, float]:
+def measure(spans: int, length: int) -> tuple[float, float, float]:
     tokens, layout = spans * length, Layout(SLOTS)
     shape = decode_shape(spans) if length == 1 else mixed_shape(tokens, SLOTS)
     step = Step(list(range(spans)), [32] * spans, [length] * spans, [0] * tokens)
@@ -43,13 +44,18 @@ def measure(spans: int, length: int) -> tuple[float, float]:
     common = {"tokens_per_block": 32, "backend": "cuda"}
     conv = {"dilation": 1, "silu": True, "offset": SCAN_STATE, **common}
     scan = {"delta_rule": True, "normalize": True, "scale": DIM**-0.5, "offset": 0, **common}
+    gate, b = (torch.randn(tokens, size, device="cuda").bfloat16() for size in (HEADS * DIM, HEADS))
+    layer = x, gate, b, b, weight, beta[0], -beta[0], torch.ones(DIM, device="cuda"), batch["slots"]
+    sizes = {"groups": GROUPS, "key_dim": DIM, "eps": 1e-6, "scale": DIM**-0.5}
+    offsets = {"conv_offset": SCAN_STATE, "scan_offset": 0}
     return (
         microseconds(lambda: cached_causal_conv(x, weight, None, batch["slots"], *cache, **conv)),
         microseconds(lambda: cached_scan(*inputs, *cache, **scan)),
+        microseconds(lambda: cached_gated_delta(*layer, *cache, **sizes, **offsets, **common)),
     )
 
 
 if __name__ == "__main__":
-    print("| Requests | Tokens each | `causal_conv` (µs) | `scan` (µs) |\n|--:|--:|--:|--:|")
+    print("| Requests | Tokens each | `causal_conv` (µs) | `scan` (µs) | `gated_delta` (µs) |\n|--:|--:|--:|--:|--:|")
     for case in (1, 1), (32, 1), (256, 1), (1, 512), (8, 1024), (1, 8192):
-        print("| {:,} | {:,} | {:,.1f} | {:,.1f} |".format(*case, *measure(*case)), flush=True)
+        print("| {:,} | {:,} | {:,.1f} | {:,.1f} | {:,.1f} |".format(*case, *measure(*case)), flush=True)

@@ -3,30 +3,32 @@
 A pair is a token and one of its chosen experts. Pairs are rows, in token order.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from autodeploy.custom_ops.kernel import Gpu, current_gpu, kernel
+from autodeploy.custom_ops.expert_kernels import Groups, Operand, Product
+from autodeploy.custom_ops.kernel import kernel
 from autodeploy.custom_ops.library import cuda, fake, op, torch_path
 from autodeploy.custom_ops.vectors import VECTOR, aligned, ceil_div, obstacle
 
-_UNSORTED_PAIRS = 32  # one warp groups so many by itself
-_SORT_THREADS = 1024
 _MIX_THREADS = 128
 
 
-class Tiling(NamedTuple):
-    """The definitions of csrc/expert_linear.cu."""
-
-    ROWS: int
-    COLUMNS: int
-    DEPTH: int
-    STAGES: int
-    COLUMN_WARPS: int
-    WARPGROUPS: bool
+def by_expert(apply: Callable[[int, Tensor], Tensor], x: Tensor, weight: Tensor, choices: Tensor) -> Tensor:
+    """`apply(expert, rows)` for each pair's row of `x`, in torch."""
+    chosen = choices.flatten()
+    rows = x.repeat_interleave(len(chosen) // len(x), 0)
+    result = x.new_zeros((len(chosen), weight.shape[1]))
+    if x.is_cpu:
+        for expert in set(chosen.tolist()).intersection(range(len(weight))):
+            result[chosen == expert] = apply(expert, rows[chosen == expert])
+    else:  # a CUDA graph cannot read the choices, so every expert sees every row
+        for expert in range(len(weight)):
+            result = apply(expert, rows).where((chosen == expert)[:, None], result)
+    return result
 
 
 @op()
@@ -37,69 +39,36 @@ def expert_linear(x: Tensor, weight: Tensor, bias: Tensor | None, choices: Tenso
     weight: [experts, outputs, inputs]. bias: [experts, outputs].
     choices: integers [tokens, top_k]. One that names no expert gives zeros.
     """
-    chosen = choices.flatten()
-    rows = x.repeat_interleave(len(chosen) // len(x), 0)
-    result = x.new_zeros((len(chosen), weight.shape[1]))
 
     def apply(expert: int, inputs: Tensor) -> Tensor:
         return F.linear(inputs, weight[expert], None if bias is None else bias[expert])
 
-    if x.is_cpu:
-        for expert in set(chosen.tolist()).intersection(range(len(weight))):
-            result[chosen == expert] = apply(expert, rows[chosen == expert])
-    else:  # a CUDA graph cannot read the choices, so every expert sees every row
-        for expert in range(len(weight)):
-            result = apply(expert, rows).where((chosen == expert)[:, None], result)
-    return result
+    return by_expert(apply, x, weight, choices)
 
 
 @fake(expert_linear)
-def _empty_pairs(x: Tensor, weight: Tensor, bias: Tensor | None, choices: Tensor) -> Tensor:
+def _(x: Tensor, weight: Tensor, bias: Tensor | None, choices: Tensor) -> Tensor:
     return x.new_empty((choices.numel(), weight.shape[1]))
 
 
 @cuda(expert_linear)
 def _(x: Tensor, weight: Tensor, bias: Tensor | None, choices: Tensor) -> Tensor:
-    experts, outputs, inputs = weight.shape
-    if reason := obstacle(x, inputs) or obstacle(x, outputs):
+    if reason := obstacle(x, weight.shape[2]) or obstacle(x, weight.shape[1]):
         return torch_path(expert_linear, reason)(x, weight, bias, choices)
-    if weight.dtype != x.dtype or x.shape not in ((len(choices), inputs), (choices.numel(), inputs)):
+    return launch_linear(Operand(aligned(x)), Operand(aligned(weight.contiguous())), x.dtype, bias, choices)
+
+
+def launch_linear(x: Operand, weight: Operand, dtype: torch.dtype, bias: Tensor | None, choices: Tensor) -> Tensor:
+    """expert_linear's kernels, with a result of `dtype`."""
+    rows, matrices = x.values, weight.values
+    experts, _, inputs = matrices.shape
+    if matrices.dtype != rows.dtype or rows.shape not in ((len(choices), inputs), (choices.numel(), inputs)):
         raise ValueError(
-            f"Rows of {x.dtype} {tuple(x.shape)} do not fit experts of {weight.dtype} {tuple(weight.shape)} "
+            f"Rows of {rows.dtype} {tuple(rows.shape)} do not fit experts of {matrices.dtype} {tuple(matrices.shape)} "
             f"and choices of {tuple(choices.shape)}."
         )
-    bias = None if bias is None else aligned(bias.to(x.dtype).contiguous())
-    tensors = aligned(x), aligned(weight.contiguous()), bias, choices.long().contiguous()
-    result, tilings = _empty_pairs(*tensors), _tilings(current_gpu())
-    # An expert's pairs should fill one tile even if it gets twice its share, since each tile reads all its weights.
-    best = next((tiling for tiling in tilings if 2 * len(result) <= tiling.ROWS * experts), tilings[-1])
-    _multiply(best, result, *tensors)
-    return result
-
-
-def _tilings(gpu: Gpu) -> list[Tiling]:
-    """From few pairs for each expert, where the time goes into streaming the weights, to many."""
-    hopper = gpu.capability == 90
-    return [
-        Tiling(16, 64, 128, 4, 4, False),
-        Tiling(64, 128, 64, 4, 1, hopper),
-        Tiling(128, 128, 64, 3, 1, hopper),
-    ]
-
-
-def _multiply(tiling: Tiling, result: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, choices: Tensor) -> None:
-    pairs, experts = len(result), len(weight)
-    order, tiles, most_tiles = None, None, min(pairs, ceil_div(pairs, tiling.ROWS) + experts)
-    if pairs > _UNSORTED_PAIRS:
-        order, tiles = (x.new_empty(shape, dtype=torch.int32) for shape in ((pairs,), (most_tiles, 4)))
-        sort = kernel("sort_by_expert", EXPERTS=experts)
-        sort.launch((1,), _SORT_THREADS, order, tiles, choices, pairs, tiling.ROWS, most_tiles)
-    kernel("expert_linear", BF16=x.dtype == torch.bfloat16, **tiling._asdict()).launch(
-        (ceil_div(weight.shape[1], tiling.COLUMNS), pairs if tiles is None else most_tiles),
-        2 * tiling.ROWS * tiling.COLUMN_WARPS,
-        *(result, x, weight, bias, choices, order, tiles, pairs, pairs // len(x), x.stride(0), *weight.shape),
-        shared=2 * tiling.STAGES * tiling.DEPTH * (tiling.ROWS + tiling.COLUMNS) + 4 * tiling.ROWS,
-    )
+    bias = None if bias is None else aligned(bias.to(dtype).contiguous())
+    return Groups(choices.long().contiguous(), experts).multiply(Product(x, weight, dtype, bias))
 
 
 @op()

@@ -64,3 +64,8 @@ def dense_rows(x: Tensor) -> Tensor:
     """[tokens, all the rest]. A slice of a wider projection needs no copy."""
     rows = x.flatten(1)
     return rows if rows.stride(1) == 1 else rows.clone(memory_format=torch.contiguous_format)
+
+
+def with_strides(*tensors: Tensor) -> list[Tensor | int]:
+    """Each tensor and the distance between its rows, as kernel arguments."""
+    return [arg for rows in tensors for arg in (rows, rows.stride(0))]

@@ -93,4 +93,4 @@ def test_the_usual_gate_is_fused(tiny):
 @pytest.mark.parametrize("model_type", REAL_SIZES)
 def test_on_the_gpu(tmp_path, model_type):
     model = save_for_gpu(tmp_path, model_type, **REAL_SIZES[model_type])
-    assert_runs_under_cuda_graphs(tmp_path, model, ["expert_linear", "sort_by_expert", "mix_experts"])
+    assert_runs_under_cuda_graphs(tmp_path, model, ["route", "sort_by_expert", "mix_experts"])

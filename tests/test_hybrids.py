@@ -193,6 +193,13 @@ def test_a_size_that_the_kernel_lacks_turns_graphs_off_and_says_so(tiny, caplog,
 
 REAL_HEADS = {
     "qwen3_5_text": {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128},
+    "qwen3_next": {
+        "head_dim": 256,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "num_experts": 32,
+        "num_experts_per_tok": 10,
+    },
     "bamba": {"mamba_n_heads": 16, "mamba_d_head": 64, "mamba_d_state": 128},
     "lfm2": {},
 }

@@ -1,6 +1,6 @@
 """Find an expression in a graph.
 
-A pattern is a `Call`, a `Capture`, an `Either`, a list of patterns, or a value that must be equal.
+A pattern is a `Call`, a `Capture`, an `Either`, an `Item`, a list of patterns, or a value that must be equal.
 """
 
 import operator
@@ -12,7 +12,7 @@ import torch
 from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
-from autodeploy.transforms.graph import argument, constants, is_call, value
+from autodeploy.transforms.graph import argument, call, constants, is_call, value
 
 aten = torch.ops.aten
 Found = dict[str, Any]
@@ -42,6 +42,14 @@ class Either:
         self.patterns = patterns
 
 
+@dataclass
+class Item:
+    """One of the results of what fits `pattern`."""
+
+    pattern: Any
+    index: int
+
+
 def add(a: Any, b: Any) -> Call:
     return Call(aten.add.Tensor, a, b)
 
@@ -68,6 +76,9 @@ def matches(pattern: Any, subject: Any, found: Found | None = None) -> Iterator[
     elif isinstance(pattern, Either):
         for option in pattern.patterns:
             yield from matches(option, subject, found)
+    elif isinstance(pattern, Item):
+        if is_call(subject, operator.getitem):
+            yield from matches([pattern.pattern, pattern.index], subject.args, found)
     elif isinstance(pattern, Call):
         if is_call(subject, pattern.target):
             given = [argument(subject, name) for name in pattern.names]
@@ -122,6 +133,10 @@ def alike(*nodes: Any) -> bool:
 
 def only_user(node: Node) -> Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def cast(before: Node, node: Node, dtype: torch.dtype) -> Node:
+    return node if value(node).dtype == dtype else call(before, aten.to.dtype, node, dtype)
 
 
 def hoist_constants(graph: Graph) -> set[Node]:

@@ -1,13 +1,12 @@
-// A block multiplies up to ROWS pairs of one expert by COLUMNS of its outputs. The grid is (column tiles, tiles).
+// A block multiplies up to ROWS pairs of one expert by COLUMNS rows of its weight. The grid is (column tiles, tiles).
 // Rows are gathered as they are copied and scattered as they are stored, so no activation is ever held sorted.
 //
-// Definitions: BF16, ROWS, COLUMNS, DEPTH (inputs in one stage), STAGES, COLUMN_WARPS and WARPGROUPS (1 for wgmma).
-#include "experts.cuh"
-#if WARPGROUPS
-#include "wgmma.cuh"
-#endif
+// Definitions: ROWS, COLUMNS, DEPTH (inputs in one stage), STAGES, COLUMN_WARPS and those of expert_product.cuh.
+#include "expert_product.cuh"
+#include "operands.cuh"
 
 constexpr int ROW_WARPS = ROWS / 16, THREADS = 32 * ROW_WARPS * COLUMN_WARPS, WARP_COLUMNS = COLUMNS / COLUMN_WARPS;
+constexpr int RESULTS = COLUMNS >> GATED;   // a gate's and an up projection's rows take turns, eight at a time
 constexpr int STAGE_ROWS = ROWS + COLUMNS;  // the pairs' inputs, then the weights
 constexpr int STAGE_BYTES = STAGE_ROWS * DEPTH * 2;
 constexpr int STEP = THREADS / 8;  // rows that the block copies at once
@@ -26,56 +25,41 @@ DEVICE Tile tile_among_few(const i64* choices, int pairs, int experts, int* tile
   return {expert, first, first % ROWS ? 0 : min(ROWS, __popc(same) - first)};
 }
 
-// Adds one stage's products to `sums`. `meanwhile` starts the next copies.
-template <class Meanwhile>
-DEVICE void accumulate(float (&sums)[WARP_COLUMNS / 2], u32 stage, Meanwhile meanwhile) {
-#if WARPGROUPS
-  constexpr int WIDTH = WARP_COLUMNS < 128 ? WARP_COLUMNS : 128;
-  pin(sums);
-  wgmma_begin();
-  UNROLL for (int d = 0; d < DEPTH / 16; d++) {
-    const auto from = [&](int row) { return describe(stage + row * 128, 16) + swizzled<STAGE_ROWS>(0, 2 * d) / 16; };
-    UNROLL for (int c = 0; c < WARP_COLUMNS; c += WIDTH)
-      wgmma_transposed<WIDTH>(sums + c / 2, from(warp_row() / 64 * 64), from(ROWS + warp_column() + c), true);
-  }
-  wgmma_commit();
-  meanwhile();
-  wgmma_wait<0>(sums);
-#else
-  meanwhile();
+// Adds one stage's products to `sums`.
+DEVICE void accumulate(float (&sums)[WARP_COLUMNS / 2], u32 stage) {
   const int weight_row = ROWS + warp_column() + lane() / 16 * 8 + lane() % 8;
   UNROLL for (int d = 0; d < DEPTH / 16; d++) {
-    u32 rows[4];
+    u32 rows[4], weights[4];
     load_matrices<false>(rows, stage + swizzled<STAGE_ROWS>(warp_row() + lane() % 16, 2 * d + lane() / 16));
-    const u32 weights = stage + swizzled<STAGE_ROWS>(weight_row, 2 * d + lane() / 8 % 2);
-    UNROLL for (int c = 0; c < WARP_COLUMNS; c += 16) multiply<false>(sums + c / 2, rows, weights + c * 128);
+    UNROLL for (int c = 0; c < WARP_COLUMNS; c += 16) {
+      load_matrices<false>(weights, stage + swizzled<STAGE_ROWS>(weight_row, 2 * d + lane() / 8 % 2) + c * 128);
+      mma_operands(sums + c / 2, rows, weights);
+      mma_operands(sums + c / 2 + 4, rows, weights + 2);
+    }
   }
-#endif
 }
 
-// `order` and `tiles` come from sort_by_expert, or are null for few pairs. `repeats` pairs share a row of `x`.
-extern "C" __global__ void __launch_bounds__(THREADS, WARP_COLUMNS > 128 ? 1 : 2)
-    expert_linear(half_t* result, const half_t* x, const half_t* weight, const half_t* bias, const i64* choices,
-                  const int* order, const Tile* tiles, int pairs, int repeats, int x_stride, int experts, int outputs,
-                  int inputs) {
+// `order` and `tiles` come from sort_by_expert, or are null for few pairs.
+extern "C" __global__ void __launch_bounds__(THREADS, 2)
+    expert_linear(Product product, const i64* choices, const int* order, const Tile* tiles, int pairs) {
   int* tile_pairs = reinterpret_cast<int*>(shared_memory + STAGES * STAGE_BYTES);
   start_next_kernel();
   wait_for_inputs();
-  const Tile tile = tiles ? tiles[blockIdx.y] : tile_among_few(choices, pairs, experts, tile_pairs);
+  const Tile tile = tiles ? tiles[blockIdx.y] : tile_among_few(choices, pairs, product.experts, tile_pairs);
   if (!tile.count) return;
   if (tiles && threadIdx.x < tile.count) tile_pairs[threadIdx.x] = order[tile.first + threadIdx.x];
   __syncthreads();
 
-  const bool is_expert = tile.expert < experts;
-  const int steps = is_expert ? ceil_div(inputs, DEPTH) : 0, first_column = blockIdx.x * COLUMNS;
-  const int own_row = threadIdx.x / 8, own_chunk = threadIdx.x % 8;
-  // Rows past the tile's end and columns past the last repeat the last one, and are never stored.
+  const int inputs = product.inputs, steps = tile.expert < product.experts ? ceil_div(inputs, DEPTH) : 0;
+  const int first_column = blockIdx.x * RESULTS, own_row = threadIdx.x / 8, own_chunk = threadIdx.x % 8;
+  // Rows past the tile's end repeat the last one, and are never stored.
+  const auto pair_of = [&](int row) { return tile_pairs[min(row, tile.count - 1)]; };
   const half_t* sources[STAGE_ROWS / STEP];
   static_assert(ROWS % STEP == 0 && COLUMNS % STEP == 0 && STEP % 8 == 0);
   UNROLL for (int i = 0; i < STAGE_ROWS / STEP; i++) {
-    const int row = i * STEP + own_row;
-    if (i < ROWS / STEP) sources[i] = x + i64(tile_pairs[min(row, tile.count - 1)] / repeats) * x_stride;
-    else sources[i] = weight + (i64(tile.expert) * outputs + min(first_column + row - ROWS, outputs - 1)) * inputs;
+    const int row = i * STEP + own_row - ROWS, column = first_column + (GATED ? row / 16 * 8 + row % 8 : row);
+    if (i < ROWS / STEP) sources[i] = product.row(pair_of(ROWS + row));
+    else sources[i] = product.weight + i64(product.channel(tile.expert, column, GATED && row & 8)) * inputs;
   }
   const auto stage_of = [](int step) { return shared_base() + step % STAGES * STAGE_BYTES; };
   const auto start_copy = [&](int step) {
@@ -93,13 +77,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, WARP_COLUMNS > 128 ? 1 : 2
 
   float sums[WARP_COLUMNS / 2] = {};
   for (int step = 0; step < STAGES - 1; step++) start_copy(step);
+  const int row = warp_row() + lane() / 4;
+  const float2 row_scales = {product.row_scale(pair_of(row)), product.row_scale(pair_of(row + 8))};
   for (int step = 0; step < steps; step++) {
     wait_for_copies<STAGES - 2>();
-#if WARPGROUPS
-    fence_copies();
-#endif
     __syncthreads();
-    accumulate(sums, stage_of(step), [&] { start_copy(step + STAGES - 1); });
+    start_copy(step + STAGES - 1);
+    accumulate(sums, stage_of(step));
   }
   __syncthreads();
 
@@ -107,19 +91,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, WARP_COLUMNS > 128 ? 1 : 2
   const auto staged = [](int row, int column) {
     return shared_memory + swizzled<ROWS>(row, column / 8) + column % 8 * 2;
   };
-  UNROLL for (int i = 0; i < WARP_COLUMNS / 2; i += 4) {
-    const int row = warp_row() + lane() / 4, column = warp_column() + 2 * i + lane() % 4 * 2;
-    float2 added = {};
-    if (bias && is_expert && first_column + column < outputs)
-      added = unpack(*reinterpret_cast<const u32*>(bias + i64(tile.expert) * outputs + first_column + column));
-    *reinterpret_cast<u32*>(staged(row, column)) = pack(sums[i] + added.x, sums[i + 1] + added.y);
-    *reinterpret_cast<u32*>(staged(row + 8, column)) = pack(sums[i + 2] + added.x, sums[i + 3] + added.y);
+  UNROLL for (int i = 0; i < WARP_COLUMNS / 2; i += 4 << GATED) {
+    const int column = (warp_column() + 2 * i >> GATED) + lane() % 4 * 2;
+    const uint2 results = product.finish(sums + i, sums + i + 4, tile.expert, first_column + column, row_scales);
+    *reinterpret_cast<u32*>(staged(row, column)) = results.x;
+    *reinterpret_cast<u32*>(staged(row + 8, column)) = results.y;
   }
   __syncthreads();
-  for (int i = threadIdx.x; i < tile.count * (COLUMNS / 8); i += THREADS) {
-    const int row = i / (COLUMNS / 8), column = i % (COLUMNS / 8) * 8;
-    if (first_column + column < outputs)
-      *reinterpret_cast<uint4*>(result + i64(tile_pairs[row]) * outputs + first_column + column) =
+  for (int i = threadIdx.x; i < tile.count * (RESULTS / 8); i += THREADS) {
+    const int row = i / (RESULTS / 8), column = i % (RESULTS / 8) * 8;
+    if (first_column + column < product.outputs)
+      *reinterpret_cast<uint4*>(product.result + i64(tile_pairs[row]) * product.outputs + first_column + column) =
           *reinterpret_cast<const uint4*>(staged(row, column));
   }
 }

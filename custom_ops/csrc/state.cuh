@@ -38,9 +38,13 @@ struct Batch {
 
   DEVICE float* state(int slot) const { return states + i64(state_rows - 1 - slot) * state_stride; }
 
-  // Where to copy the state of the tokens before `position`, or null.
+  // Where to copy the state of the tokens before `position`, or 0.
+  DEVICE int snapshot_row(int slot, int position) const {
+    return position % TOKENS_PER_BLOCK ? 0 : table[i64(slot) * table_stride + position / TOKENS_PER_BLOCK - 1];
+  }
+
   DEVICE float* snapshot(int slot, int position) const {
-    const int row = position % TOKENS_PER_BLOCK ? 0 : table[i64(slot) * table_stride + position / TOKENS_PER_BLOCK - 1];
+    const int row = snapshot_row(slot, position);
     return row ? states + i64(row) * state_stride : nullptr;
   }
 };

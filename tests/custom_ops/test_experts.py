@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autodeploy.custom_ops import experts, kernel
+from autodeploy.custom_ops import expert_kernels, kernel
 from autodeploy.custom_ops.experts import expert_linear, mix_experts
 from autodeploy.custom_ops.library import cuda_paths
 from tests.custom_ops.fusion_checks import CAPABILITIES, HALVES, assert_rounded, compiling, launching, random
@@ -33,7 +33,12 @@ def either_gpu(request, monkeypatch):
     """This GPU's own kernels, and those of a GPU without wgmma, built for this one."""
     if request.param == "portable":
         gpu = replace(kernel.current_gpu(), capability=89)
-        monkeypatch.setattr(experts, "current_gpu", lambda: gpu)
+        monkeypatch.setattr(expert_kernels, "current_gpu", lambda: gpu)
+
+
+def product_kernel(pairs, count):
+    large = pairs > max(32, 8 * count) and expert_kernels.current_gpu().capability == 90
+    return "expert_linear_wgmma" if large else "expert_linear"
 
 
 @given(st.integers(1, 9), st.integers(1, 3), st.integers(3, 6), st.booleans(), st.booleans())
@@ -67,7 +72,7 @@ def test_powers_of_two_compile_all_that_any_batch_needs(capability):
 
     with compiling(capability) as take:
         warm = [both(2**power) for power in range(13)][-1]
-        assert {variant.name for variant in warm} == {"expert_linear", "sort_by_expert", "mix_experts"}
+        assert {variant.name for variant in warm} >= {"expert_linear", "sort_by_expert", "mix_experts"}
         assert [both(tokens) for tokens in range(1, 4096, 53)][-1] == warm
 
 
@@ -106,8 +111,8 @@ def test_arguments_that_would_be_misread_are_refused():
 )
 def test_products(sizes, dtype, either_gpu):
     torch.manual_seed(0)
-    args = layer(*sizes, device="cuda", dtype=dtype)
-    with launching("expert_linear", *["sort_by_expert"] * (sizes[0] * sizes[1] > 32)):
+    args, pairs = layer(*sizes, device="cuda", dtype=dtype), sizes[0] * sizes[1]
+    with launching(product_kernel(pairs, sizes[2]), *["sort_by_expert"] * (pairs > 32)):
         assert_rounded(expert_linear(*args), exact(*args))
 
 

@@ -5,21 +5,30 @@ from unittest.mock import patch
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autodeploy.custom_ops import kernel
 from autodeploy.custom_ops.causal_conv import cached_causal_conv, causal_conv
+from autodeploy.custom_ops.gated_delta import cached_gated_delta
 from autodeploy.custom_ops.library import cuda_paths
 from autodeploy.custom_ops.scan import cached_scan, scan
 from autodeploy.runtime.batch import Layout, decode_shape, mixed_shape
 from autodeploy.step import Step
-from tests.custom_ops.fusion_checks import CAPABILITIES, compiling
+from tests.custom_ops.fusion_checks import CAPABILITIES, assert_rounded, compiling
 
 OFFSET, SLOTS = 32, 80
 
 
-class Convolution:
+class Case:
+    offsets = (("offset", OFFSET),)
+
+    def compare(self, result, expected):
+        torch.testing.assert_close(result, expected, atol=1e-3, rtol=2 * torch.finfo(result.dtype).eps)
+
+
+class Convolution(Case):
     whole, cached = causal_conv, cached_causal_conv
 
     def __init__(self, channels, taps=4, dilation=1, silu=True, bias=True):
@@ -35,7 +44,7 @@ class Convolution:
         return [torch.randn(tokens, self.channels).to(dtype)]
 
 
-class Scan:
+class Scan(Case):
     whole, cached = scan, cached_scan
 
     def __init__(self, groups, heads, key_dim, value_dim, decays=1, rates=0):
@@ -55,6 +64,45 @@ class Scan:
         ]
 
 
+class ChunkedScan(Scan):
+    def compare(self, result, expected):
+        """Tensor cores take the state and the changes in bfloat16, so errors are relative to a whole token's values."""
+        assert_rounded(result.flatten(1), expected.flatten(1).float(), 2)
+
+
+class GatedDelta(Case):
+    cached = cached_gated_delta
+
+    def __init__(self, groups, heads, key_dim, value_dim):
+        self.heads, self.value_dim, self.widths = heads, value_dim, [groups * key_dim] * 2 + [heads * value_dim]
+        history = 3 * sum(self.widths)
+        self.size = history + heads * value_dim * key_dim
+        self.offsets = ("conv_offset", OFFSET), ("scan_offset", OFFSET + history)
+        self.options = {"groups": groups, "key_dim": key_dim, "eps": 1e-3, "scale": 0.5}
+
+    def weights(self, dtype):
+        taps, norm = torch.randn(sum(self.widths), 4).to(dtype), torch.randn(self.value_dim).to(dtype).float()
+        return taps, torch.randn(self.heads), -0.1 * torch.rand(self.heads), norm
+
+    def inputs(self, tokens, dtype):
+        widths = sum(self.widths), self.widths[2], self.heads, self.heads
+        return [torch.randn(tokens, width).to(dtype) for width in widths]
+
+    def whole(self, *args, groups, key_dim, eps, scale):
+        x, gate, b, a, taps, decay_bias, rate, norm, positions = (arg.float() for arg in args)
+        mixed = causal_conv(x, taps, None, positions, dilation=1, silu=True).split(self.widths, 1)
+        inputs = (part.unflatten(1, (n, -1)) for part, n in zip(mixed, (groups, groups, self.heads), strict=True))
+        gates = b.sigmoid(), (rate * F.softplus(a + decay_bias))[..., None]
+        heads = scan(*inputs, *gates, None, None, positions, delta_rule=True, normalize=True, scale=scale)
+        return F.rms_norm(heads, norm.shape, norm, eps).flatten(1) * F.silu(gate)
+
+    def compare(self, result, expected):
+        if result.dtype == torch.float32:
+            super().compare(result, expected)
+        else:  # a prompt's convolution, steps and scan are rounded too
+            assert_rounded(result, expected, 4)
+
+
 SMALL = {
     "conv": Convolution(5),
     "dilated conv": Convolution(300, taps=3, dilation=3, silu=False, bias=False),
@@ -62,12 +110,16 @@ SMALL = {
     "delta rule by key": Scan(2, 2, 36, 40, decays=36),
     "ssm": Scan(2, 6, 4, 5, rates=1),
     "ssm by key": Scan(1, 70, 16, 1, rates=16),
+    "gated delta": GatedDelta(2, 4, 8, 4),
 }
 REAL = {
     "wide conv": Convolution(2048),
-    "wide delta rule": Scan(2, 4, 128, 128),
+    "wide delta rule": ChunkedScan(2, 4, 128, 128),
+    "narrower delta rule": ChunkedScan(3, 3, 64, 192),
+    "wide gated delta": GatedDelta(2, 4, 128, 128),
+    "uneven gated delta": GatedDelta(1, 3, 64, 256),
     "wide delta rule by key": Scan(2, 2, 128, 128, decays=128),
-    "wide ssm": Scan(1, 4, 128, 64, rates=1),
+    "wide ssm": ChunkedScan(1, 4, 128, 64, rates=1),
     "widest ssm": Scan(2, 2, 256, 64, rates=1),
 }
 CASES = SMALL | REAL
@@ -82,8 +134,8 @@ def run_step(case, weights, rows, step, states, table, block):
     padded = [torch.cat([x, x.new_full((shape.tokens - tokens, *x.shape[1:]), torch.nan)]).to(device) for x in rows]
     inputs = [torch.cat([x, x], 1)[:, x.shape[1] :] for x in padded]
     inputs += [None if weight is None else weight.to(device) for weight in weights]
-    inputs += [batch["slots"]] if case.cached == cached_causal_conv else []
-    options = {**case.options, "offset": OFFSET, "tokens_per_block": block, "backend": "cuda"}
+    inputs += [batch["slots"]] if case.cached != cached_scan else []
+    options = {**case.options, **dict(case.offsets), "tokens_per_block": block, "backend": "cuda"}
     run = cuda_paths[case.cached] if states.is_meta else case.cached
     return run(*inputs, states, table.to(device), batch["decodes"], batch["prefills"], **options)
 
@@ -112,7 +164,7 @@ def check(case, lengths, block, seed=0, dtype=torch.float32, device="cpu"):
             pieces = [[x[span] for x in sequences[slot]] for slot, span in zip(slots, spans, strict=True)]
             result = run_step(case, weights, map(torch.cat, zip(*pieces, strict=True)), step, states, table, block)
             wanted = torch.cat([expected[slot][span] for slot, span in zip(slots, spans, strict=True)])
-            torch.testing.assert_close(result[: len(wanted)].cpu(), wanted, atol=1e-3, rtol=2 * torch.finfo(dtype).eps)
+            case.compare(result[: len(wanted)].cpu(), wanted)
             done = {slot: span.stop for slot, span in zip(slots, spans, strict=True)}
 
     finish(dict.fromkeys(range(len(lengths)), 0))
@@ -134,22 +186,49 @@ def test_references_continue_from_states_and_snapshots(name, lengths, block, see
 
 
 @CAPABILITIES
-@pytest.mark.parametrize("name", ["wide conv", "wide delta rule by key", "widest ssm"])
-def test_one_kernel_serves_decode_and_prefill(capability, name):
+@pytest.mark.parametrize(
+    ("name", "kernels"),
+    [
+        ("wide conv", ["causal_conv"]),
+        ("wide delta rule by key", ["scan"]),
+        ("widest ssm", ["scan"]),
+        ("wide ssm", ["prepare_chunks", "scan", "scan_chunks"]),
+        ("uneven gated delta", ["causal_conv", "gated_delta_step", "gated_norm", "prepare_chunks", "scan_chunks"]),
+    ],
+)
+def test_each_kernel_has_one_variant(capability, name, kernels):
     case, dtype = CASES[name], torch.bfloat16
     states, table = torch.empty(2, OFFSET + case.size, device="meta"), torch.zeros(2, 4, dtype=torch.int32)
     with compiling(capability), patch.object(kernel, "_start_compiling", wraps=kernel._start_compiling) as start:
-        for count in (1, 100):
+        for count in (1, 2, 100):
             step = Step([0], [0], [count], [0] * count)
             run_step(case, case.weights(dtype), case.inputs(count, dtype), step, states, table, 32)
-        [variant] = {call.args for call in start.call_args_list}
-        assert start(*variant).result()
+        variants = {call.args for call in start.call_args_list}
+        assert sorted(variant.name for variant, _ in variants) == kernels
+        assert all(start(*variant).result() for variant in variants)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [name for name in CASES if name != "gated delta"])
 def test_kernels(name):
     kernel.launches.clear()
     check(CASES[name], [1, 2, 150, 64, 33], 48, dtype=torch.bfloat16, device="cuda")
     check(CASES[name], [3] * 70 + [40], 4, dtype=torch.float16 if name in REAL else torch.float32, device="cuda")
     assert kernel.launches
+    assert ("scan_chunks" in kernel.launches) == isinstance(CASES[name], ChunkedScan | GatedDelta)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["wide delta rule", "wide ssm", "wide gated delta"])
+def test_long_and_many_prompts(name):
+    check(CASES[name], [700, 129], 32, dtype=torch.bfloat16, device="cuda")
+    check(CASES[name], [9] * 50, 1, dtype=torch.bfloat16, device="cuda")
+
+
+def test_gated_delta_refuses_what_it_would_misread():
+    case, step = REAL["wide gated delta"], Step([0], [0], [1], [0])
+    states, table = torch.empty(2, OFFSET + case.size, device="meta"), torch.zeros(2, 4, dtype=torch.int32)
+    weights, (x, *rest) = case.weights(torch.bfloat16), case.inputs(1, torch.bfloat16)
+    for wrong in x[:, 8:], x.half():
+        with compiling(90), pytest.raises(ValueError, match="cannot take"):
+            run_step(case, weights, [wrong, *rest], step, states, table, 32)

@@ -1,0 +1,166 @@
+// expert_linear.cu's product on Hopper, for tiles of 128 pairs by 256 rows of a weight. Each multiprocessor has one
+// block, which takes tiles in turn. Its first warpgroup fills a ring of stages: it gathers the pairs' rows, and has the
+// copy engine bring the weights. The other two multiply 64 pairs each, and store while the next tile arrives.
+// Definitions: those of expert_product.cuh.
+#include "expert_product.cuh"
+#include "wgmma.cuh"
+
+constexpr int ROWS = 128, BOX = 128, DEPTH = 64, STAGES = 4;  // a stage has two boxes of weights
+constexpr int RESULTS = 2 * BOX >> GATED;                     // if gated, one box is the gate's
+constexpr int BOX_BYTES = BOX * DEPTH * 2, STAGE_BYTES = ROWS * DEPTH * 2 + 2 * BOX_BYTES;
+constexpr int STAGING = STAGES * STAGE_BYTES, WARP_STAGING = 16 * BOX * 2, BARRIERS = STAGING + 8 * WARP_STAGING;
+
+struct alignas(64) TensorMap {
+  char opaque[128];
+};
+
+DEVICE u32 stage(u32 use) { return shared_base() + use % STAGES * STAGE_BYTES; }
+DEVICE Barrier filled(u32 use) { return {shared_base() + BARRIERS + use % STAGES * 16}; }
+DEVICE Barrier drained(u32 use) { return {filled(use).address + 8}; }
+
+DEVICE void copy_box(u32 target, const TensorMap& map, int input, int channel, Barrier done) {
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(done.address), "n"(BOX_BYTES) : "memory");
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+               :
+               : "r"(target), "l"(&map), "r"(input), "r"(channel), "r"(done.address)
+               : "memory");
+}
+
+#define SLOTS_128                                                                                           \
+  SLOTS_64 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, " \
+           "%83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, " \
+           "%102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117, "  \
+           "%118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+
+// c[64 x 256] += a b^T, over 32 bytes of each row.
+DEVICE void multiply_tile(float* c, u64 a, u64 b) {
+  asm volatile(
+#if FP8
+      "wgmma.mma_async.sync.aligned.m64n256k32.f32.e4m3.e4m3 {" SLOTS_128 "}, %128, %129, 1, 1, 1;"
+#else
+      WGMMA(256) " {" SLOTS_128 "}, %128, %129, 1, 1, 1, 0, 0;"
+#endif
+      : FLOATS_64(c), FLOATS_64((c + 64))
+      : "l"(a), "l"(b));
+}
+
+// Calls visit(tile, first column, steps) for this block's share. Neighbouring blocks meet the same weights in L2.
+template <class Visit>
+DEVICE void for_each_tile(const Product& product, const Tile* tiles, int most_tiles, Visit visit) {
+  const int across = ceil_div(product.outputs, RESULTS);
+  const auto tile_at = [&](int work) { return work / across < most_tiles ? tiles[work / across] : Tile{}; };
+  int work = blockIdx.x;
+  for (Tile tile = tile_at(work); tile.count; work += gridDim.x) {
+    const Tile next = tile_at(work + gridDim.x);
+    visit(tile, work % across * RESULTS, tile.expert < product.experts ? ceil_div(product.inputs, DEPTH) : 0);
+    tile = next;
+  }
+}
+
+DEVICE void produce(const Product& product, const TensorMap& map, const int* order, const Tile* tiles, int most_tiles) {
+  const int own_row = threadIdx.x / 8, own_chunk = threadIdx.x % 8;
+  u32 use = 0;
+  for_each_tile(product, tiles, most_tiles, [&](const Tile& tile, int first_column, int steps) {
+    const half_t* sources[ROWS / 16];
+    UNROLL for (int i = 0; i < ROWS / 16; i++)
+      sources[i] = product.row(order[tile.first + min(16 * i + own_row, tile.count - 1)]);
+    const int box = threadIdx.x / 32;
+    const int channel = product.channel(tile.expert, first_column + (GATED ? 0 : box * BOX), GATED && box);
+    for (int step = 0; step < steps; step++, use++) {
+      drained(use).wait(use / STAGES - 1);
+      if (box < 2 && !lane())
+        copy_box(stage(use) + ROWS * 128 + box * BOX_BYTES, map, step * DEPTH, channel, filled(use));
+      const int input = step * DEPTH + own_chunk * 8;
+      // Rows past the tile's end keep whatever they held. Their results are never stored.
+      UNROLL for (int i = 0; i < ROWS / 16; i++)
+        if (16 * i + own_row < tile.count)
+          copy_chunk(stage(use) + swizzled<ROWS>(own_row, own_chunk) + i * 16 * 128,
+                     sources[i] + min(input, product.inputs - 8), input < product.inputs);
+      filled(use).arrive_after_copies();
+    }
+  });
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+DEVICE void consume(const Product& product, const int* order, const Tile* tiles, int most_tiles) {
+  const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32 - 4, 0), group_row = warp / 4 * 64;  // known to be uniform
+  const auto release = [](u32 use) {
+    if (!lane()) drained(use).arrive();
+  };
+  const auto staged = [&](int row, int chunk) {
+    return shared_memory + STAGING + warp * WARP_STAGING + swizzled<16>(row, chunk);
+  };
+  u32 use = 0;
+  for_each_tile(product, tiles, most_tiles, [&](const Tile& tile, int first_column, int steps) {
+    const int count = __shfl_sync(ALL_LANES, tile.count, 0);
+    if (count <= group_row) {
+      for (int step = 0; step < steps; step++, use++) {
+        filled(use).wait(use / STAGES);
+        __syncwarp();
+        release(use);
+      }
+      return;
+    }
+    const int own_pair = order[tile.first + min(16 * warp + lane() % 16, count - 1)];
+    const float own_scale = product.row_scale(own_pair);
+    float sums[BOX] = {};
+    for (int step = 0; step < steps; step++, use++) {
+      filled(use).wait(use / STAGES);
+#if FENCE
+      fence_copies();
+#endif
+      const u64 rows = describe(stage(use) + group_row * 128, 16), weights = describe(stage(use) + ROWS * 128, 16);
+      pin(sums);
+      wgmma_begin();
+      UNROLL for (int d = 0; d < DEPTH / 16; d++) multiply_tile(sums, rows + 2 * d, weights + 2 * d);
+      wgmma_commit();
+      wgmma_wait<1>(sums);
+      if (step) release(use - 1);
+    }
+    wgmma_wait<0>(sums);
+    if (steps) release(use - 1);
+
+    // Through shared memory, so that each row leaves in pieces of 16 bytes.
+    const float2 row_scales = {__shfl_sync(ALL_LANES, own_scale, lane() / 4),
+                               __shfl_sync(ALL_LANES, own_scale, lane() / 4 + 8)};
+    UNROLL for (int box = 0; box < RESULTS / BOX; box++) {
+      const int box_column = first_column + box * BOX;
+      UNROLL for (int chunk = 0; chunk < BOX / 8; chunk++) {
+        const float* const own = sums + box * BOX / 2 + 4 * chunk;
+        const int column = box_column + 8 * chunk + lane() % 4 * 2;
+        const uint2 results = product.finish(own, own + GATED * BOX / 2, tile.expert, column, row_scales);
+        reinterpret_cast<u32*>(staged(lane() / 4, chunk))[lane() % 4] = results.x;
+        reinterpret_cast<u32*>(staged(lane() / 4 + 8, chunk))[lane() % 4] = results.y;
+      }
+      __syncwarp();
+      UNROLL for (int i = 0; i < 8; i++) {
+        const int row = 2 * i + lane() / 16, column = box_column + lane() % 16 * 8;
+        const i64 pair = __shfl_sync(ALL_LANES, own_pair, row);
+        const uint4 piece = *reinterpret_cast<const uint4*>(staged(row, lane() % 16));
+        if (16 * warp + row < count && column < product.outputs)
+          *reinterpret_cast<uint4*>(product.result + pair * product.outputs + column) = piece;
+      }
+      __syncwarp();
+    }
+  });
+}
+
+// `order` and `tiles` come from sort_by_expert. `map` describes the weights of all experts as one matrix.
+extern "C" __global__ void __launch_bounds__(384, 1) expert_linear_wgmma(
+    const __grid_constant__ TensorMap map, Product product, const int* order, const Tile* tiles, int most_tiles) {
+  if (threadIdx.x < STAGES) {
+    filled(threadIdx.x).init(128 + 2);
+    drained(threadIdx.x).init(8);
+    fence_copies();
+  }
+  __syncthreads();
+  start_next_kernel();
+  wait_for_inputs();
+  if (threadIdx.x < 128) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+    produce(product, map, order, tiles, most_tiles);
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+    consume(product, order, tiles, most_tiles);
+  }
+}
