@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 
 from autodeploy.custom_ops.causal_conv import cached_causal_conv
-from autodeploy.custom_ops.gated_delta import Options, cached_gated_delta, supported
+from autodeploy.custom_ops.gated_delta import cached_gated_delta, supported
 from autodeploy.custom_ops.norm import norm
 from autodeploy.custom_ops.scan import cached_scan
 from autodeploy.transforms.columns import Columns, columns
@@ -16,11 +16,11 @@ from autodeploy.transforms.patterns import (
     Call,
     Capture,
     Found,
+    Via,
     add,
     alike,
     cast,
     hoist_constants,
-    match,
     matches,
     maybe_cast,
     mul,
@@ -31,93 +31,95 @@ from autodeploy.transforms.program import Program
 
 aten = torch.ops.aten
 
-NORMED = Capture("normed", Call(norm, Capture("heads"), Capture("norm_weight"), None, Capture("eps"), False))
-GATED_NORM = mul(NORMED, Call(aten.silu.default, maybe_cast(Capture("gate"))))
-STEP = maybe_cast(Call(aten.sigmoid.default, Capture("b")))
-DECAY = mul(Capture("rate"), Call(aten.softplus.default, add(maybe_cast(Capture("a")), Capture("decay_bias"))))
+
+def _some_of(pattern: Any) -> Via:
+    """Values of what fits `pattern`, moved in any way."""
+    return Via(lambda node: (moved := columns(node)) and moved.source, pattern)
 
 
-@transform(after=("insert_cached_state", "merge_linears", "fuse_norms"), before=("pack_cpu_weights", "fuse_linears"))
+def _all_of(pattern: Any) -> Via:
+    """What fits `pattern`, in any shape."""
+    return Via(lambda node: (moved := columns(node)) and moved.in_order and moved.source, pattern)
+
+
+def _projected(name: str) -> Capture:
+    return Capture(name, _some_of(Call(aten.linear.default, ..., ..., None)))
+
+
+CONV = Capture("conv", Call(cached_causal_conv, _projected("x"), ..., None, *[...] * 10))
+STEP = maybe_cast(Call(aten.sigmoid.default, _projected("b")))
+DECAY = mul(Capture("rate"), Call(aten.softplus.default, add(maybe_cast(_projected("a")), Capture("decay_bias"))))
+SCAN = Capture("scan", Call(cached_scan, *[_some_of(CONV)] * 3, _all_of(STEP), _all_of(DECAY), None, None, *[...] * 10))
+NORMED = Capture("normed", Call(norm, _all_of(SCAN), Capture("norm_weight"), None, Capture("eps"), False))
+LAYER = mul(NORMED, Call(aten.silu.default, maybe_cast(_projected("gate"))))
+INPUTS = "x", "gate", "b", "a"
+
+
+@transform(
+    after=("insert_cached_state", "merge_linears", "fuse_norms"),
+    before=("pack_cpu_weights", "quantize_fp8", "fuse_linears"),
+)
 def fuse_recurrent(program: Program) -> int:
     """A gated delta layer becomes one op between its projections, whose rows are put in the order that it reads."""
     if not program.calls(cached_scan):
         return 0
     constant, count = hoist_constants(program.graph), 0
     for product in program.calls(aten.mul.Tensor):
-        found = match(GATED_NORM, product)
-        if not found or value(product).shape != value(found["gate"]).shape:
-            continue
         user = only_user(product)
         result = user if user and is_call(user, aten.to.dtype) else product
-        if alike(result, found["normed"], found["heads"]) and _find_layer(found, constant):
-            count += _fuse(result, found, constant)
+        found = next((found for found in matches(LAYER, product) if _fits(result, found, constant)), None)
+        if found and (groups := _groups(found["conv"], found["scan"])) and (old := _between(found["conv"], result)):
+            _fuse(result, found, groups)
+            for node in sorted([*old, result], reverse=True):  # ops that write a state never fall dead
+                program.graph.erase_node(node)
+            count += 1
     return count
 
 
-def _whole(node: Node) -> Node | None:
-    """The node that this one is, in another shape."""
-    moved = columns(node)
-    return moved.source if moved and moved.in_order else None
-
-
-def _find_layer(found: Found, constant: set[Node]) -> bool:
-    """Add all that comes before the gated norm to `found`, if it is there."""
-    scan = _whole(found["heads"])
-    if not scan or not is_call(scan, cached_scan) or not (scan.kwargs["delta_rule"] and scan.kwargs["normalize"]):
-        return False
-    query, key, values, step, decay, rate, skip = inputs = [argument(scan, name) for name in _SCAN_INPUTS]
-    _, heads, value_dim = value(values).shape
-
-    def per_head(node: Any) -> bool:
-        return node in constant and value(node).shape == (heads,)
-
-    steps = match(STEP, _whole(step))
-    decays = next(
-        (it for it in matches(DECAY, _whole(decay)) if per_head(it["rate"]) and per_head(it["decay_bias"])), None
-    )
-    if rate or skip or not steps or not decays or value(decays["a"]).shape[-1] != heads or value(decay).shape[2] != 1:
-        return False
-    moved = columns(values)
-    conv = moved and moved.source
-    if not conv or not is_call(conv, cached_causal_conv) or argument(conv, "bias"):
-        return False
-    _, key_heads, key_dim = value(key).shape
-    groups, rest = divmod(value(conv).shape[1] - heads * value_dim, 2 * key_dim)
-    if rest or groups < 1 or key_heads % groups or not alike(query, key):
-        return False
-    places = torch.arange(value(conv).shape[1], device="cpu")
-    shared = places[: 2 * groups * key_dim].view(2, groups, -1).repeat_interleave(key_heads // groups, 1)
-    expected = *shared.flatten(1), places[2 * groups * key_dim :]
-    found |= steps | decays | {"scan": scan, "conv": conv, "x": conv.args[0], "groups": groups, "key_dim": key_dim}
+def _fits(result: Node, found: Found, constant: set[Node]) -> bool:
+    conv, scan, dtype = found["conv"], found["scan"], value(result).dtype
+    (_, heads, value_dim), key_dim = value(scan).shape, value(argument(scan, "key")).shape[2]
+    sizes = {"rate": heads, "decay_bias": heads, "norm_weight": value_dim}
+    weights = [argument(it.source, "weight") for it in _inputs(found)]
     return (
-        [columns(node) for node in inputs[:3]] == [Columns(conv, wanted.tolist()) for wanted in expected]
-        and (conv.kwargs["dilation"], conv.kwargs["silu"]) == (1, True)
-        and (value(found["norm_weight"]).shape, value(found["norm_weight"]).dtype) == ((value_dim,), value(conv).dtype)
-        and (scan.kwargs["backend"] == "torch" or supported(value(conv).dtype, key_dim, value_dim))
+        (conv.kwargs["dilation"], conv.kwargs["silu"]) == (1, True)
+        and (scan.kwargs["delta_rule"] and scan.kwargs["normalize"])
+        and (scan.kwargs["backend"] == "torch" or supported(dtype, key_dim, value_dim))
+        and all(found[name] in constant and value(found[name]).shape == (size,) for name, size in sizes.items())
+        and constant.issuperset(weights)
+        and {value(node).dtype for node in (conv, found["norm_weight"], *weights)} == {dtype}
+        and value(found["a"]).shape[-1] == value(argument(scan, "decay"))[0].numel() == heads
+        and alike(result, found["normed"])
+        and value(found["gate"]).shape == value(result).shape
     )
 
 
-_SCAN_INPUTS = "query", "key", "value", "step", "decay", "rate", "skip"
+def _inputs(found: Found) -> list[Columns]:
+    return list(filter(None, (columns(found[name]) for name in INPUTS)))
 
 
-def _fuse(result: Node, found: Found, constant: set[Node]) -> bool:
+def _groups(conv: Node, scan: Node) -> int | None:
+    """How many keys the convolution gives, if the scan reads its channels as queries, keys and values in turn."""
+    query, key, values = (argument(scan, name) for name in ("query", "key", "value"))
+    (_, key_heads, key_dim), channels = value(key).shape, value(conv).shape[1]
+    groups, rest = divmod(channels - value(values)[0].numel(), 2 * key_dim)
+    if rest or groups < 1 or key_heads % groups:
+        return None
+    places = torch.arange(channels, device="cpu")
+    repeated = places[: 2 * groups * key_dim].view(2, groups, -1).repeat_interleave(key_heads // groups, 1)
+    expected = [Columns(conv, part.tolist()) for part in (*repeated.flatten(1), places[2 * groups * key_dim :])]
+    return groups if list(map(columns, (query, key, values))) == expected else None
+
+
+def _fuse(result: Node, found: Found, groups: int) -> None:
     conv, scan = found["conv"], found["scan"]
-    inputs = [columns(found[name]) for name in ("x", "gate", "b", "a")]
-    between = _between(conv, result)
-    if not between or not all(it and _is_projection(it.source, conv, constant) for it in inputs):
-        return False
+    _, taps, _, *batch = conv.args
     vectors = [cast(result, found[name], torch.float32) for name in ("decay_bias", "rate", "norm_weight")]
-    options = Options(
-        *(found["groups"], found["key_dim"], found["eps"], scan.kwargs["scale"]),
-        *(conv.kwargs["offset"], scan.kwargs["offset"], scan.kwargs["tokens_per_block"], scan.kwargs["backend"]),
-    )
-    arguments = *_project(result, list(filter(None, inputs))), conv.args[1], *vectors, *conv.args[3:]
-    replace(
-        result, reshape(result, call(result, cached_gated_delta, *arguments, **options._asdict()), value(result).shape)
-    )
-    for node in sorted([*between, result], reverse=True):  # ops that write a state never fall dead
-        node.graph.erase_node(node)
-    return True
+    options = {name: scan.kwargs[name] for name in ("scale", "tokens_per_block", "backend")}
+    options |= {"groups": groups, "key_dim": value(argument(scan, "key")).shape[2], "eps": found["eps"]}
+    options |= {"conv_offset": conv.kwargs["offset"], "scan_offset": scan.kwargs["offset"]}
+    fused = call(result, cached_gated_delta, *_project(result, _inputs(found)), taps, *vectors, *batch, **options)
+    replace(result, reshape(result, fused, value(result).shape))
 
 
 def _between(first: Node, last: Node) -> set[Node] | None:
@@ -132,11 +134,6 @@ def _between(first: Node, last: Node) -> set[Node] | None:
     return reached
 
 
-def _is_projection(linear: Node, conv: Node, constant: set[Node]) -> bool:
-    plain = is_call(linear, aten.linear.default) and argument(linear, "bias") is None
-    return plain and argument(linear, "weight") in constant and value(linear).dtype == value(conv).dtype
-
-
 def _project(before: Node, wanted: list[Columns]) -> list[Node]:
     """Each of these columns of linear layers as [tokens, its size], with no copy at run time."""
     by_linear = defaultdict(list)
@@ -146,9 +143,8 @@ def _project(before: Node, wanted: list[Columns]) -> list[Node]:
     for linear, indices in by_linear.items():
         places = [place for index in indices for place in wanted[index].places]
         if not Columns(linear, places).in_order:
-            linear = call(
-                linear, aten.linear.default, linear.args[0], _rows(linear, argument(linear, "weight"), places)
-            )
+            weight = _rows(linear, argument(linear, "weight"), places)
+            linear = call(linear, aten.linear.default, linear.args[0], weight)
         rows = reshape(before, linear, (TOKENS, len(places)))
         parts = call(before, aten.split_with_sizes.default, rows, [len(wanted[index].places) for index in indices], 1)
         results |= {index: call(before, operator.getitem, parts, n) for n, index in enumerate(indices)}

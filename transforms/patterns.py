@@ -1,10 +1,10 @@
 """Find an expression in a graph.
 
-A pattern is a `Call`, a `Capture`, an `Either`, an `Item`, a list of patterns, or a value that must be equal.
+A pattern is a `Call`, a `Capture`, an `Either`, an `Item`, a `Via`, a list of patterns, or a value that must be equal.
 """
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -50,6 +50,14 @@ class Item:
     index: int
 
 
+@dataclass
+class Via:
+    """A node for which `step` gives something that fits `pattern`."""
+
+    step: Callable[[Node], Any]
+    pattern: Any
+
+
 def add(a: Any, b: Any) -> Call:
     return Call(aten.add.Tensor, a, b)
 
@@ -79,6 +87,9 @@ def matches(pattern: Any, subject: Any, found: Found | None = None) -> Iterator[
     elif isinstance(pattern, Item):
         if is_call(subject, operator.getitem):
             yield from matches([pattern.pattern, pattern.index], subject.args, found)
+    elif isinstance(pattern, Via):
+        if isinstance(subject, Node):
+            yield from matches(pattern.pattern, pattern.step(subject), found)
     elif isinstance(pattern, Call):
         if is_call(subject, pattern.target):
             given = [argument(subject, name) for name in pattern.names]

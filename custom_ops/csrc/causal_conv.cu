@@ -20,23 +20,33 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const float base = bias ? to_float(bias[channel]) : 0.f;
   wait_for_inputs();
 
-  const int tile = int(blockIdx.y) - batch.spans();
-  const Span span = tile < 0 ? batch.span(blockIdx.y) : Span{};
-  const auto input = [&](int row) {
-    return row < span.row ? history[row - span.row + HISTORY][threadIdx.x] : to_float(x[i64(row) * x_stride + channel]);
-  };
-  const auto convolve = [&](int row) {
+  const auto packed = [&](int row) { return to_float(x[i64(row) * x_stride + channel]); };
+  const auto convolve = [&](int row, const float* window) {  // of the inputs up to this row's
     float sum = base;
-    for (int tap = 0; tap < TAPS; ++tap) sum += taps[tap] * input(row - HISTORY + tap * DILATION);
+#pragma unroll
+    for (int tap = 0; tap < TAPS; ++tap) sum += taps[tap] * window[tap * DILATION];
     result[i64(row) * CHANNELS + channel] = to_scalar(activated(sum, SILU));
   };
 
-  if (tile >= 0) {
-    for (int row = max(tile * TILE, HISTORY); row < min(tile * TILE + TILE, tokens); ++row)
-      if (slots[row - HISTORY] == slots[row]) convolve(row);
+  if (const int first = (int(blockIdx.y) - batch.spans()) * TILE; first >= 0) {
+    float window[HISTORY + TILE];  // all reads are issued before the first is used
+    int owners[HISTORY + TILE];
+#pragma unroll
+    for (int i = 0; i < HISTORY + TILE; ++i) {
+      const int row = min(max(first - HISTORY + i, 0), tokens - 1);
+      window[i] = packed(row), owners[i] = slots[row];
+    }
+#pragma unroll
+    for (int i = 0; i < TILE; ++i)
+      if (first + i >= HISTORY && first + i < tokens && owners[i] == owners[i + HISTORY])
+        convolve(first + i, window + i);
     return;
   }
 
+  const Span span = batch.span(blockIdx.y);
+  const auto input = [&](int row) {
+    return row < span.row ? history[row - span.row + HISTORY][threadIdx.x] : packed(row);
+  };
   if (!span.length) return;
   const int start = span.end - span.length;
   float* const own = batch.state(span.slot);
@@ -46,7 +56,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     for (int age = 0; age < HISTORY; ++age) state[age * CHANNELS + channel] = input(oldest + age);
   };
 
-  for (int index = 0; index < min(span.length, HISTORY); ++index) convolve(span.row + index);
+  for (int row = span.row; row < span.row + min(span.length, HISTORY); ++row) {
+    float window[HISTORY + 1];
+#pragma unroll
+    for (int age = 0; age <= HISTORY; ++age) window[age] = input(row - HISTORY + age);
+    convolve(row, window);
+  }
   save(own, span.end);
   for (int end = (start / TOKENS_PER_BLOCK + 1) * TOKENS_PER_BLOCK; end <= span.end; end += TOKENS_PER_BLOCK)
     if (float* const snapshot = batch.snapshot(span.slot, end)) save(snapshot, end);

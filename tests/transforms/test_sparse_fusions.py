@@ -1,0 +1,211 @@
+"""Routers, experts and gated delta layers: on transformers' own models, and on what is almost their pattern."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from autodeploy.configs.layers import load_config
+from autodeploy.custom_ops.causal_conv import cached_causal_conv
+from autodeploy.custom_ops.experts import expert_linear, mix_experts
+from autodeploy.custom_ops.scan import cached_scan
+from autodeploy.model.canonical import canonicalize
+from autodeploy.model.load import resident
+from autodeploy.transforms import pipeline
+from autodeploy.transforms.fuse_recurrent import fuse_recurrent
+from autodeploy.transforms.graph import call, constants, value
+from autodeploy.transforms.program import Program
+from tests.helpers import compiled
+from tests.transforms.test_fusions import VIEWS, assert_equals_transformers, without
+from tests.verify.test_verdict import verdicts
+
+aten = torch.ops.aten
+FUSIONS = ["fuse_routing", "fuse_experts", "fuse_recurrent"]
+ONE_LAYER = {"num_hidden_layers": 1}
+HYBRID = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+DEEPSEEK = {**ONE_LAYER, "first_k_dense_replace": 0, "n_shared_experts": 2, "routed_scaling_factor": 1.5}
+MODELS = {
+    "mixtral": (ONE_LAYER, [1, 1, 0]),
+    "minimax_m2": (ONE_LAYER, [1, 1, 0]),
+    "gpt_oss": ({**ONE_LAYER, "layer_types": ["full_attention"]}, [1, 0, 0]),
+    "deepseek_v2": (DEEPSEEK, [1, 2, 0]),
+    "deepseek_v3": ({**DEEPSEEK, "n_group": 4, "topk_group": 2}, [1, 2, 0]),
+    "qwen3_next": (HYBRID, [2, 4, 1]),
+    "qwen3_5_text": (HYBRID, [0, 0, 1]),
+}
+
+
+@pytest.mark.parametrize("model_type", MODELS)
+def test_they_fire_and_keep_the_result(tiny, model_type):
+    overrides, counts = MODELS[model_type]
+    folder, model = tiny(model_type, **overrides)
+    source, program = compiled(folder, dtype="float32")
+    assert [program.matches[name] for name in FUSIONS] == counts
+    assert_equals_transformers(model, source, program)
+
+
+@pytest.mark.parametrize("name", [*FUSIONS, "merge_linears"])
+def test_each_can_be_switched_off(tiny, name):
+    folder, model = tiny("qwen3_next", **HYBRID)
+    assert_equals_transformers(model, *compiled(folder, dtype="float32", transforms=without(name)))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_bfloat16_is_verified(tiny, device):
+    folder, _ = tiny("qwen3_next", **HYBRID, linear_key_head_dim=64, linear_value_head_dim=64)
+    for name in FUSIONS:
+        verdict = verdicts(folder, name, dtype="bfloat16", device=device)[name]
+        assert verdict.compared and not verdict.fault
+
+
+def test_a_hybrid_layer_is_six_ops_and_holds_no_matrix_twice(tiny):
+    folder, model = tiny("qwen3_next", **HYBRID)
+    _, program = compiled(folder, dtype="bfloat16", transforms=without("tabulate_positions"))
+    constant = constants(program.graph)
+    names = [
+        n.target.__name__.split(".")[0] for n in program.graph.nodes if n.op == "call_function" and n not in constant
+    ]
+    ops = [name for name in names[names.index("fused_linear") :] if name not in VIEWS]
+    assert ops[:6] == ["fused_linear", "cached_gated_delta", "fused_linear", "add_norm", "route", "fused_experts"]
+    held = sum(value(node).numel() for node in resident(program.graph) if value(node).ndim > 1)
+    padding = 2 * 7 * model.config.hidden_size  # of the routers
+    assert held <= sum(tensor.numel() for tensor in (*model.parameters(), *model.buffers())) + padding
+
+
+def retarget(old, new, index=0):
+    return lambda program: setattr(program.calls(old)[index], "target", new)
+
+
+def option(target, name, setting):
+    return lambda program: program.calls(target)[0].update_kwarg(name, setting)
+
+
+def swap_query_and_key(program):
+    [scan] = program.calls(cached_scan)
+    scan.args = scan.args[1], scan.args[0], *scan.args[2:]
+
+
+def use_the_convolution_later(program):
+    call(program.graph.output_node(), aten.sin.default, program.calls(cached_causal_conv)[0])
+
+
+def scale_the_input(program):
+    [conv] = program.calls(cached_causal_conv)
+    conv.update_arg(0, call(conv, aten.mul.Tensor, conv.args[0], 2))
+
+
+CHANGES = {
+    "none": lambda program: None,
+    "other step": retarget(aten.sigmoid.default, aten.tanh.default),
+    "other gate": retarget(aten.silu.default, aten.sigmoid.default),
+    "other decay": lambda program: setattr(node := program.calls(aten.softplus.default)[0], "args", (node.args[0], 2)),
+    "no activation": option(cached_causal_conv, "silu", False),
+    "dilated": option(cached_causal_conv, "dilation", 2),
+    "no delta rule": option(cached_scan, "delta_rule", False),
+    "no norm of keys": option(cached_scan, "normalize", False),
+    "too small for the kernel": option(cached_scan, "backend", "cuda"),
+    "keys first": swap_query_and_key,
+    "convolution used again": use_the_convolution_later,
+    "not straight from a projection": scale_the_input,
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_other_recurrent_layers_are_left_alone(tiny, change):
+    later = without("fuse_recurrent", "pack_cpu_weights", "fuse_linears")
+    _, program = compiled(tiny("qwen3_5_text", **HYBRID)[0], dtype="bfloat16", transforms=later)
+    CHANGES[change](program)
+    assert fuse_recurrent(program) == (change == "none")
+
+
+def best(scores, **options):
+    return scores.topk(2, **options)
+
+
+def normalized(scores, axis=-1):
+    weights, choices = best(scores)
+    return weights / weights.sum(axis, keepdim=True), choices
+
+
+def biased(scores, bias, keep_bias=False):
+    choices = best(scores + bias)[1]
+    return (scores + bias if keep_bias else scores).gather(1, choices), choices
+
+
+class Sparse(torch.nn.Module):
+    """Four experts of 8 beside an MLP of `width`. Each function may be replaced."""
+
+    def __init__(self, width=16, **functions):
+        super().__init__()
+        shapes = {"router": (4, 16), "bias": (4,), "up": (4, 16, 16), "down": (4, 16, 8), "up_bias": (4, 16)}
+        shapes |= {"gate": (1, 16), "wide_gate": (16, 16), "shared_up": (2 * width, 16), "shared_down": (16, width)}
+        for name, shape in shapes.items():
+            setattr(self, name, torch.nn.Parameter(0.3 * torch.randn(shape)))
+        for name, function in functions.items():
+            setattr(self, name, function.__get__(self))
+
+    def choose(self, logits):
+        return best(logits.softmax(-1))
+
+    def first(self, x, choices):
+        return expert_linear(x, self.up, None, choices)
+
+    def second(self, inner, choices):
+        return expert_linear(inner, self.down, None, choices)
+
+    def mlp(self, x, activation=F.silu):
+        gate, up = F.linear(x, self.shared_up).chunk(2, -1)
+        return F.linear(activation(gate) * up, self.shared_down)
+
+    def join(self, routed, x):
+        return routed + self.mlp(x)
+
+    def forward(self, x):
+        weights, choices = self.choose(F.linear(x, self.router))
+        gate, up = self.first(x, choices).chunk(2, -1)
+        return self.join(mix_experts(self.second(F.silu(gate) * up, choices), weights), x)
+
+
+CASES = {  # and the matches of fuse_routing and fuse_experts
+    "plain": ({}, 1, 2),
+    "normalised sigmoid": ({"choose": lambda m, z: normalized(z.sigmoid())}, 1, 2),
+    "bias for the choice": ({"choose": lambda m, z: biased(z.sigmoid(), m.bias)}, 1, 2),
+    "bias in the weights": ({"choose": lambda m, z: biased(z.sigmoid(), m.bias, True)}, 0, 1),
+    "bias from the input": ({"choose": lambda m, z: biased(z.sigmoid(), z[0])}, 0, 1),
+    "softmax over tokens": ({"choose": lambda m, z: best(z.softmax(0))}, 0, 1),
+    "normalised over tokens": ({"choose": lambda m, z: normalized(z.softmax(-1), 0)}, 0, 1),
+    "the worst": ({"choose": lambda m, z: best(z.softmax(-1), largest=False)}, 0, 1),
+    "a temperature": ({"choose": lambda m, z: best((2 * z).softmax(-1))}, 0, 1),
+    "a scale for each token": ({"choose": lambda m, z: ((top := best(z.sigmoid()))[0] * z[:, :1], top[1])}, 0, 1),
+    "choices that are shifted": ({"choose": lambda m, z: ((top := best(z.softmax(-1)))[0], top[1] - 2)}, 1, 1),
+    "experts with a bias": ({"first": lambda m, x, c: expert_linear(x, m.up, m.up_bias, c)}, 1, 0),
+    "two sets of choices": ({"second": lambda m, x, c: expert_linear(x, m.down, None, 3 - c)}, 1, 0),
+    "gated shared": ({"join": lambda m, y, x: F.linear(x, m.gate).sigmoid() * m.mlp(x) + y}, 1, 2),
+    "a gate for each column": ({"join": lambda m, y, x: F.linear(x, m.wide_gate).sigmoid() * m.mlp(x) + y}, 1, 1),
+    "a gate of another input": ({"join": lambda m, y, x: F.linear(y, m.gate).sigmoid() * m.mlp(x) + y}, 1, 1),
+    "shared of another input": ({"join": lambda m, y, x: y + m.mlp(x.sin())}, 1, 1),
+    "another activation": ({"join": lambda m, y, x: y + m.mlp(x, F.gelu)}, 1, 1),
+    "scaled shared": ({"join": lambda m, y, x: torch.add(y, m.mlp(x), alpha=2)}, 1, 1),
+    "routed used again": ({"join": lambda m, y, x: (y + m.mlp(x)) * y}, 1, 1),
+    "not whole experts": ({"width": 12}, 1, 1),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+@torch.no_grad()
+def test_routers_and_experts_fire_only_on_their_pattern(case):
+    torch.manual_seed(0)
+    changes, *counts = CASES[case]
+    layer, x = Sparse(**changes), torch.randn(5, 16)
+    module = torch.export.export(layer, (x,)).module(check_guards=False)
+    for node in module.graph.nodes:
+        if isinstance(example := node.meta.get("val"), torch.Tensor):
+            node.meta["val"] = torch.empty(example.shape, dtype=example.dtype, device="meta")
+    canonicalize(module.graph)
+    config = load_config("none", None, {})
+    program = Program(module.graph, x.device, x.dtype, 8, 8, config.kv_cache_config, x.dtype)
+    for stage in pipeline.stages(config):
+        if stage.name in (*FUSIONS, "fuse_activations"):
+            pipeline.run(stage, program)
+    module.recompile()
+    assert [program.matches[name] for name in FUSIONS[:2]] == counts
+    torch.testing.assert_close(module(x), layer(x))
