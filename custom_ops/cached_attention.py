@@ -8,13 +8,16 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from autodeploy.custom_ops import attention_kernels, kernel
 from autodeploy.custom_ops.cpu_decode import attend_decodes
+from autodeploy.custom_ops.kv_cache import fp8_obstacle
 from autodeploy.custom_ops.library import cuda, fake, op, references, torch_path
 
 _MOST_QUERIES = 256  # at a time: smaller pieces skip more of the masked scores, larger ones cost fewer calls
 _MOST_SCORES = 1 << 25
 
 
-def unsupported(dtype: torch.dtype, head_dim: int, tokens_per_block: int, value_dim: int = 0) -> str | None:
+def unsupported(
+    dtype: torch.dtype, head_dim: int, tokens_per_block: int, value_dim: int = 0, stored: torch.dtype | None = None
+) -> str | None:
     """Why the kernels do not cover this case on the current GPU, or None if they do. Any block size is covered."""
     if kernel.current_gpu().capability < 80:
         return "the attention kernels need compute capability 8.0 or newer"
@@ -27,7 +30,7 @@ def unsupported(dtype: torch.dtype, head_dim: int, tokens_per_block: int, value_
         )
     if not value_dim and (head_dim % 8 or head_dim > 256):
         return f"the attention kernels take head sizes that are multiples of 8 up to 256, not {head_dim}"
-    return None
+    return fp8_obstacle(dtype, head_dim, stored)
 
 
 def attend(
@@ -159,7 +162,7 @@ def _(
     tensors, value_dim = (query, cache, table, decodes, prefills, sinks), options.get("value_dim", 0)
     if options["backend"] == "torch":
         return references[cached_attention](*tensors, **options)
-    if reason := unsupported(query.dtype, query.shape[2], cache.shape[2], value_dim):
+    if reason := unsupported(query.dtype, query.shape[2], cache.shape[2], value_dim, cache.dtype):
         return torch_path(cached_attention, reason)(*tensors, **options)
     shaping = options["scale"], options["window"], options["softcap"], options.get("causal", True)
     return attention_kernels.run(kernel.current_gpu(), *tensors, *shaping, value_dim)

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autodeploy.custom_ops.attention_kernels import check_cache
 from autodeploy.custom_ops.kernel import kernel
+from autodeploy.custom_ops.kv_cache import FP8, check_cache, fp8_obstacle
 from autodeploy.custom_ops.library import cuda, fake, op, references, torch_path
 from autodeploy.custom_ops.norm import rms_norm
 from autodeploy.custom_ops.vectors import VECTOR, aligned, ceil_div, next_power_of_two, obstacle
@@ -59,10 +59,11 @@ def _(*args: Any) -> Tensor:
     query, key, value, cos, sin, query_weight, key_weight, eps, cache, table, slots, positions = args
     tokens, heads, head_dim = query.shape
     kv_heads = key.shape[1]
-    if reason := obstacle(query, head_dim, MAX_HEAD_DIM):
+    if reason := obstacle(query, head_dim, MAX_HEAD_DIM) or fp8_obstacle(query.dtype, head_dim, cache.dtype):
         return torch_path(rope_write_kv, reason)(*args)
     check_cache(cache, table, slots, positions)
-    if any(x.dtype != cache.dtype for x in (query, key, value)) or cache.shape[3:] != (kv_heads, head_dim):
+    dtype = query.dtype if cache.dtype == FP8 else cache.dtype
+    if any(x.dtype != dtype for x in (query, key, value)) or cache.shape[3:] != (kv_heads, head_dim):
         raise ValueError(f"The cache must be {query.dtype} like the heads, and hold {kv_heads} of size {head_dim}.")
 
     out = query.new_empty(query.shape)
@@ -70,6 +71,7 @@ def _(*args: Any) -> Tensor:
     variant = kernel(
         "rope_write_kv",
         BF16=query.dtype == torch.bfloat16,
+        FP8_CACHE=cache.dtype == FP8,
         HEAD_DIM=head_dim,
         ROTARY=cos.shape[-1],
         LANES=lanes,

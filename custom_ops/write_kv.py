@@ -3,18 +3,12 @@
 import torch
 from torch import Tensor
 
-from autodeploy.custom_ops.attention_kernels import FP8, check_cache
 from autodeploy.custom_ops.kernel import kernel
+from autodeploy.custom_ops.kv_cache import FP8, as_stored, check_cache, fp8_obstacle
 from autodeploy.custom_ops.library import cuda, fake, op, torch_path
 from autodeploy.custom_ops.vectors import aligned, ceil_div
 
 _THREADS = 256
-_FP8_MAX = torch.finfo(FP8).max
-
-
-def as_stored(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """`x` as a cache of `dtype` holds it. FP8 has no scale, and saturates where a plain cast might give NaN."""
-    return x.clamp(-_FP8_MAX, _FP8_MAX).to(FP8) if dtype == FP8 else x
 
 
 @op(mutates=("cache",))
@@ -40,18 +34,20 @@ def _(key: Tensor, value: Tensor, cache: Tensor, table: Tensor, slots: Tensor, p
 @cuda(write_kv)
 def _(key: Tensor, value: Tensor, cache: Tensor, table: Tensor, slots: Tensor, positions: Tensor) -> None:
     _, _, tokens_per_block, kv_heads, head_dim = cache.shape
-    tokens, chunk = len(key), 16 // cache.itemsize
-    if head_dim % chunk:
-        reason = f"a head of {head_dim} values is no multiple of 16 bytes"
+    dtype = key.dtype if cache.dtype == FP8 else cache.dtype
+    tokens, chunk = len(key), 16 // dtype.itemsize
+    ragged = f"a head of {head_dim} values is no multiple of 16 bytes" if head_dim % chunk else None
+    if reason := ragged or fp8_obstacle(dtype, head_dim, cache.dtype):
         return torch_path(write_kv, reason)(key, value, cache, table, slots, positions)
     check_cache(cache, table, slots, positions)
-    if any(new.dtype != cache.dtype or new.shape != (len(slots), kv_heads, head_dim) for new in (key, value)):
-        raise ValueError(f"Keys and values must be {cache.dtype} {(len(slots), kv_heads, head_dim)} to fit the cache.")
+    if any(new.dtype != dtype or new.shape != (len(slots), kv_heads, head_dim) for new in (key, value)):
+        raise ValueError(f"Keys and values must be {dtype} {(len(slots), kv_heads, head_dim)} to fit the cache.")
     sources = [arg for new in map(aligned, (key, value)) for arg in (new, *(n // chunk for n in new.stride()[:2]))]
     blocks = ceil_div(key.numel(), chunk * _THREADS)
     if not blocks:
         return None
-    kernel("write_kv", KV_HEADS=kv_heads, HEAD_CHUNKS=head_dim // chunk, TOKENS_PER_BLOCK=tokens_per_block).launch(
+    sizes = {"KV_HEADS": kv_heads, "HEAD_CHUNKS": head_dim // chunk, "TOKENS_PER_BLOCK": tokens_per_block}
+    kernel("write_kv", BF16=dtype == torch.bfloat16, FP8_CACHE=cache.dtype == FP8, **sizes).launch(
         (blocks,), _THREADS, *sources, cache[0], cache[-1], table, table.stride(0), slots, positions, tokens
     )
     return None

@@ -8,7 +8,13 @@ from transformers import AttentionInterface
 from transformers.masking_utils import AttentionMaskInterface, eager_mask
 from transformers.models.llama.modeling_llama import eager_attention_forward
 
-from tests.helpers import assert_matches, deploy, random_tokens
+from autodeploy.check import reported
+from autodeploy.configs.layers import load_config
+from autodeploy.custom_ops import kernel
+from autodeploy.planner import plan
+from tests.helpers import all_logprobs, assert_as_accurate, deploy, gpu_references, greedy, random_tokens, save_model
+from tests.test_gpu import MODELS, PROMPTS, SIZES, on_gpu
+from tests.tiny import tiny_config
 
 FP8 = {"dtype": "fp8"}
 
@@ -29,6 +35,11 @@ def with_rounded_cache(model):
     return model
 
 
+def errors(result, model):
+    rows, tokens, values = reported(result)
+    return (values - all_logprobs(model, result)[rows, tokens]).abs()
+
+
 @pytest.mark.parametrize(
     ("model_type", "kv", "transforms"),
     [("llama", {"tokens_per_block": 4}, {}), ("qwen3", {"layout": "contiguous"}, {"fuse_rope": {"enabled": False}})],
@@ -36,6 +47,34 @@ def with_rounded_cache(model):
 def test_only_keys_and_values_are_rounded(tiny, model_type, kv, transforms):
     folder, model = tiny(model_type)
     llm = deploy(folder, kv_cache_config=FP8 | kv, transforms=transforms, max_num_tokens=8)
-    assert_matches(llm, with_rounded_cache(model), [random_tokens(20), random_tokens(3)])
-    [pool], config = llm.stats()["kv_pools"], model.config
-    assert pool["bytes_per_token"] == 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    prompts = [random_tokens(length, length) for length in range(1, 13)]
+    results = llm.generate(prompts, greedy(4, logprobs=5, prompt_logprobs=5), use_tqdm=False)
+    # A value on the edge between two FP8 numbers may go either way, and that changes the rest of its sequence.
+    emulated = with_rounded_cache(model)
+    assert sum(errors(result, emulated).max() < 1e-3 for result in results) >= 10
+    assert all(errors(result, model).max() > 1e-2 for result in results)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "deepseek_v3"])
+def test_the_same_memory_holds_twice_the_tokens(tiny, model_type):
+    def pool(dtype):
+        folder, kv = str(tiny(model_type)[0]), {"dtype": dtype}
+        [found] = plan(folder, load_config(folder, None, {"dtype": "bfloat16", "kv_cache_config": kv}), 4 << 30).pools
+        return found
+
+    half, fp8 = pool("auto"), pool("fp8")
+    assert half["bytes_per_token"] == 2 * fp8["bytes_per_token"]
+    assert fp8["tokens"] == pytest.approx(2 * half["tokens"], rel=1e-3)
+    assert fp8["bytes"] == pytest.approx(half["bytes"], rel=1e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "layout"), [("full", "contiguous"), ("sliding", "paged")])
+def test_on_the_gpu(tmp_path, name, layout):
+    model_type, heads = MODELS[name]
+    model = save_model(tmp_path, tiny_config(model_type, **SIZES, **heads), torch.bfloat16)
+    with on_gpu(tmp_path, FP8 | {"layout": layout}, max_num_tokens=200) as llm:
+        warm_up = kernel.launches.copy()
+        results = llm.generate(PROMPTS, greedy(24, logprobs=50), use_tqdm=False)
+        assert warm_up["decode_attention"] and kernel.launches == warm_up  # every step was a replay
+    assert_as_accurate(results, *gpu_references(with_rounded_cache(model)))

@@ -6,10 +6,11 @@ import torch
 from autodeploy.compiler import traced_program
 from autodeploy.configs.layers import load_config
 from autodeploy.custom_ops.attention import attention
-from autodeploy.custom_ops.cached_attention import cached_attention
+from autodeploy.custom_ops.latent_attention import latent_attention
 from autodeploy.errors import ConfigError
 from autodeploy.transforms.cache_latent_attention import cache_latent_attention
-from autodeploy.transforms.graph import call
+from autodeploy.transforms.fuse_latent_rope import fuse_latent_rope
+from autodeploy.transforms.graph import call, constants
 from tests.helpers import assert_matches, compiled, deploy, greedy, random_tokens
 from tests.test_experts import assert_cold_warm_and_chunked_runs_match, assert_runs_under_cuda_graphs, save_for_gpu
 from tests.test_gpu import on_gpu
@@ -20,6 +21,7 @@ HEADS = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "
 LITE = {**HEADS, "num_attention_heads": 16, "num_key_value_heads": 16, "q_lora_rank": None}
 EXPERTS = {"n_routed_experts": 16, "num_experts_per_tok": 6, "moe_intermediate_size": 176, "first_k_dense_replace": 1}
 GROUPED = {"n_group": 4, "topk_group": 3, "num_attention_heads": 40, "num_key_value_heads": 40, "q_lora_rank": 192}
+LATER = ["fuse_latent_rope", "fuse_linears", "tabulate_positions"]
 YARN = {"rope_type": "yarn", "factor": 4.0, "mscale": 0.7, "mscale_all_dim": 0.7, "rope_theta": 1e4}
 
 
@@ -44,6 +46,7 @@ def test_only_the_latent_and_the_rotary_key_are_cached(tiny, model_type, overrid
     folder, model = tiny(model_type, **overrides)
     llm = deploy(folder, **settings)
     assert pools(llm) == [("mla", 0, 4, 4 * (32 + 8) * 4)]
+    assert compiled(folder, **settings)[1].matches["fuse_latent_rope"] == 4
     assert_matches(llm, model, [random_tokens(20), random_tokens(3)])
 
 
@@ -69,14 +72,14 @@ def test_ordinary_attention_gives_the_same_from_a_larger_cache(tiny, window):
 
 def test_a_paged_cache_pins_the_length_to_the_window(tiny):
     _, program = compiled(tiny("deepseek_v3")[0], kv_cache_config={"max_attention_window": [8, 4096]})
-    nodes = program.calls(cached_attention)
-    assert [(node.kwargs["value_dim"], node.kwargs["max_kv_len"]) for node in nodes] == [(32, 8), (32, 64)] * 2
+    nodes = program.calls(latent_attention)
+    assert [node.kwargs["max_kv_len"] for node in nodes] == [8, 64] * 2
 
 
 def test_a_contiguous_cache_takes_the_length_at_run_time(tiny):
     _, program = compiled(tiny("deepseek_v3")[0], kv_cache_config={"layout": "contiguous"})
-    found = {(node.kwargs["value_dim"], node.kwargs["max_kv_len"]) for node in program.calls(cached_attention)}
-    assert found == {(32, program.input("max_kv_len"))}
+    found = {node.kwargs["max_kv_len"] for node in program.calls(latent_attention)}
+    assert found == {program.input("max_kv_len")}
 
 
 def test_the_backend_setting_covers_latent_attention(tiny):
@@ -113,6 +116,42 @@ def test_a_near_miss_is_left_to_ordinary_attention(tiny, spoil):
     assert spoiled.users
 
 
+def fusable(tiny, model_type):
+    return compiled(tiny(model_type)[0], transforms={name: {"enabled": False} for name in LATER})[1]
+
+
+def turn_the_other_way(program):
+    node = program.calls(aten.sub.Tensor)[0]
+    node.args = node.args[::-1]
+
+
+def turn_keys_by_other_angles(program):
+    node = program.calls(aten.view_as_real.default)[1].args[0]
+    node.update_arg(1, call(node, aten.mul.Tensor, node.args[1], node.args[1]))
+
+
+def swap_no_halves(program):
+    [negated, _] = (node := next(iter(program.calls(aten.neg.default)[0].users))).args[0]
+    node.update_arg(0, [negated, negated.args[0]])
+
+
+@pytest.mark.parametrize(
+    ("model_type", "spoil"),
+    [("deepseek_v3", turn_the_other_way), ("deepseek_v2", turn_keys_by_other_angles), ("minicpm3", swap_no_halves)],
+)
+def test_another_rotation_is_not_fused(tiny, model_type, spoil):
+    program = fusable(tiny, model_type)
+    spoil(program)
+    assert fuse_latent_rope(program) == 3
+
+
+def test_the_transforms_verify_and_complex_angles_are_tabulated(tiny):
+    folder = tiny("deepseek_v2")[0]
+    deploy(folder, verify=True)
+    program = compiled(folder)[1]
+    assert constants(program.graph).issuperset(program.calls(aten.polar.default))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("model_type", "sizes", "settings"),
@@ -125,7 +164,9 @@ def test_a_near_miss_is_left_to_ordinary_attention(tiny, spoil):
 )
 def test_on_the_gpu(tmp_path, model_type, sizes, settings):
     model = save_for_gpu(tmp_path, model_type, **LITE | EXPERTS | sizes)
-    assert_runs_under_cuda_graphs(tmp_path, model, ["prefill_attention", "expert_linear"], **settings)
+    assert_runs_under_cuda_graphs(
+        tmp_path, model, ["rope_write_latent", "latent_linear", "prefill_attention"], **settings
+    )
 
 
 @pytest.mark.gpu

@@ -4,8 +4,10 @@ import torch
 from torch.fx import Node
 
 from autodeploy.custom_ops.attention import attention
+from autodeploy.custom_ops.latent_attention import latent_attention
+from autodeploy.custom_ops.latent_kernels import Sizes
 from autodeploy.transforms.graph import TOKENS, argument, call, constants, replace, reshape, value
-from autodeploy.transforms.insert_cached_attention import attend_to_cache
+from autodeploy.transforms.insert_cached_attention import write_to_cache
 from autodeploy.transforms.patterns import Call, Capture, Either, Part, match, packed_heads, part
 from autodeploy.transforms.pipeline import transform
 from autodeploy.transforms.program import Program
@@ -37,11 +39,12 @@ class Compressed(NamedTuple):
 
 @transform(after="normalize_sliding_window", before="insert_cached_attention")
 def cache_latent_attention(program: Program) -> int:
-    """Where keys and values are projections of one latent, cache that, and project the queries and results instead."""
+    """Where keys and values are projections of one latent, cache that in their place."""
     constant, count = constants(program.graph), 0
     for node in program.calls(attention):
-        if (compressed := _compressed(node)) and compressed.weight in constant and argument(node, "causal"):
-            replace(node, _absorb(program, node, *compressed))
+        compressed = _compressed(node) if argument(node, "causal") else None
+        if compressed and compressed.weight in constant and value(node).dtype == program.dtype:
+            replace(node, _attend(program, node, *compressed))
             count += 1
     return count
 
@@ -65,22 +68,19 @@ def _compressed(node: Node) -> Compressed | None:
     return None
 
 
-def _absorb(program: Program, node: Node, latent: Node, shared_key: Node, weight: Node) -> Node:
-    """q . (K c) is (K^T q) . c, and a weighted sum of V c is V times the weighted sum of c."""
-    (_, heads, value_dim), rank = value(node).shape, value(latent).shape[-1]
-    own_dim, shared_dim = len(value(weight)) // heads - value_dim, value(shared_key).shape[-1]
+def _attend(program: Program, node: Node, latent: Node, shared_key: Node, weight: Node) -> Node:
+    heads, (outputs, rank) = value(node).shape[1], value(weight).shape
+    stored = [reshape(node, piece, (TOKENS, 1, value(piece).shape[-1])) for piece in (latent, shared_key)]
+    arguments, options = write_to_cache(program, node, call(node, aten.cat.default, stored, 2), None)
+    options |= {name: argument(node, name) for name in ("scale", "window", "softcap")}
+    by_head = call(node, aten.contiguous.default, reshape(node, weight, (heads, outputs // heads, rank)))
+    return call(node, latent_attention, argument(node, "query"), *arguments, by_head, **options)
 
-    def halves(whole: Node, axis: int) -> list[Node]:
-        return [call(node, aten.slice.Tensor, whole, axis, *bounds) for bounds in ((0, own_dim), (own_dim, None))]
 
-    def by_head(rows: Node, matrices: Node) -> Node:
-        product = call(node, aten.bmm.default, call(node, aten.transpose.int, rows, 0, 1), matrices)
-        return call(node, aten.transpose.int, product, 0, 1)
-
-    to_key, to_value = halves(reshape(node, weight, (heads, own_dim + value_dim, rank)), 1)
-    own_query, shared_query = halves(argument(node, "query"), 2)
-    query = call(node, aten.cat.default, [by_head(own_query, to_key), shared_query], 2)
-    stored = [reshape(node, latent, (TOKENS, 1, rank)), reshape(node, shared_key, (TOKENS, 1, shared_dim))]
-    key = call(node, aten.cat.default, stored, 2)
-    mixed = attend_to_cache(program, node, query, key, key, value_dim=rank)
-    return by_head(mixed, call(node, aten.transpose.int, to_value, 1, 2))
+def scratch_bytes(program: Program, tokens: int) -> int:
+    """What latent attention needs on a GPU for a step of `tokens`, and no value of the graph shows."""
+    examples = (
+        [value(argument(node, name)) for name in ("query", "cache", "weight")]
+        for node in program.calls(latent_attention)
+    )
+    return program.dtype.itemsize * max((Sizes.of(*each).scratch_values(tokens) for each in examples), default=0)

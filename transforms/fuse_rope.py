@@ -30,13 +30,13 @@ from autodeploy.transforms.program import Program
 aten = torch.ops.aten
 
 
-def _joined(*parts: Any) -> Call:
+def joined(*parts: Any) -> Call:
     return Call(aten.cat.default, list(parts), Either(-1, 3))
 
 
-SWAPPED = _joined(Call(aten.neg.default, Capture("second")), Capture("first"))
+SWAPPED = joined(Call(aten.neg.default, Capture("second")), Capture("first"))
 TURNED = maybe_cast(add(mul(Capture("x"), Capture("cos")), mul(SWAPPED, Capture("sin"))))
-ROPE = packed_heads(Either(TURNED, _joined(TURNED, Capture("rest"))))
+ROPE = packed_heads(Either(TURNED, joined(TURNED, Capture("rest"))))
 TRANSPOSED = Call(aten.transpose.int, Capture("x"), 1, 2)
 
 
@@ -67,9 +67,9 @@ def fuse_rope(program: Program) -> int:
         weights = _norm_arguments(_head_norm(query.heads), _head_norm(key.heads))
         normed = weights[0] is not None
         inputs = (
-            _pack(write, query.heads, normed),
-            _pack(write, key.heads, normed),
-            _pack(write, values["heads"], False),
+            pack(write, query.heads, normed),
+            pack(write, key.heads, normed),
+            pack(write, values["heads"]),
         )
         angles = per_token(query.cos), per_token(query.sin)
         attention.update_arg(0, call(write, rope_write_kv, *inputs, *angles, *weights, *write.args[2:]))
@@ -96,13 +96,13 @@ def _rope(result: Node) -> Rope | None:
             and value(heads).dtype == dtype
             and value(cos).dtype in (dtype, torch.float32)
         ):
-            return Rope(heads, _unviewed(cos), _unviewed(sin))
+            return Rope(heads, unviewed(cos), unviewed(sin))
     return None
 
 
-def _unviewed(node: Node) -> Node:
+def unviewed(node: Node) -> Node:
     """The same values in the same order."""
-    return _unviewed(node.all_input_nodes[0]) if is_call(node, aten.unsqueeze.default, aten.reshape.default) else node
+    return unviewed(node.all_input_nodes[0]) if is_call(node, aten.unsqueeze.default, aten.reshape.default) else node
 
 
 def _head_norm(heads: Node) -> Node | None:
@@ -117,11 +117,11 @@ def _norm_arguments(query: Node | None, key: Node | None) -> tuple[Node | None, 
     return None, None, 0.0
 
 
-def _pack(before: Node, heads: Node, skip_norm: bool) -> Node:
+def pack(before: Node, heads: Node, skip_norm: bool = False) -> Node:
     """`heads` as [tokens, heads, head_dim], in as few views as possible."""
     if skip_norm and is_call(heads, norm):
-        return _pack(before, argument(heads, "x"), False)
+        return pack(before, argument(heads, "x"))
     if found := match(TRANSPOSED, heads):
         source = argument(found["x"], "x") if skip_norm else found["x"]
-        return reshape(before, _unviewed(source), value(source).shape[1:])
+        return reshape(before, unviewed(source), value(source).shape[1:])
     return call(before, aten.transpose.int, call(before, aten.select.int, heads, 0, 0), 0, 1)

@@ -1,13 +1,14 @@
 import logging
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch.fx import Node
 
 from autodeploy.cache_spec import CacheSpec
 from autodeploy.custom_ops.attention import attention
-from autodeploy.custom_ops.attention_kernels import FP8
 from autodeploy.custom_ops.cached_attention import cached_attention, unsupported
+from autodeploy.custom_ops.kv_cache import FP8
+from autodeploy.custom_ops.latent_attention import latent_attention, latent_unsupported
 from autodeploy.custom_ops.write_kv import write_kv
 from autodeploy.errors import ConfigError
 from autodeploy.transforms.graph import TOKENS, argument, call, replace, value
@@ -25,19 +26,25 @@ def insert_cached_attention(program: Program, backend: Literal["auto", "cuda", "
     # Caches go by node, not by layer: some models attend twice in one layer.
     for node in nodes:
         query, key, values = (argument(node, name) for name in ("query", "key", "value"))
-        replace(node, attend_to_cache(program, node, query, key, values))
+        # A cache has one head size. Zeros change neither a score nor a weighted sum.
+        head_dim = max(value(key).shape[-1], value(values).shape[-1])
+        query, key, values = (_fit(node, heads, head_dim, program.dtype) for heads in (query, key, values))
+        arguments, options = write_to_cache(program, node, key, values)
+        result = call(node, cached_attention, query, *arguments, **node.kwargs | options, value_dim=0)
+        replace(node, _fit(node, result, value(node).shape[-1], value(node).dtype))
     _choose_backends(program, backend)
     return len(nodes)
 
 
-def attend_to_cache(program: Program, node: Node, query: Node, key: Node, values: Node, value_dim: int = 0) -> Node:
-    """Attention like `node`'s, through a new cache. With a `value_dim` that cache is latent: see cached_attention."""
-    # A cache has one head size. Zeros change neither a score nor a weighted sum.
-    head_dim, result_dim = max(value(key).shape[-1], value(values).shape[-1]), value_dim or value(values).shape[-1]
-    query, key, values = (_fit(node, heads, head_dim, program.dtype) for heads in (query, key, values))
+def write_to_cache(program: Program, node: Node, key: Node, values: Node | None) -> tuple[list[Any], dict[str, Any]]:
+    """Give the attention `node` a new cache, latent if there are no `values`, and fill it.
+
+    Returns cached_attention's arguments after the query, and the options that `node` does not have.
+    """
+    _, kv_heads, head_dim = value(key).shape
     stored = FP8 if program.kv_cache_config.dtype == "fp8" else program.dtype
     dtype, index = str(stored).removeprefix("torch."), len(program.caches)
-    spec = CacheSpec(value(key).shape[1], head_dim, dtype, argument(node, "window"), latent=bool(value_dim))
+    spec = CacheSpec(kv_heads, head_dim, dtype, argument(node, "window"), latent=values is None)
     program.caches[f"cache_{index}"] = spec
     program.tables[f"table_{index}"] = [f"cache_{index}"]
 
@@ -52,10 +59,8 @@ def attend_to_cache(program: Program, node: Node, query: Node, key: Node, values
     else:
         max_kv_len = program.input("max_kv_len", program.max_seq_len)
 
-    call(node, write_kv, key, values, cache, table, slots, program.input("positions"))
-    options = {**node.kwargs, "max_kv_len": max_kv_len, "backend": "torch", "value_dim": value_dim}
-    result = call(node, cached_attention, query, cache, table, *spans, argument(node, "sinks"), **options)
-    return _fit(node, result, result_dim, value(node).dtype)
+    call(node, write_kv, key, values or key, cache, table, slots, program.input("positions"))
+    return [cache, table, *spans, argument(node, "sinks")], {"max_kv_len": max_kv_len, "backend": "torch"}
 
 
 def _integers(*shape: int) -> torch.Tensor:
@@ -70,10 +75,9 @@ def _fit(before: Node, heads: Node, head_dim: int, dtype: torch.dtype) -> Node:
 
 def _choose_backends(program: Program, backend: str) -> None:
     obstacles: set[str] = set()
-    for node in program.calls(cached_attention):
-        sizes = value(argument(node, "query")).shape[-1], program.tokens_per_block, argument(node, "value_dim")
+    for node in program.calls(cached_attention, latent_attention):
         on_gpu = program.device.type == "cuda"
-        obstacle = unsupported(program.dtype, *sizes) if on_gpu else "this is not a GPU"
+        obstacle = _obstacle(node) if on_gpu else "this is not a GPU"
         if backend == "cuda" and obstacle:
             raise ConfigError(f"transforms.insert_cached_attention.backend is cuda, but {obstacle}. Set it to auto.")
         if backend != "torch" and not obstacle:
@@ -83,3 +87,10 @@ def _choose_backends(program: Program, backend: str) -> None:
     for reason in sorted(obstacles):
         program.capturable = False  # the torch path reads the batch's lengths on the host
         log.warning("Attention takes the slower torch path, without CUDA graphs: %s.", reason)
+
+
+def _obstacle(node: Node) -> str | None:
+    query, cache = value(argument(node, "query")), value(argument(node, "cache"))
+    if node.target is latent_attention:
+        return latent_unsupported(query, cache, value(argument(node, "weight")))
+    return unsupported(query.dtype, query.shape[2], cache.shape[2], stored=cache.dtype)

@@ -11,6 +11,7 @@ from autodeploy.transforms.program import Program
 aten = torch.ops.aten
 VIEWS = aten.unsqueeze.default, aten.reshape.default, aten.transpose.int, aten.select.int, aten.slice.Tensor
 OTHERS = aten.to.dtype, aten.cat.default, aten.stack.default, aten.matmul.default, aten.repeat_interleave.self_int
+COMPLEX = aten.ones_like.default, aten.polar.default, aten.view_as_real.default
 MAX_TABLE_BYTES = 128 * 2**20  # beyond this, the memory is worth more than the few launches
 
 
@@ -46,7 +47,7 @@ def tabulate_positions(program: Program) -> int:
 
 def _is_per_token(node: Node) -> bool:
     """Tracing has shown that only attention mixes tokens. An embedding is left out, since it is a table already."""
-    if not is_call(node, *VIEWS, *OTHERS) and torch.Tag.pointwise not in getattr(node.target, "tags", ()):
+    if not is_call(node, *VIEWS, *OTHERS, *COMPLEX) and torch.Tag.pointwise not in getattr(node.target, "tags", ()):
         return False
     example = value(node)
     return isinstance(example, torch.Tensor) and [size for size in example.shape if size >= TOKENS] == [TOKENS]

@@ -7,10 +7,15 @@
 // row r of a span is its token r / GROUP and head r % GROUP of the group.
 //
 // LATENT is 0, or the width of a latent cache's keys and of the queries. A key's first HEAD_DIM columns are its value.
+// EXPANDED is 0, or the width of the keys that were made from a latent cache, and of the queries. Each is followed by
+// its value, and they are not paged: a span's slot is the row of its first key. FP8_CACHE: see cache.cuh.
 #pragma once
+#include "cache.cuh"
 #include "mma.cuh"
+#include "span.cuh"
 
-constexpr int KEY_DIM = LATENT ? LATENT : HEAD_DIM;
+constexpr int KEY_DIM = LATENT ? LATENT : EXPANDED ? EXPANDED : HEAD_DIM;
+constexpr int HEAD_STRIDE = KEY_DIM + (EXPANDED ? HEAD_DIM : 0);  // in the cache
 constexpr int COLUMN_WARPS = LATENT ? 4 : 1;  // one warp's registers cannot hold a latent head
 constexpr int WARP_DIM = ceil_div(HEAD_DIM, 32 * COLUMN_WARPS) * 32, DIM = COLUMN_WARPS * WARP_DIM;  // padded
 constexpr int PANELS = ceil_div(KEY_DIM > DIM ? KEY_DIM : DIM, 64);
@@ -18,12 +23,9 @@ constexpr int TILE_BYTES = KEYS * PANELS * 128;
 constexpr float LOG2E = 1.4426950408889634f;
 constexpr float LOWEST = -1e30f;  // the top score of a row that has seen no key: -INF would give INF - INF
 
-struct Span {
-  int slot, row, count, length;
-};
-
 struct Batch {  // mirrored in attention_kernels.py
-  const half_t *query, *keys, *values;
+  const half_t* query;
+  const cache_t *keys, *values;
   const int* table;
   const Span* spans;
   const void* sinks;
@@ -65,12 +67,13 @@ struct Work {
   // Keys past the end repeat the last one and are masked, so stale table entries and cache slots are never read.
   DEVICE u32 cache_row(const Batch& batch, int key) const {
     const u32 position = min(key, end - 1);
+    if (EXPANDED) return span.slot + position;
     const int* blocks = batch.table + i64(span.slot) * batch.table_stride;
     return __ldg(step<1>(blocks, position / TOKENS_PER_BLOCK)) * TOKENS_PER_BLOCK + position % TOKENS_PER_BLOCK;
   }
 
-  DEVICE const half_t* in_cache(const half_t* cache, u32 row) const {
-    return step<KV_HEADS * KEY_DIM>(cache + kv_head * KEY_DIM, row);
+  DEVICE const cache_t* in_cache(const cache_t* cache, u32 row) const {
+    return step<KV_HEADS * HEAD_STRIDE>(cache + kv_head * HEAD_STRIDE, row);
   }
 };
 
@@ -116,10 +119,10 @@ DEVICE bool deal_prefill(const Batch& batch, int round, Work& work) {
 DEVICE u32 own_column() { return threadIdx.x % 8 * 8; }
 
 // Eight neighbouring threads start copying one head into a row of a tile. `source` points at own_column().
-template <int ROWS>
+template <int ROWS, int WIDTH = KEY_DIM, int ROW_PANELS = PANELS>
 DEVICE void copy_row(u32 tile, u32 row, const half_t* source) {
-  UNROLL for (int panel = 0; panel < PANELS; panel++) {
-    const bool real = panel < KEY_DIM / 64 || panel * 64 + own_column() < KEY_DIM;
+  UNROLL for (int panel = 0; panel < ROW_PANELS; panel++) {
+    const bool real = panel < WIDTH / 64 || panel * 64 + own_column() < WIDTH;
     const u32 target = tile + swizzled<ROWS>(row, threadIdx.x % 8) + panel * ROWS * 128;
     copy_chunk(target, real ? source + panel * 64 : source - own_column(), real);
   }
@@ -136,12 +139,15 @@ struct CacheTile {
     UNROLL for (int i = 0; i < COUNT; i++) rows[i] = work.cache_row(batch, key + i * STEP);
   }
 
-  DEVICE void copy(u32 target, const Work& work, const half_t* cache) const {
+  template <int WIDTH = KEY_DIM, int ROW_PANELS = PANELS, class Half>
+  DEVICE void copy(u32 target, const Work& work, const Half* cache) const {
     const u32 row = threadIdx.x / 8;
     UNROLL for (int i = 0; i < COUNT; i++) {
       const u32 skipped = i * STEP / 8 * 8;  // the swizzle repeats every 8 rows, which makes most offsets constants
-      if (KEYS % STEP == 0 || row + i * STEP < KEYS)
-        copy_row<KEYS>(target + skipped * 128, row + i * STEP % 8, work.in_cache(cache + own_column(), rows[i]));
+      if (KEYS % STEP == 0 || row + i * STEP < KEYS) {
+        const Half* source = work.in_cache(cache + own_column(), rows[i]);
+        copy_row<KEYS, WIDTH, ROW_PANELS>(target + skipped * 128, row + i * STEP % 8, source);
+      }
     }
   }
 };

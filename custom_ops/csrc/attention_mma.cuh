@@ -8,11 +8,16 @@
 constexpr int THREADS = 32 * ROW_WARPS * KEY_WARPS * COLUMN_WARPS;
 constexpr int ROWS = 16 * ROW_WARPS;
 constexpr int WARP_KEYS = KEYS / KEY_WARPS;
-constexpr int STAGE_BYTES = (LATENT ? 1 : 2) * TILE_BYTES;
 constexpr int QUERY_STEPS = LATENT ? PANELS : DIM / 16;  // of 16 columns, which the column warps take in turn
 
 DEVICE int key_warp() { return threadIdx.x / 32 / ROW_WARPS / COLUMN_WARPS; }
 DEVICE int column_warp() { return threadIdx.x / 32 / ROW_WARPS % COLUMN_WARPS; }
+
+#if FP8_CACHE
+#include "attention_tiles_fp8.cuh"
+#else
+#include "attention_tiles.cuh"
+#endif
 
 // Gives all column warps the same totals of their scores, through the shared memory that follows the stages.
 DEVICE void sum_over_columns(float (&scores)[WARP_KEYS / 2]) {
@@ -36,8 +41,7 @@ DEVICE Softmax<WARP_DIM> attend(const Batch& batch, const Work& work) {
   const auto start_copy = [&](int tile) {
     if (tile < tiles) {
       const CacheTile<THREADS> source(batch, work, tile);
-      source.copy(stage_of(tile), work, batch.keys);
-      if (!LATENT) source.copy(stage_of(tile) + TILE_BYTES, work, batch.values);
+      copy_stage(stage_of(tile), batch, work, source);
     }
     commit_copies();
   };
@@ -47,7 +51,7 @@ DEVICE Softmax<WARP_DIM> attend(const Batch& batch, const Work& work) {
   UNROLL for (int i = 0; i < 4 * QUERY_STEPS; i++) {
     const u32* row = reinterpret_cast<const u32*>(work.query(batch, softmax.row(i % 2)));
     const int chunk = (i / 4 * COLUMN_WARPS + column_warp()) * 2 + i / 2 % 2;
-    query[i] = chunk * 8 < KEY_DIM ? row[chunk * 4 + lane() % 4] : 0;
+    query[i] = chunk * 8 < KEY_DIM ? row[query_pair(chunk)] : 0;
   }
   _Pragma("unroll 1") for (int tile = 0; tile < STAGES; tile++) start_copy(tile);
 
@@ -55,29 +59,19 @@ DEVICE Softmax<WARP_DIM> attend(const Batch& batch, const Work& work) {
   for (int tile = 0; tile < tiles; tile++) {
     wait_for_copies<STAGES - 1>();
     __syncthreads();
-    const u32 keys = stage_of(tile) + first_key * 128, values = keys + STAGE_BYTES - TILE_BYTES;
+    const u32 keys = stage_of(tile) + first_key * KEY_PITCH;
 
     float scores[WARP_KEYS / 2] = {};
-    UNROLL for (int d = 0; d < QUERY_STEPS; d++) {
-      const int chunk = (d * COLUMN_WARPS % 4 + column_warp()) * 2 + lane() / 8 % 2;
-      const u32 address = keys + swizzled<KEYS>(lane() / 16 * 8 + lane() % 8, chunk);
-      UNROLL for (int k = 0; k < WARP_KEYS / 16; k++)
-        multiply<false>(scores + 8 * k, query + 4 * d, address + swizzled<KEYS>(16 * k, d * COLUMN_WARPS / 4 * 8));
-    }
+    add_scores(scores, query, keys);
     if (LATENT) sum_over_columns(scores);
     softmax.weigh(batch, scores, work.begin + tile * KEYS + first_key);
     softmax.rescale();
     u32 weights[WARP_KEYS / 4];
     round_weights(weights, scores);
-    UNROLL for (int k = 0; k < WARP_KEYS / 16; k++) {
-      UNROLL for (int d = 0; d < WARP_DIM / 16; d++) {
-        const int chunk = column_warp() * WARP_DIM / 8 + d % 4 * 2 + lane() / 16;
-        const u32 address = values + swizzled<KEYS>(lane() % 16, chunk);
-        multiply<true>(softmax.out + 8 * d, weights + 4 * k, address + swizzled<KEYS>(16 * k, d / 4 * 8));
-      }
-    }
+    add_values(softmax.out, weights, keys);
     __syncthreads();
     start_copy(tile + STAGES);
   }
+  order_columns(softmax.out);
   return softmax;
 }

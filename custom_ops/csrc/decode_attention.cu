@@ -2,13 +2,13 @@
 //
 // All spans' key tiles are laid end to end and cut into equal shares, one for each worker. A worker that holds only a
 // part of a span leaves a partial result, and the last of them to arrive merges the parts.
+//
+// Definitions: a block computes LIVE_ROWS of the group's heads. It finishes UNSPLIT_TILES sooner than several blocks
+// and a merge would, and merges MERGES_PER_TILE parts in the time that one tile takes.
 #include "attention_mma.cuh"
 
-constexpr int ROW_TILES = ceil_div(GROUP, ROWS);
-constexpr int LIVE_ROWS = GROUP < ROWS ? GROUP : ROWS;
+constexpr int ROW_TILES = ceil_div(GROUP, LIVE_ROWS);
 constexpr int SLICES = HEAD_DIM / 8;
-constexpr int UNSPLIT_TILES = 3;  // one block finishes so many sooner than several blocks and a merge
-constexpr int MERGES_PER_TILE = LATENT ? 2 : 8;  // how many parts are merged in the time that one tile takes
 
 template <int COLUMNS>
 struct alignas(16) Partial {  // of one row, over some of its keys
@@ -88,7 +88,7 @@ DEVICE void prefetch(const Batch& batch, const Work& work, int tiles) {
   const int end = min(work.end, work.begin + tiles * KEYS);
   for (int key = work.begin + threadIdx.x; key < end; key += THREADS) {
     const u32 row = work.cache_row(batch, key);
-    UNROLL for (int column = 0; column < KEY_DIM; column += 64) {
+    UNROLL for (int column = 0; column < KEY_DIM; column += 128 / sizeof(cache_t)) {
       asm volatile("prefetch.global.L2 [%0];" ::"l"(work.in_cache(batch.keys, row) + column));
       if (!LATENT) asm volatile("prefetch.global.L2 [%0];" ::"l"(work.in_cache(batch.values, row) + column));
     }
@@ -113,7 +113,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
   for (int next = start; next < stop;) {
     const Located found = locate(batch, next, tiles_of);
-    Work work = {batch.spans[found.index], int(blockIdx.x / ROW_TILES), int(blockIdx.x % ROW_TILES * ROWS)};
+    Work work = {batch.spans[found.index], int(blockIdx.x / ROW_TILES), int(blockIdx.x % ROW_TILES * LIVE_ROWS)};
     work.begin = max(0, work.span.length - batch.window) + (next - found.first_item) * KEYS;
     work.end = min(work.span.length, work.begin + (stop - next) * KEYS);
     const int first_worker = found.first_item / share;

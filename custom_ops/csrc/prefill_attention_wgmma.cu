@@ -8,7 +8,9 @@
 
 constexpr int ROWS = 64 * CONSUMERS;
 constexpr int QUERY_BYTES = ROWS * PANELS * 128;
-constexpr int PRODUCER_REGISTERS = CONSUMERS == 2 ? 72 : 32, CONSUMER_REGISTERS = CONSUMERS == 2 ? 216 : 160;
+constexpr int VALUE_PANELS = ceil_div(DIM, 64), VALUE_BYTES = KEYS * VALUE_PANELS * 128;
+constexpr int PRODUCER_REGISTERS = CONSUMERS == 3 ? 32 : FP8_CACHE ? 88 : 72;
+constexpr int CONSUMER_REGISTERS = CONSUMERS == 3 ? 160 : FP8_CACHE ? 208 : 216;
 
 // Buffers that the producer fills and the consumers drain in order. Both sides count their own uses.
 template <int DEPTH, int BYTES>
@@ -30,6 +32,13 @@ struct Ring {
     filled(use).arrive_after_copies();
   }
 
+  template <class Store>
+  DEVICE void fill_at_once(u32 use, Store store) const {
+    drained(use).wait(use / DEPTH - 1);
+    store(buffer(use));
+    filled(use).arrive();
+  }
+
   DEVICE u32 acquire(u32 use) const {
     filled(use).wait(use / DEPTH);
     return buffer(use);
@@ -42,16 +51,68 @@ struct Ring {
 
 struct Rings {
   Ring<QUERY_STAGES, QUERY_BYTES> queries;
-  Ring<STAGES, TILE_BYTES> keys, values;
+  Ring<STAGES, TILE_BYTES> keys;
+  Ring<STAGES, VALUE_BYTES> values;
 
   DEVICE Rings(u32 base) {
-    const u32 tiles = base + QUERY_STAGES * QUERY_BYTES, barriers = tiles + 2 * STAGES * TILE_BYTES;
+    const u32 tiles = base + QUERY_STAGES * QUERY_BYTES, barriers = tiles + STAGES * (TILE_BYTES + VALUE_BYTES);
     keys = {tiles, barriers};
     values = {tiles + STAGES * TILE_BYTES, barriers + 16 * STAGES};
     queries = {base, barriers + 32 * STAGES};
   }
 };
 
+DEVICE void copy_queries(const Batch& batch, const Rings& rings, const Work& work, u32 round) {
+  rings.queries.fill(round, [&](u32 target) {
+    _Pragma("unroll 1") for (int row = threadIdx.x / 8; row < ROWS; row += 16)
+      copy_row<ROWS>(target, row, work.query(batch, row) + own_column());
+  });
+}
+
+#if FP8_CACHE
+// A tile on its way through the producer's registers, where it is widened.
+struct Passing {
+  using Source = CacheTile<128>;
+  uint2 bits[Source::COUNT][PANELS] = {};
+
+  DEVICE void load_row(int i, const Work& work, const Source& source, const cache_t* cache) {
+    const uint2* row = reinterpret_cast<const uint2*>(work.in_cache(cache + own_column(), source.rows[i]));
+    UNROLL for (int panel = 0; panel < PANELS; panel++)
+      if (panel < KEY_DIM / 64 || panel * 64 + own_column() < KEY_DIM) bits[i][panel] = __ldcg(row + 8 * panel);
+  }
+
+  // Stores the tile, and starts to load the next one into each register that comes free.
+  DEVICE void exchange(u32 target, const Work& work, const Source& next, const cache_t* cache) {
+    target += swizzled<KEYS>(threadIdx.x / 8, threadIdx.x % 8);
+    UNROLL for (int i = 0; i < Source::COUNT; i++) {
+      UNROLL for (int panel = 0; panel < PANELS; panel++) {
+        const uint4 wide = from_cache(bits[i][panel]);
+        asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(target + (panel * KEYS + i * Source::STEP) * 128),
+                     "r"(wide.x), "r"(wide.y), "r"(wide.z), "r"(wide.w)
+                     : "memory");
+      }
+      load_row(i, work, next, cache);
+    }
+  }
+};
+
+DEVICE void produce(const Batch& batch, const Rings& rings) {
+  Work work;
+  for (u32 round = 0, use = 0; deal_prefill<ROWS>(batch, round, work); round++) {
+    Passing passing;
+    CacheTile<128> source(batch, work, 0);
+    if (use == 0) wait_for_inputs();
+    UNROLL for (int i = 0; i < source.COUNT; i++) passing.load_row(i, work, source, batch.keys);
+    if (QUERY_STAGES > 1) copy_queries(batch, rings, work, round);
+    for (int tile = 0; tile < work.tiles(); tile++, use++) {
+      rings.keys.fill_at_once(use, [&](u32 target) { passing.exchange(target, work, source, batch.values); });
+      if (tile == 0 && QUERY_STAGES == 1) copy_queries(batch, rings, work, round);
+      source = CacheTile<128>(batch, work, tile + 1);  // past the end, it repeats the last key
+      rings.values.fill_at_once(use, [&](u32 target) { passing.exchange(target, work, source, batch.keys); });
+    }
+  }
+}
+#else
 DEVICE void produce(const Batch& batch, const Rings& rings) {
   Work work;
   for (u32 round = 0, use = 0; deal_prefill<ROWS>(batch, round, work); round++) {
@@ -59,34 +120,28 @@ DEVICE void produce(const Batch& batch, const Rings& rings) {
       const CacheTile<128> source(batch, work, tile);
       if (use == 0) wait_for_inputs();  // the consumers touch no global memory before they get a tile
       rings.keys.fill(use, [&](u32 target) { source.copy(target, work, batch.keys); });
-      if (tile == 0)
-        rings.queries.fill(round, [&](u32 target) {
-          _Pragma("unroll 1") for (int row = threadIdx.x / 8; row < ROWS; row += 16)
-            copy_row<ROWS>(target, row, work.query(batch, row) + own_column());
-        });
-      rings.values.fill(use, [&](u32 target) { source.copy(target, work, batch.values); });
+      if (tile == 0) copy_queries(batch, rings, work, round);
+      rings.values.fill(use, [&](u32 target) { source.copy<HEAD_DIM, VALUE_PANELS>(target, work, batch.values); });
     }
   }
-  asm volatile("cp.async.wait_all;" ::: "memory");
-  // One waiting block keeps the kernels in order. The other idle ones make room for the next kernel at once.
-  if (blockIdx.x == 0) wait_for_inputs();
 }
+#endif
 
 DEVICE void start_scores(float (&scores)[KEYS / 2], u32 queries, u32 keys) {
   const u64 a = describe(queries, 16), b = describe(keys, 16);
   wgmma_begin();
-  UNROLL for (int d = 0; d < DIM / 16; d++)
+  UNROLL for (int d = 0; d < ceil_div(KEY_DIM, 32) * 2; d++)
     wgmma_transposed<KEYS>(scores, a + swizzled<ROWS>(0, 2 * d) / 16, b + swizzled<KEYS>(0, 2 * d) / 16, d > 0);
   wgmma_commit();
 }
 
-DEVICE void start_values(float (&out)[PANELS * 32], const u32 (&weights)[KEYS / 4], u32 values) {
-  constexpr int WIDTH = PANELS % 2 ? 64 : 128;
+DEVICE void start_values(float (&out)[VALUE_PANELS * 32], const u32 (&weights)[KEYS / 4], u32 values) {
+  constexpr int WIDTH = VALUE_PANELS % 2 ? 64 : 128;
   const u64 b = describe(values, KEYS * 128);
   pin(out);
   wgmma_begin();
   UNROLL for (int k = 0; k < KEYS / 16; k++) {
-    UNROLL for (int column = 0; column < PANELS * 64; column += WIDTH)
+    UNROLL for (int column = 0; column < VALUE_PANELS * 64; column += WIDTH)
       wgmma<WIDTH>(out + column / 2, weights + 4 * k, b + swizzled<KEYS>(16 * k, column / 8) / 16);
   }
   wgmma_commit();
@@ -103,7 +158,7 @@ DEVICE void consume(const Batch& batch, const Rings& rings, half_t* result) {
   if (consumer == CONSUMERS - 1) pass_turn(consumer);
   Work work;
   for (u32 round = 0, use = 0; deal_prefill<ROWS>(batch, round, work); round++, use++) {
-    Softmax<PANELS * 64> softmax(work, 16 * warp);
+    Softmax<VALUE_PANELS * 64> softmax(work, 16 * warp);
     float scores[KEYS / 2];
     u32 weights[KEYS / 4];
     const u32 queries = rings.queries.acquire(round) + consumer * 64 * 128;
@@ -151,9 +206,13 @@ extern "C" __global__ void __launch_bounds__(128 + 128 * CONSUMERS, 1)
   const Rings rings(shared_base());
   if (threadIdx.x == 0) rings.queries.init(), rings.keys.init(), rings.values.init();
   __syncthreads();
+  if (EXPANDED) wait_for_inputs();  // an earlier kernel makes these spans
   if (threadIdx.x < 128) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
     produce(batch, rings);
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    // One waiting block keeps the kernels in order. The other idle ones make room for the next kernel at once.
+    if (blockIdx.x == 0) wait_for_inputs();
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
     consume(batch, rings, result);

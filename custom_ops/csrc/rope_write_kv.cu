@@ -4,6 +4,7 @@
 //   LANES             how many lanes share a head: a power of two with at least HEAD_DIM / 8
 //   NORM              whether heads pass through an RMSNorm first
 //   WIDE, WIDE_ANGLES whether the norm's weights, and cos and sin, are float32
+#include "cache.cuh"
 #include "vector.cuh"
 
 #if WIDE
@@ -37,9 +38,9 @@ DEVICE float neighbour(const Vector& x, int offset) {
 
 extern "C" __global__ void rope_write_kv(
     half_t* out, const half_t* query, const half_t* key, const half_t* value, const angle_t* cos, const angle_t* sin,
-    const norm_weight_t* query_weight, const norm_weight_t* key_weight, half_t* keys, half_t* values, const int* table,
-    const int* slots, const int* positions, int heads, int kv_heads, int2 query_strides, int2 key_strides,
-    int2 value_strides, int table_stride, int tokens_per_block, i64 block_stride, float eps) {
+    const norm_weight_t* query_weight, const norm_weight_t* key_weight, cache_t* keys, cache_t* values,
+    const int* table, const int* slots, const int* positions, int heads, int kv_heads, int2 query_strides,
+    int2 key_strides, int2 value_strides, int table_stride, int tokens_per_block, i64 block_stride, float eps) {
   const i64 token = blockIdx.x;
   const int column = threadIdx.x % LANES * 8;
   int head = (blockIdx.y * blockDim.x + threadIdx.x) / LANES;
@@ -50,7 +51,7 @@ extern "C" __global__ void rope_write_kv(
   const half_t* const from = (is_query ? query : is_value ? value : key) + token * strides.x + i64(head) * strides.y;
 
   start_next_kernel();
-  half_t* to = out + token * heads * HEAD_DIM;
+  void* to = out + token * heads * HEAD_DIM;
   if (!is_query) {
     const u32 position = positions[token];
     const int block = table[i64(slots[token]) * table_stride + position / tokens_per_block];
@@ -77,5 +78,8 @@ extern "C" __global__ void rope_write_kv(
     const float turned = x.at[i] * c.at[i] + (column + i < HALF ? -above : below) * s.at[i];
     rotated.at[i] = column + i < ROTARY ? turned : x.at[i];
   }
-  if (active) *reinterpret_cast<uint4*>(to + head * HEAD_DIM + column) = is_value ? bits : to_bits(rotated);
+  if (!active) return;
+  if (!is_value) bits = to_bits(rotated);
+  if (FP8_CACHE && !is_query) store_cached(static_cast<cache_t*>(to) + head * HEAD_DIM + column, bits);
+  else *reinterpret_cast<uint4*>(static_cast<half_t*>(to) + head * HEAD_DIM + column) = bits;
 }

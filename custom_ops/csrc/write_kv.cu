@@ -1,11 +1,12 @@
 // Copies each token's keys and values into the paged cache, one thread for 16 bytes of both.
 // Definitions: KV_HEADS, HEAD_CHUNKS (of 16 bytes, which is also the unit of the strides) and TOKENS_PER_BLOCK.
-#include "common.cuh"
+// An FP8 cache takes half as many bytes.
+#include "cache.cuh"
 
 extern "C" __global__ void write_kv(const uint4* key, int key_token_stride, int key_head_stride, const uint4* value,
-                                    int value_token_stride, int value_head_stride, uint4* keys, uint4* values,
-                                    const int* table, int table_stride, const int* slots, const int* positions,
-                                    int tokens) {
+                                    int value_token_stride, int value_head_stride, cached_vector_t* keys,
+                                    cached_vector_t* values, const int* table, int table_stride, const int* slots,
+                                    const int* positions, int tokens) {
   constexpr int TOKEN_CHUNKS = KV_HEADS * HEAD_CHUNKS;
   start_next_kernel();
   const i64 index = i64(blockIdx.x) * blockDim.x + threadIdx.x, token = index / TOKEN_CHUNKS;
@@ -17,6 +18,6 @@ extern "C" __global__ void write_kv(const uint4* key, int key_token_stride, int 
   wait_for_inputs();
   const uint4 key_chunk = key[token * key_token_stride + head * key_head_stride + chunk];
   const uint4 value_chunk = value[token * value_token_stride + head * value_head_stride + chunk];
-  keys[target] = key_chunk;
-  values[target] = value_chunk;
+  keys[target] = to_cache(key_chunk);
+  values[target] = to_cache(value_chunk);
 }

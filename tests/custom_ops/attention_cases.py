@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from autodeploy.custom_ops.cached_attention import cached_attention
+from autodeploy.custom_ops.kv_cache import FP8
 
 SLOTS = 300
 
@@ -20,9 +21,10 @@ class Layer:
     tokens_per_block: int = 32
     dtype: torch.dtype = torch.bfloat16
     value_dim: int = 0  # of a latent cache
+    fp8: bool = False
 
     def __str__(self):
-        names = "window", "softcap", "sinks", "value_dim"
+        names = "window", "softcap", "sinks", "value_dim", "fp8"
         extras = [f"{name}={getattr(self, name)}" for name in names if getattr(self, name)]
         shape = f"{self.heads}/{self.kv_heads}x{self.head_dim}-block{self.tokens_per_block}"
         return "-".join([shape, str(self.dtype), *extras]).replace("torch.", "")
@@ -46,7 +48,8 @@ class Batch:
         merged = 2 * torch.randn(tokens, heads + 2, layer.head_dim)  # wide scores, so that the weights are uneven
         self.query = merged.to(device, layer.dtype)[:, 1:-1]
         self.sinks = (2 + 2 * torch.randn(heads)).to(device, layer.sinks) if layer.sinks else None
-        cache = torch.full((parts, 1 + cached // size, size, *shape), torch.nan, dtype=layer.dtype)
+        stored = FP8 if layer.fp8 else layer.dtype
+        cache = torch.full((parts, 1 + cached // size, size, *shape), torch.nan, dtype=stored)
         table = torch.zeros(SLOTS, -(-longest // size), dtype=torch.int32)
         free = (1 + torch.randperm(cached // size)).int()
 
@@ -56,7 +59,7 @@ class Batch:
             columns = torch.arange(first // size, -(-length // size))
             table[slot, columns], free = free[: len(columns)], free[len(columns) :]
             positions = torch.arange(first, length)
-            visible = torch.randn(parts, len(positions), *shape).to(layer.dtype)
+            visible = torch.randn(parts, len(positions), *shape).to(stored)
             cache[:, table[slot, positions // size], positions % size] = visible
             self.sequences.append((slice(row, row + count), visible.to(device)))
             (decodes if count == 1 else prefills).append((slot, row, count, length))
@@ -71,13 +74,15 @@ class Batch:
     def run(self, backend="cuda", max_kv_len=131072, path=cached_attention):
         return path(*self.tensors, self.sinks, **self.options, max_kv_len=max_kv_len, backend=backend)
 
+    def keys_and_values(self, visible):
+        stored = visible.repeat_interleave(self.layer.heads // self.layer.kv_heads, dim=2)
+        return stored[0], stored[-1, ..., : self.layer.value_dim or None]
+
     def exact(self):
         """The textbook formula in float64, which never looks at the cache or the table."""
         results = []
         for rows, visible in self.sequences:
-            query = self.query[rows].double()
-            stored = visible.double().repeat_interleave(self.layer.heads // self.layer.kv_heads, dim=2)
-            key, value = stored[0], stored[-1, ..., : self.layer.value_dim or None]
+            query, (key, value) = self.query[rows].double(), self.keys_and_values(visible.double())
             scores = torch.einsum("qhd,khd->hqk", query, key) * self.options["scale"]
             if self.layer.softcap:
                 scores = self.layer.softcap * torch.tanh(scores / self.layer.softcap)
@@ -90,11 +95,11 @@ class Batch:
             results.append(torch.einsum("hqk,khd->qhd", weights / total, value))
         return torch.cat(results)
 
-    def check(self, result):
-        """Every head of every token is within two roundings: one of the weights, and one of the result."""
+    def check(self, result, roundings=2):
+        """Every head of every token is within so many roundings: usually one of the weights, and one of the result."""
         exact = self.exact()
         assert result.shape == (*self.query.shape[:2], exact.shape[2])
         assert result.dtype == self.query.dtype and result.is_contiguous()
         # A sink can take nearly all the weight, and leave a result that float16 holds only as a subnormal.
         error = (result[: len(exact)] - exact).norm(dim=-1) / exact.norm(dim=-1).clamp(min=1e-2)
-        assert error.max() <= max(torch.finfo(result.dtype).eps, 2e-5)
+        assert error.max() <= max(roundings * torch.finfo(result.dtype).eps / 2, 2e-5)

@@ -8,6 +8,7 @@ import torch
 
 from autodeploy.custom_ops import attention_kernels, kernel
 from autodeploy.custom_ops.cached_attention import cached_attention, unsupported
+from autodeploy.custom_ops.kv_cache import FP8
 from autodeploy.custom_ops.library import cuda_paths
 from tests.custom_ops.attention_cases import Batch, Layer
 from tests.custom_ops.fusion_checks import launching
@@ -26,7 +27,12 @@ LATENTS = [
     Layer(4, 1, 40, value_dim=32),
     Layer(5, 1, 400, value_dim=328),
 ]
+FP8_LAYERS = [
+    replace(layer, fp8=True)
+    for layer in (*COMMON, UNUSUAL, LATENT, *LATENTS[1:3], Layer(16, 2, 256), Layer(71, 1, 48), Layer(40, 2, 192))
+]
 LAYERS = [
+    *FP8_LAYERS,
     *LATENTS,
     *COMMON,
     UNUSUAL,
@@ -61,7 +67,7 @@ def launched(monkeypatch):
     """Records launches in place of making them."""
     calls = []
     monkeypatch.setattr(
-        kernel.Kernel, "launch", lambda k, grid, threads, *_, shared: calls.append((k, grid, threads, shared))
+        kernel.Kernel, "launch", lambda k, grid, threads, *_, shared=0: calls.append((k, grid, threads, shared))
     )
     return calls
 
@@ -72,7 +78,7 @@ def names(request, monkeypatch):
     gpu = kernel.current_gpu()
     if request.param == "portable":
         gpu, run = replace(gpu, capability=89, shared_memory=RTX_4090.shared_memory), attention_kernels.run
-        monkeypatch.setattr(attention_kernels, "run", lambda _, *args: run(gpu, *args))
+        monkeypatch.setattr(attention_kernels, "run", lambda _, *args, **options: run(gpu, *args, **options))
     return kernel_names(gpu, request.node.callspec.params.get("layer", COMMON[0]))
 
 
@@ -86,6 +92,8 @@ def names(request, monkeypatch):
         (B200, COMMON[1]),
         (H100, LATENT),
         (A100, LATENTS[2]),
+        (H100, FP8_LAYERS[0]),
+        (RTX_4090, FP8_LAYERS[3]),
     ],
 )
 def test_meta_tensors_compile_the_kernels(gpu, layer, monkeypatch):
@@ -114,8 +122,9 @@ def test_every_geometry_fits_in_shared_memory(gpu, launched, monkeypatch):
     pretend(monkeypatch, gpu)
     for head_dim in (8, 64, 72, 128, 136, 192, 200, 256):
         for group in (1, 16, 17, 33, 64, 128, 200):
-            Batch(Layer(group, 1, head_dim), [(1, 1)]).run(path=CUDA_PATH)
-    for layer in LATENTS:
+            for fp8 in (False, True):
+                Batch(Layer(group, 1, head_dim, fp8=fp8), [(1, 1)]).run(path=CUDA_PATH)
+    for layer in LATENTS + FP8_LAYERS:
         Batch(layer, [(1, 1)]).run(path=CUDA_PATH)
     assert all(min(grid) >= 1 and shared <= gpu.shared_memory for _, grid, _, shared in launched)
 
@@ -127,6 +136,9 @@ def test_unsupported_names_the_cause(monkeypatch):
     assert "float32" in unsupported(torch.float32, 64, 32)
     assert "512" in unsupported(torch.bfloat16, 512, 32)
     assert "36" in unsupported(torch.float16, 36, 32)
+    assert "8.9" in unsupported(torch.float16, 64, 32, stored=FP8)
+    pretend(monkeypatch, H100)
+    assert "multiples of 16, not 40" in unsupported(torch.float16, 40, 32, stored=FP8)
     pretend(monkeypatch, replace(A100, capability=75))
     assert "8.0" in unsupported(torch.float16, 64, 32)
 
@@ -178,7 +190,9 @@ def test_mixed_batch(layer, names):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("layer", [Layer(8, 2, 128), Layer(8, 2, 64, window=200), COMMON[2], LATENT], ids=str)
+@pytest.mark.parametrize(
+    "layer", [Layer(8, 2, 128), Layer(8, 2, 64, window=200), COMMON[2], LATENT, Layer(8, 2, 128, fp8=True)], ids=str
+)
 def test_graph_replays_with_other_lengths(layer, names):
     rng, room = random.Random(0), (4096, 290, 20000, 60000)
     traffic = [
@@ -205,6 +219,14 @@ def test_graph_replays_with_other_lengths(layer, names):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("layer", [LATENT, *LATENTS[3:], FP8_LAYERS[4]], ids=str)
+def test_few_latent_spans(layer, names):
+    batch = Batch(layer, [(1, 3000), (1, 1), (1, 64), (1, 130)], "cuda", (4, 4, 3000, 4000))
+    with launching(*names):
+        batch.check(batch.run())
+
+
+@pytest.mark.gpu
 def test_graph_captured_before_any_eager_call():
     Batch(COMMON[0], [(1, 1)], "cuda").run()  # loads the kernels, with another cache
     batch, graph = Batch(COMMON[0], [(1, 3000)], "cuda"), torch.cuda.CUDAGraph()
@@ -218,7 +240,7 @@ def test_graph_captured_before_any_eager_call():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("layer", [*COMMON[:2], Layer(16, 2, 256), LATENT], ids=str)
+@pytest.mark.parametrize("layer", [*COMMON[:2], Layer(16, 2, 256), LATENT, *FP8_LAYERS[:3]], ids=str)
 def test_many_rounds_of_a_long_prompt(layer, names):
     batch = Batch(layer, [(1500, 1500), (700, 2000)], "cuda")
     with launching(*names):

@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers.models.gpt_neox.modeling_gpt_neox import apply_rotary_pos_emb
 
+from autodeploy.custom_ops.kv_cache import FP8, as_stored
 from autodeploy.custom_ops.library import references
 from autodeploy.custom_ops.rope_write_kv import rope_write_kv
 from autodeploy.custom_ops.write_kv import write_kv
@@ -63,3 +64,15 @@ def test_kernel(dtype, shape):
     assert_rounded(query, references[rope_write_kv](*wide))
     assert_rounded(args[CACHE][0], wide[CACHE][0])
     assert torch.equal(args[CACHE][1].float(), wide[CACHE][1])
+
+
+@pytest.mark.gpu
+@HALVES
+@pytest.mark.parametrize("shape", [(300, 9, 3, 64, 64), (65, 4, 1, 256, 64, True, True), (5, 8, 8, 80, 20)], ids=str)
+def test_an_fp8_cache_holds_the_same_rounded_again(dtype, shape):
+    args = arguments(*shape, dtype=dtype, device="cuda")
+    args[2] *= 300  # some values saturate
+    narrow = as_stored(args[CACHE], FP8)
+    with launching("rope_write_kv", "rope_write_kv"):
+        assert torch.equal(rope_write_kv(*args[:CACHE], narrow, *args[CACHE + 1 :]), rope_write_kv(*args))
+    assert torch.equal(narrow.float(), as_stored(args[CACHE], FP8).float())

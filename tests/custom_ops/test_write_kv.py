@@ -3,9 +3,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from autodeploy.custom_ops.kv_cache import FP8
 from autodeploy.custom_ops.library import cuda_paths
 from autodeploy.custom_ops.write_kv import write_kv
-from tests.custom_ops.fusion_checks import CAPABILITIES, compiling, launching
+from tests.custom_ops.fusion_checks import CAPABILITIES, HALVES, compiling, launching
 
 
 def arguments(tokens, kv_heads, head_dim, tokens_per_block, dtype=torch.bfloat16, device="cpu"):
@@ -40,6 +41,19 @@ def test_a_latent_cache_holds_only_keys(device):
     expected[1] = both[1]
     write_kv(key, key, both[:1], *indices)
     assert torch.equal(both, expected)
+
+
+@HALVES
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_every_value_goes_to_the_nearest_in_fp8(device, dtype):
+    key = torch.arange(-(2**15), 2**15).short().view(dtype).view(512, 2, 64).to(device)
+    cache = torch.zeros(2, 1, 512, 2, 64, dtype=FP8, device=device)
+    positions = torch.arange(512, dtype=torch.int32, device=device)
+    with launching(*["write_kv"] * key.is_cuda):
+        write_kv(key, -key, cache, positions[None, :1], 0 * positions, positions)
+    expected = torch.stack([key, -key]).float().clamp(-448, 448).cpu().to(FP8).float()
+    torch.testing.assert_close(cache[:, 0].float().cpu(), expected, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(cache[0, 0].float().isnan(), key.isnan())
 
 
 @CAPABILITIES

@@ -1,0 +1,36 @@
+// How the mma.sync loop holds a half-precision cache in shared memory, and multiplies by it.
+// A stage is a swizzled tile of keys and then, unless the cache is latent, one of values.
+#pragma once
+
+constexpr int STAGE_BYTES = (LATENT ? 1 : 2) * TILE_BYTES;
+constexpr int KEY_PITCH = 128;
+
+DEVICE void copy_stage(u32 stage, const Batch& batch, const Work& work, const CacheTile<THREADS>& source) {
+  source.copy(stage, work, batch.keys);
+  if (!LATENT) source.copy(stage + TILE_BYTES, work, batch.values);
+}
+
+// The pair of query columns that a lane holds where mma expects one from the eight columns of `chunk`.
+DEVICE int query_pair(int chunk) { return chunk * 4 + lane() % 4; }
+
+DEVICE void add_scores(float (&scores)[WARP_KEYS / 2], const u32 (&query)[4 * QUERY_STEPS], u32 keys) {
+  UNROLL for (int d = 0; d < QUERY_STEPS; d++) {
+    const int chunk = (d * COLUMN_WARPS % 4 + column_warp()) * 2 + lane() / 8 % 2;
+    const u32 address = keys + swizzled<KEYS>(lane() / 16 * 8 + lane() % 8, chunk);
+    UNROLL for (int k = 0; k < WARP_KEYS / 16; k++)
+      multiply<false>(scores + 8 * k, query + 4 * d, address + swizzled<KEYS>(16 * k, d * COLUMN_WARPS / 4 * 8));
+  }
+}
+
+DEVICE void add_values(float (&out)[WARP_DIM / 2], const u32 (&weights)[WARP_KEYS / 4], u32 keys) {
+  const u32 values = keys + STAGE_BYTES - TILE_BYTES;
+  UNROLL for (int k = 0; k < WARP_KEYS / 16; k++) {
+    UNROLL for (int d = 0; d < WARP_DIM / 16; d++) {
+      const int chunk = column_warp() * WARP_DIM / 8 + d % 4 * 2 + lane() / 16;
+      const u32 address = values + swizzled<KEYS>(lane() % 16, chunk);
+      multiply<true>(out + 8 * d, weights + 4 * k, address + swizzled<KEYS>(16 * k, d / 4 * 8));
+    }
+  }
+}
+
+DEVICE void order_columns(float (&out)[WARP_DIM / 2]) {}

@@ -1,0 +1,78 @@
+// attention_tiles.cuh for an FP8 cache, which stays FP8 in shared memory and is widened in registers.
+//
+// ldmatrix moves 16-bit units, so a lane gets other columns than mma expects. The queries are read in the keys' order,
+// and the result is put back in order once, at the end.
+#pragma once
+
+static_assert(WARP_KEYS % 32 == 0 && KEY_DIM % 16 == 0);
+
+// A row is a key and then, unless the cache is latent, its value. An odd number of chunks spreads rows over the banks.
+constexpr int KEY_CHUNKS = QUERY_STEPS * COLUMN_WARPS, ROW_CHUNKS = (LATENT ? 1 : 2) * KEY_CHUNKS;
+constexpr int KEY_PITCH = 16 * (ROW_CHUNKS + 1), STAGE_BYTES = KEYS * KEY_PITCH;
+
+DEVICE void copy_stage(u32 stage, const Batch& batch, const Work& work, const CacheTile<THREADS>& source) {
+  UNROLL for (int i = 0; i < source.COUNT; i++) {
+    const int row = threadIdx.x / 8 + i * source.STEP;
+    UNROLL for (int first = 0; first < ROW_CHUNKS; first += 8) {
+      const int chunk = first + threadIdx.x % 8, column = 16 * (chunk < KEY_CHUNKS ? chunk : chunk - KEY_CHUNKS);
+      const bool real = 16 * KEY_CHUNKS == KEY_DIM || column < KEY_DIM;
+      const cache_t* part = (chunk < KEY_CHUNKS ? batch.keys : batch.values) + (real ? column : 0);
+      const half_t* from = reinterpret_cast<const half_t*>(work.in_cache(part, source.rows[i]));
+      if ((KEYS % source.STEP == 0 || row < KEYS) && chunk < ROW_CHUNKS)
+        copy_chunk(stage + row * KEY_PITCH + 16 * chunk, from, real);
+    }
+  }
+}
+
+DEVICE int query_pair(int chunk) { return chunk / 2 * 8 + lane() % 4 * 2 + chunk % 2; }
+
+DEVICE void add_scores(float (&scores)[WARP_KEYS / 2], const u32 (&query)[4 * QUERY_STEPS], u32 keys) {
+  const u32 address = keys + lane() * KEY_PITCH + 16 * column_warp();
+  UNROLL for (int d = 0; d < QUERY_STEPS; d++) {
+    UNROLL for (int k = 0; k < WARP_KEYS; k += 32) {
+      u32 bytes[4];  // four columns of one key in each eight
+      load_matrices<false>(bytes, address + k * KEY_PITCH + 16 * COLUMN_WARPS * d);
+      UNROLL for (int i = 0; i < 4; i++) {
+        const u32 b[2] = {widen_pair(bytes[i]), widen_pair(bytes[i] >> 16)};
+        mma(scores + k / 2 + 4 * i, query + 4 * d, b);
+      }
+    }
+  }
+}
+
+// Of every 16 columns, the even ones add up in the first four accumulators and the odd ones in the next four.
+DEVICE void add_values(float (&out)[WARP_DIM / 2], const u32 (&weights)[WARP_KEYS / 4], u32 keys) {
+  const u32 address = keys + lane() * KEY_PITCH + (LATENT ? column_warp() * WARP_DIM : 16 * KEY_CHUNKS);
+  UNROLL for (int k = 0; k < WARP_KEYS; k += 32) {
+    UNROLL for (int d = 0; d < WARP_DIM / 16; d++) {
+      u32 bytes[4], even[4], odd[4];  // two columns of two keys in each eight
+      load_matrices<true>(bytes, address + k * KEY_PITCH + 16 * d);
+      UNROLL for (int i = 0; i < 4; i++) {
+        const u32 by_column = __byte_perm(bytes[i], 0, 0x3120);
+        even[i] = widen_pair(by_column), odd[i] = widen_pair(by_column >> 16);
+      }
+      UNROLL for (int i = 0; i < 4; i += 2) {
+        mma(out + 8 * d, weights + k / 4 + 2 * i, even + i);
+        mma(out + 8 * d + 4, weights + k / 4 + 2 * i, odd + i);
+      }
+    }
+  }
+}
+
+// Lane c of a row's four holds columns 4 c to 4 c + 3 of every 16, and needs the pairs at 2 c and 2 c + 8.
+DEVICE void order_columns(float (&out)[WARP_DIM / 2]) {
+  const bool upper = lane() & 2, odd = lane() & 1;
+  const int source = lane() % 4 / 2 + 2 * odd;
+  UNROLL for (int i = 0; i < WARP_DIM / 2; i += 8) {
+    UNROLL for (int at = i; at < i + 4; at += 2) {
+      float pairs[2][2];
+      UNROLL for (int j = 0; j < 2; j++) {
+        const float first = out[at + 4 * j], second = out[at + 4 * j + 1];
+        const float a = __shfl_sync(ALL_LANES, upper ? second : first, source, 4);
+        const float b = __shfl_sync(ALL_LANES, upper ? first : second, source ^ 2, 4);
+        pairs[0][j] = odd ? b : a, pairs[1][j] = odd ? a : b;
+      }
+      UNROLL for (int j = 0; j < 4; j++) out[at + j / 2 * 4 + j % 2] = pairs[j / 2][j % 2];
+    }
+  }
+}

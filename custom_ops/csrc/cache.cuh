@@ -1,0 +1,43 @@
+// What a KV cache is made of: half precision, or with FP8_CACHE e4m3 without a scale, which needs sm_89.
+#pragma once
+#include "common.cuh"
+
+#if FP8_CACHE
+typedef unsigned char cache_t;
+typedef uint2 cached_vector_t;  // eight values
+
+// The two values in the low 16 bits, in half precision. This is exact.
+DEVICE u32 widen_pair(u32 bits) {
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(half_t(bits)));
+  if (!BF16) return pair;
+  float low, high;
+  asm("{.reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b;}"
+      : "=f"(low), "=f"(high)
+      : "r"(pair));
+  return __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632);
+}
+
+DEVICE u32 narrow_pair(u32 pair) {
+  const float2 values = unpack(pair);
+  half_t bits;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bits) : "f"(values.y), "f"(values.x));
+  return bits;
+}
+
+DEVICE uint4 from_cache(uint2 v) {
+  return {widen_pair(v.x), widen_pair(v.x >> 16), widen_pair(v.y), widen_pair(v.y >> 16)};
+}
+
+DEVICE uint2 to_cache(uint4 v) {
+  return {narrow_pair(v.x) | narrow_pair(v.y) << 16, narrow_pair(v.z) | narrow_pair(v.w) << 16};
+}
+#else
+typedef half_t cache_t;
+typedef uint4 cached_vector_t;
+
+DEVICE uint4 from_cache(uint4 v) { return v; }
+DEVICE uint4 to_cache(uint4 v) { return v; }
+#endif
+
+DEVICE void store_cached(cache_t* to, uint4 bits) { *reinterpret_cast<cached_vector_t*>(to) = to_cache(bits); }
