@@ -11,7 +11,7 @@ import time
 
 import torch
 
-from autodeploy import LLM, SamplingParams, deployment
+from autodeploy import LLM, SamplingParams, loading
 from benchmarks.run_peer import load_format
 
 rng = random.Random(0)
@@ -41,10 +41,10 @@ def start(folder: str, max_seq_len: int | None, figures: dict[str, float]) -> LL
         peaks.append(torch.cuda.max_memory_reserved() - before)
         return module
 
-    load, peaks = deployment.load, []
-    deployment.load = watched_load
+    load, peaks = loading.load, []
+    loading.load = watched_load
     llm = LLM(folder, load_format=load_format(folder), skip_tokenizer_init=True, max_seq_len=max_seq_len)
-    deployment.load = load
+    loading.load = load
     figures.setdefault("peak_memory_over_weights", peaks[0] / llm._deployment.plan.weight_bytes)
     for batch, length in (1, 128), (1, 8192), (64, 1024):
         figures[f"decode_{batch}x{length}_tok_s_at_{llm.max_seq_len}"] = decode_rate(llm, batch, length)
