@@ -20,7 +20,7 @@ from autodeploy.model.source import Source
 from autodeploy.scheduling.memory import tokens_per_block_for
 from autodeploy.transforms import pipeline
 from autodeploy.transforms.graph import TOKENS, argument, call
-from autodeploy.transforms.program import Program
+from autodeploy.transforms.program import Program, Rank
 from autodeploy.verify.verdict import verify
 
 log = logging.getLogger("autodeploy")
@@ -33,8 +33,12 @@ class Rewrite(NamedTuple):
     after: Program
 
 
-def compile_program(source: Source, config: Config, device: torch.device, max_seq_len: int) -> Program:
+def compile_program(
+    source: Source, config: Config, device: torch.device, max_seq_len: int, rank: Rank | None = None
+) -> Program:
+    """Of a split model this is rank 0's part, unless another is asked for. All parts have the same sizes."""
     program = traced_program(source, config, device, max_seq_len)
+    program.rank = rank or program.rank
     for stage in pipeline.stages(config):
         pipeline.run(stage, program)
     return program
@@ -42,11 +46,11 @@ def compile_program(source: Source, config: Config, device: torch.device, max_se
 
 def rewrites(source: Source, config: Config, device: torch.device, max_seq_len: int) -> Iterator[Rewrite]:
     """Compile once more, keeping the program from before and after each transform."""
-    with _quiet():
+    with quiet():
         program = traced_program(source, config, device, max_seq_len)
     after = _snapshot(program)
     for stage in pipeline.stages(config):
-        with _quiet():
+        with quiet():
             started = time.perf_counter()
             pipeline.run(stage, program)
             seconds = time.perf_counter() - started
@@ -75,8 +79,8 @@ def _snapshot(program: Program) -> Program:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
-    """The first compilation has given this thread's notices already."""
+def quiet() -> Iterator[None]:
+    """For a second compilation: the first has given this thread's notices already."""
     thread = threading.get_ident()
 
     def from_elsewhere(record: logging.LogRecord) -> bool:
@@ -94,7 +98,8 @@ def traced_program(source: Source, config: Config, device: torch.device, max_seq
     kv = config.kv_cache_config
     block = tokens_per_block_for(kv, max_seq_len)
     program = Program(source.trace.graph(device), device, source.dtype, max_seq_len, block, kv, source.stored_dtype)
-    program.quantization = config.quantization
+    program.fp8_weights, program.tp_plan = source.fp8_weights, source.trace.tp_plan
+    program.rank = Rank(0, config.world_size) if config.world_size > 1 else None
     output = program.graph.output_node()
     rows = program.input("logit_rows", torch.empty(TOKENS, dtype=torch.int32, device="meta"))
     output.args = (call(output, torch.ops.aten.index_select.default, output.all_input_nodes[0], 0, rows),)

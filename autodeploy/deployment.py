@@ -2,6 +2,7 @@
 
 import logging
 import time
+import weakref
 from functools import cached_property
 from typing import Any
 
@@ -11,19 +12,17 @@ from autodeploy.compiler import verify_transforms
 from autodeploy.configs.schema import Config
 from autodeploy.custom_ops import compiles
 from autodeploy.devices import running_on
+from autodeploy.distributed import torchrun
+from autodeploy.distributed.ranks import Ranks
+from autodeploy.distributed.remote_runner import RemoteRunner
+from autodeploy.distributed.seats import seats
 from autodeploy.encoder import Encoder
 from autodeploy.engine import Engine
 from autodeploy.errors import RequestError
 from autodeploy.intake import Intake
-from autodeploy.model.load import load
+from autodeploy.loading import load_network, warm_runner
 from autodeploy.model.task import Task
 from autodeploy.planner import plan
-from autodeploy.runtime.batch import Shape, decode_shape, mixed_shape
-from autodeploy.runtime.buckets import Buckets, powers_of_two
-from autodeploy.runtime.kv_memory import KvMemory
-from autodeploy.runtime.network import Network
-from autodeploy.runtime.precompile import precompile
-from autodeploy.runtime.runner import Runner
 from autodeploy.scheduling.settings import schedulers
 from autodeploy.self_test import self_test
 
@@ -35,32 +34,44 @@ class Deployment:
 
     def __init__(self, model: str, config: Config) -> None:
         started = time.perf_counter()
-        self.plan, self._config = plan(model, config), config
-        self.device, self.generates = self.plan.program.device, self.plan.source.task is Task.GENERATE
-        self._tokenizer = self.plan.source.tokenizer()
+        self._config, self._ranks = config, _start_ranks(config)  # they import while this process plans
+        if self._ranks:
+            weakref.finalize(self, self._ranks.close)
+        try:
+            self._start(model, self._ranks)
+        except BaseException:
+            self.close()
+            raise
+        self._compiles_when_ready = self._compiles()
+        place = f"{config.world_size} ranks of {self.plan.program.device.type}" if self._ranks else self.device
+        log.info("%s is ready on %s in %s after %.1f s.", model, place, self.plan.dtype, time.perf_counter() - started)
+
+    def _start(self, model: str, ranks: Ranks | None) -> None:
+        config = self._config
+        self.plan = plan(model, config, ask_ranks=ranks and (lambda: ranks.result(ranks.call("least_free_memory"))))
+        source, program = self.plan.source, self.plan.program
+        self.device = torch.device("cpu") if ranks else program.device  # of this process
+        self.generates, self._tokenizer = source.task is Task.GENERATE, source.tokenizer()
         with running_on(self.device), compiles.warming_up():
             if config.verify:
-                verify_transforms(self.plan.source, config, self.device, self.plan.max_seq_len)
-            self._network = self._load()
+                verify_transforms(source, config, self.device, self.plan.max_seq_len)
+            if ranks:
+                ranks.result(ranks.call("load", model, config, self.plan.max_seq_len, self.plan.sized_pools))
+                self._remote = RemoteRunner(ranks)
+            else:
+                self._network = load_network(source, program, config)
             _ = self.intake if self.generates else self.encoder
-        self._compiles_when_ready = compiles.total()
-        seconds = time.perf_counter() - started
-        log.info("%s is ready on %s in %s after %.1f s.", model, self.device, self.plan.dtype, seconds)
 
     @cached_property
     def engine(self) -> Engine:
         if not self.generates:
             raise RequestError(f"{self.plan.source.files.name} does not generate text. Use encode or score.")
         program, pools, config = self.plan.program, self.plan.sized_pools, self._config
-        new_scheduler, on_gpu = schedulers(pools, config), self.device.type == "cuda"
-        graphs = config.cuda_graph_config if on_gpu and program.capturable else None
-        buckets = Buckets(graphs, config.max_batch_size, config.max_num_tokens)
-        runner = Runner(self._network, KvMemory(program, pools, config.max_batch_size), buckets, config, self.device)
-        if on_gpu:
-            runner.warm_up(self._shapes())
+        new_scheduler = schedulers(pools, config)
+        runner = self._remote if self._ranks else warm_runner(self._network, program, pools, config)
         self_test(self.plan, runner, config)
         # On a CPU nothing runs beside the host, and a step launched ahead of a stop would be pure waste.
-        return Engine(new_scheduler, runner, overlap=on_gpu)
+        return Engine(new_scheduler, runner, overlap=program.device.type == "cuda")
 
     @cached_property
     def intake(self) -> Intake:
@@ -72,6 +83,8 @@ class Deployment:
     @cached_property
     def encoder(self) -> Encoder:
         """A language model warms this up on first use, since most never encode."""
+        if self._ranks:
+            raise RequestError("A model that is split over several ranks only generates. Encode with world_size 1.")
         with running_on(self.device), compiles.warming_up():
             return Encoder(self.plan.source, self.plan.program, self._network, self._tokenizer, self._config)
 
@@ -82,24 +95,26 @@ class Deployment:
         return {
             "kv_pools": [{**pool, "blocks_in_use": count} for pool, count in zip(self.plan.pools, used, strict=True)],
             "transforms": dict(self.plan.program.matches),
-            "compiles_after_warmup": compiles.total() - self._compiles_when_ready,
+            "compiles_after_warmup": self._compiles() - self._compiles_when_ready,
             "max_seq_len": self.plan.max_seq_len if self.generates else self.encoder.max_len,
             **{name: getattr(scheduler, name, 0) for name in counts},
         }
 
-    def _load(self) -> Network:
-        graph = self.plan.program.graph
-        if self.device.type == "cuda":
-            precompile(graph, self._shapes())
-        names = [str(node.target) for node in graph.find_nodes(op="get_attr")]
-        network = Network(load(graph, self.plan.source.weights(names)), self.device)
-        torch.cuda.empty_cache()  # what loading held in passing
-        return network
+    def check_ranks(self) -> None:
+        """Raise if a rank has failed, which otherwise only the next step would show."""
+        if self._ranks:
+            self._ranks.check()
 
-    def _shapes(self) -> list[Shape]:
-        """Kernels are specialised no finer than by powers of two, so these shapes need all that any batch can."""
-        tokens, batch_size = self._config.max_num_tokens, self._config.max_batch_size
-        if not self.generates:
-            return [Shape(count, decodes=0, prefills=1, rows=1) for count in powers_of_two(tokens)]
-        mixed = [mixed_shape(count, batch_size) for count in powers_of_two(tokens)]
-        return mixed + [decode_shape(size) for size in powers_of_two(min(batch_size, tokens))]
+    def close(self) -> None:
+        if self._ranks:
+            self._ranks.close()
+
+    def _compiles(self) -> int:
+        return self._remote.compiles if self._ranks else compiles.total()
+
+
+def _start_ranks(config: Config) -> Ranks | None:
+    if config.world_size == 1:
+        return None
+    torchrun.claim(config)
+    return Ranks(seats(config))

@@ -19,6 +19,19 @@ def choose_device(setting: str) -> torch.device:
     return torch.device("cuda", index)
 
 
+def choose_devices(setting: str, ranks: int) -> list[torch.device]:
+    """One for each rank on this machine: GPUs in a row, from the one that the setting names, or else the first."""
+    if (first := choose_device(setting)).type == "cpu":
+        return [first] * ranks
+    start, count = first.index if ":" in setting else 0, torch.cuda.device_count()
+    if start + ranks > count:
+        raise ConfigError(
+            f"{ranks} ranks need a GPU each from cuda:{start} on, but torch sees {count} on this machine. "
+            "Lower world_size, span machines with torchrun, or set device to cpu."
+        )
+    return [torch.device("cuda", start + rank) for rank in range(ranks)]
+
+
 def free_memory(device: torch.device) -> int | None:
     """None on a CPU, where the cache has a modest cap instead."""
     if device.type != "cuda":

@@ -2,12 +2,12 @@
 
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from autodeploy.errors import AutoDeployError
 from autodeploy.grammar import Matcher, masks
 from autodeploy.job import Completion, Job
-from autodeploy.runtime.runner import Result, Runner
+from autodeploy.outputs import Logprobs
 from autodeploy.scheduling.request import Request
 from autodeploy.scheduling.scheduler import Scheduler
 from autodeploy.step import Step
@@ -16,6 +16,19 @@ _NOT_FINITE = (
     "The model's logits are not finite. In float16 that is an overflow: set dtype to bfloat16. "
     "Otherwise, check the checkpoint's weights."
 )
+
+
+class Result(Protocol):
+    def wait(self) -> list[int]: ...
+    def logprobs(self) -> list[Logprobs]: ...
+    def prompt_logprobs(self) -> list[tuple[int, list[Logprobs]]]: ...
+
+
+class Runner(Protocol):
+    """The one in runtime/, or one that passes each step on to the ranks of a split model."""
+
+    def forward(self, step: Step) -> Result: ...
+    def sample(self, step: Step, result: Any, allowed: dict[int, Any] | None) -> None: ...
 
 
 class Engine:

@@ -1,34 +1,26 @@
 """Start the engine's process, send it jobs, and turn the tokens that come back into their outputs."""
 
 import asyncio
-import json
-import logging
 import pickle
 import subprocess
-import sys
 import threading
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
-from multiprocessing import Pipe
 from queue import SimpleQueue
 from typing import Any
 
+from autodeploy import child
 from autodeploy.configs.schema import Config
+from autodeploy.distributed import torchrun
 from autodeploy.errors import AutoDeployError
 from autodeploy.intake import Intake
 from autodeploy.job import Completion, Job
 from autodeploy.outputs import RequestOutput
 
-log = logging.getLogger("autodeploy")
-
-# Not multiprocessing's spawn, which runs the user's script again, nor fork, which CUDA does not survive.
-_LAUNCH = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[2]); "
-    "from autodeploy.engine_process import main; main(int(sys.argv[1]))"
-)
+_CLOSING_SECONDS = 10  # for the engine's process to end those of its ranks
 
 
 class _Reader:
@@ -51,10 +43,9 @@ class EngineClient:
         self._live: dict[int, tuple[_Reader, int, Completion]] = {}
         self._calls = deque[Future[Any]]()
         self._outbox = SimpleQueue[bytes | None]()
-        self._connection, theirs = Pipe()
-        with theirs:
-            command = [sys.executable, "-P", "-c", _LAUNCH, str(theirs.fileno()), json.dumps(list(map(str, sys.path)))]
-            self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
+        self._has_ranks = config.world_size > 1
+        torchrun.claim(config)
+        self._process, self._connection = child.start("autodeploy.engine_process")
         self._writer = threading.Thread(target=self._write, daemon=True)
         self._writer.start()
         try:
@@ -112,6 +103,10 @@ class EngineClient:
 
     def close(self) -> None:
         self.error = self.error or AutoDeployError("This AsyncLLM is closed. Create a new one.")
+        if self._has_ranks:
+            self._send("close", None)
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(_CLOSING_SECONDS)
         self._process.kill()  # it holds nothing that needs saving
         self._process.wait()
 
@@ -137,19 +132,9 @@ class EngineClient:
                 self._connection.send_bytes(message)
 
     def _receive(self) -> tuple[str, Any]:
-        try:
-            name, value = self._connection.recv()
-        except (EOFError, OSError):
-            with suppress(subprocess.TimeoutExpired):
-                self._process.wait(timeout=5)
-            return "failed", AutoDeployError(
-                f"The engine's process ended with status {self._process.returncode}. Its standard error may say why; "
-                "-9 often means that the machine ran out of memory."
-            )
+        message = child.receive(self._process, self._connection, "The engine's")
         self._last_heard = time.monotonic()
-        if name == "log" and log.isEnabledFor(value.levelno):
-            log.handle(value)
-        return name, value
+        return message
 
     def _read(self) -> None:
         try:

@@ -1,22 +1,18 @@
 """The engine's own process. It sees only token ids, so no text or HTTP work competes with it for the GIL.
 
-A message is a pickled (name, value). The other end is engine_client.py.
+The other end is engine_client.py.
 """
 
 import gc
-import logging
-import os
-import signal
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from logging.handlers import QueueHandler
-from multiprocessing.connection import Connection
-from queue import Empty, SimpleQueue
+from queue import Empty
 from typing import Any
 
+from autodeploy.child import Parent
 from autodeploy.deployment import Deployment
 from autodeploy.devices import running_on
+from autodeploy.distributed import ranks
 from autodeploy.engine import Engine
 from autodeploy.errors import AutoDeployError, RequestError
 from autodeploy.job import Completion, Job
@@ -27,34 +23,10 @@ from autodeploy.scheduling.request import Request
 _IDLE_SECONDS = 1.0  # between signs of life when there is no work
 
 
-class _Parent(QueueHandler):
-    """The connection to the process that started this one, which also gets the log."""
-
-    def __init__(self, connection: Connection) -> None:
-        self.inbox = SimpleQueue[tuple[str, Any]]()
-        super().__init__(self.inbox)
-        self._connection, self._sending = connection, threading.Lock()
-        threading.Thread(target=self._listen, daemon=True).start()
-
-    def send(self, name: str, value: Any) -> None:
-        with self._sending, suppress(ConnectionError):  # `_listen` is about to end the process
-            self._connection.send((name, value))
-
-    def enqueue(self, record: logging.LogRecord) -> None:
-        self.send("log", record)
-
-    def _listen(self) -> None:
-        try:
-            while True:
-                self.inbox.put(self._connection.recv())
-        finally:
-            os._exit(1)  # the parent is gone, however it ended
-
-
 class _Worker:
     """Each sequence is a job of its own here, so that the parent can end one at a stop string."""
 
-    def __init__(self, deployment: Deployment, parent: _Parent) -> None:
+    def __init__(self, deployment: Deployment, parent: Parent) -> None:
         self._deployment, self._parent = deployment, parent
         self._jobs: dict[int, Job] = {}
         self._compiler = ThreadPoolExecutor(2)
@@ -67,6 +39,7 @@ class _Worker:
                 with suppress(Empty):
                     name, value = inbox.get(timeout=_IDLE_SECONDS)
                     getattr(self, name)(value)
+            self._deployment.check_ranks()
             self._report(self._engine.step() if generates else [])
 
     @property
@@ -139,27 +112,16 @@ class _Worker:
         self._parent.send("tokens", tokens)
 
 
-def main(descriptor: int) -> None:
-    # These often go to the whole process group. The parent decides what they mean.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    os.set_inheritable(descriptor, False)
-    parent = _Parent(Connection(descriptor))
-    log = logging.getLogger("autodeploy")
-    log.addHandler(parent)
-    log.setLevel(logging.DEBUG)  # the parent filters
-    log.propagate = False
-    try:
-        deployment = Deployment(*parent.inbox.get()[1])
-        source, stats, scheduler = deployment.plan.source, deployment.stats(), None
-        if deployment.generates:
-            scheduler = deployment.engine.scheduler
-            deployment.intake.grammars.vocabulary()  # now, rather than between two steps
-        limits = source.generation_config(), source.vocab_size, stats["max_seq_len"], scheduler
-        gc.collect()
-        gc.freeze()  # or each full collection would stall the GPU while it walks torch and transformers
-        parent.send("ready", (source.files.folder, limits, stats, source.task is Task.EMBED))
-        with running_on(deployment.device):
-            _Worker(deployment, parent).run()
-    except AutoDeployError as error:
-        parent.send("failed", error)
+def main(parent: Parent) -> None:
+    parent.before_exit = ranks.close_all
+    deployment = Deployment(*parent.inbox.get()[1])
+    source, stats, scheduler = deployment.plan.source, deployment.stats(), None
+    if deployment.generates:
+        scheduler = deployment.engine.scheduler
+        deployment.intake.grammars.vocabulary()  # now, rather than between two steps
+    limits = source.generation_config(), source.vocab_size, stats["max_seq_len"], scheduler
+    gc.collect()
+    gc.freeze()  # or each full collection would stall the GPU while it walks torch and transformers
+    parent.send("ready", (source.files.folder, limits, stats, source.task is Task.EMBED))
+    with running_on(deployment.device):
+        _Worker(deployment, parent).run()

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,7 @@ from autodeploy.runtime.sampler import Sampler
 from autodeploy.scheduling.memory import concurrent_requests, longest_context, pool_bytes, size_pools
 from autodeploy.scheduling.settings import check_snapshots
 from autodeploy.transforms import pipeline
+from autodeploy.transforms.cache_latent_attention import scratch_bytes
 from autodeploy.transforms.plugins import load_plugins
 from autodeploy.transforms.program import Program
 
@@ -37,7 +39,7 @@ _LIVE_LOGITS = 4  # in float32: each sampling graph's result, and two copies for
 
 @dataclass(frozen=True)
 class Plan:
-    """What a deployment allocates."""
+    """What a deployment allocates on each of its devices."""
 
     source: Source
     program: Program
@@ -56,6 +58,10 @@ class Plan:
     @property
     def dtype(self) -> str:
         return str(self.program.dtype).removeprefix("torch.")
+
+    @property
+    def world_size(self) -> int:
+        return self.config.world_size
 
     @property
     def max_seq_len(self) -> int:
@@ -93,19 +99,19 @@ class Plan:
         return facts
 
 
-def plan(model: str, config: Config, memory: int | None = None) -> Plan:
-    """The plan for the configured device, or for a GPU with `memory` free bytes."""
+def plan(model: str, config: Config, memory: int | None = None, ask_ranks: Callable[[], int] | None = None) -> Plan:
+    """The plan for the configured device, or for a GPU with `memory` free bytes, or with as many as the ranks have."""
     load_plugins(config)
-    if "insert_cached_attention" not in [stage.name for stage in pipeline.stages(config)]:
-        raise ConfigError("Attention needs the KV cache. Enable transforms.insert_cached_attention.")
+    _check_transforms(config)
     device = torch.device("cpu") if memory else choose_device(config.device)
     with running_on(device):
-        memory = memory or free_memory(device)
         source = Source(model, config, device, for_gpu=memory is not None)
+        _check_task(source, config)
         program = compile_program(source, config, device, config.max_seq_len or source.context_length)
         if program.calls(causal_conv, scan):
             raise ConfigError("This model needs its recurrent state cached. Enable transforms.insert_cached_state.")
         check_snapshots(program.pools, config.kv_cache_config)
+        memory = memory or (ask_ranks() if ask_ranks and device.type == "cuda" else free_memory(device))
         weights, working = _weight_bytes(program), _working_bytes(program, config)
         if source.task is not Task.GENERATE:
             return Plan(source, program, [], config, memory, weights, working, source.context_length)
@@ -122,6 +128,30 @@ def plan(model: str, config: Config, memory: int | None = None) -> Plan:
     return Plan(source, program, pools, config, memory, weights, working, longest)
 
 
+def _check_transforms(config: Config) -> None:
+    enabled = [stage.name for stage in pipeline.stages(config)]
+    if "insert_cached_attention" not in enabled:
+        raise ConfigError("Attention needs the KV cache. Enable transforms.insert_cached_attention.")
+    if config.world_size > 1 and "shard" not in enabled:
+        raise ConfigError(f"world_size is {config.world_size}, which needs the model split. Enable transforms.shard.")
+    if config.world_size > 1 and config.verify:
+        raise ConfigError(
+            "verify runs a graph in one process, which a split one cannot do. Verify with world_size 1, "
+            "and compare the split model with transformers by `autodeploy check`."
+        )
+
+
+def _check_task(source: Source, config: Config) -> None:
+    if source.task is Task.GENERATE:
+        return
+    if config.world_size > 1:
+        raise ConfigError(f"{source.files.name} does not generate text, so it cannot be split. Set world_size to 1.")
+    if config.kv_cache_config.dtype == "fp8":
+        raise ConfigError(
+            f"{source.files.name} does not generate text, so it has no KV cache. Set kv_cache_config.dtype to auto."
+        )
+
+
 def _kv_budget(
     program: Program, config: Config, memory: int | None, weights: int, working: int
 ) -> tuple[KvCacheConfig, int | None]:
@@ -134,7 +164,8 @@ def _kv_budget(
     if weights + working >= memory:
         raise ConfigError(
             f"The model needs {weights / 2**30:.1f} GiB for weights and {working / 2**30:.1f} GiB to work in, but "
-            f"{memory / 2**30:.1f} GiB is free. Free the GPU, lower max_num_tokens, or use a smaller model or dtype."
+            f"{memory / 2**30:.1f} GiB is free. Free the GPU, lower max_num_tokens, raise world_size, "
+            "or use a smaller model or dtype."
         )
     return kv, int((memory - weights - working) * kv.free_gpu_memory_fraction)
 
@@ -152,4 +183,5 @@ def _working_bytes(program: Program, config: Config) -> int:
     activations = max(value(node).nbytes for node in body) // TOKENS * config.max_num_tokens
     logits = max(batch_size, SCORED_ROWS) * program.vocab_size * 4
     state = Sampler.memory(batch_size, program.vocab_size) + 4 * math.prod(table_shape(program, batch_size))
-    return _LIVE_ACTIVATIONS * activations + _LIVE_LOGITS * logits + state + _LIBRARY_BYTES
+    scratch = scratch_bytes(program, config.max_num_tokens)
+    return _LIVE_ACTIVATIONS * activations + _LIVE_LOGITS * logits + state + scratch + _LIBRARY_BYTES

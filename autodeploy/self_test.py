@@ -7,21 +7,21 @@ import torch
 from torch.fx import Interpreter, Node
 
 from autodeploy.configs.schema import Config, SchedulerConfig
-from autodeploy.engine import Engine
+from autodeploy.engine import Engine, Runner
 from autodeploy.errors import UnsupportedModelError
 from autodeploy.graph_values import TOKENS, token_axis, value
 from autodeploy.intake import Intake
 from autodeploy.model.source import Source
 from autodeploy.model.token_wise import at
 from autodeploy.planner import Plan
-from autodeploy.runtime.runner import Runner
 from autodeploy.sampling_params import SamplingParams
 from autodeploy.scheduling.settings import schedulers
 
 _LENGTH = 10
 _SMALL_STEP = 3  # two prompts then advance by one token and by two: decode and prefill, side by side
 # Of the log-probabilities' own spread. Half precision rounds differently in each batch, and experts amplify that.
-_FLOAT32_BOUND, _HALF_BOUND = 0.01, 0.25
+# With FP8, the least difference can move a value to the next code. Unrelated results would be 0.95 apart.
+_FLOAT32_BOUND, _HALF_BOUND, _FP8_BOUND = 0.01, 0.25, 0.5
 
 
 def self_test(plan: Plan, runner: Runner, config: Config) -> None:
@@ -33,8 +33,9 @@ def self_test(plan: Plan, runner: Runner, config: Config) -> None:
     whole = _score(plan, runner, config, [prompt], config.max_num_tokens)
     stepwise = _score(plan, runner, config, [other, prompt], min(_SMALL_STEP, config.max_num_tokens))
     bound = _FLOAT32_BOUND if plan.program.dtype == torch.float32 else _HALF_BOUND
+    fp8 = plan.program.fp8_weights or config.kv_cache_config.dtype == "fp8"
     # A result that is not finite compares false. It is reported to the request that meets it.
-    if (whole - stepwise).abs().median() > bound * whole.std():
+    if (whole - stepwise).abs().median() > (_FP8_BOUND if fp8 else bound) * whole.std():
         culprit = _first_mixing_node(plan.source, other, prompt, bound)
         cause = (
             f"{culprit.target} mixes one sequence into the next{at(culprit.meta['source'])}. Run it with transformers"

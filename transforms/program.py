@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
@@ -10,6 +10,13 @@ from torch.fx import Graph, Node
 from autodeploy.cache_spec import CacheSpec, Pool
 from autodeploy.configs.schema import KvCacheConfig
 from autodeploy.graph_values import value
+
+
+class Rank(NamedTuple):
+    """Which part of a split model a program is."""
+
+    number: int
+    world_size: int
 
 
 @dataclass
@@ -27,7 +34,9 @@ class Program:
     tokens_per_block: int
     kv_cache_config: KvCacheConfig
     stored_dtype: torch.dtype  # of the checkpoint
-    quantization: str | None = None
+    fp8_weights: frozenset[str] = frozenset()  # the names of the weights whose layers compute in FP8
+    rank: Rank | None = None  # None where one device has the whole model
+    tp_plan: dict[str, str] = field(default_factory=dict)  # how transformers splits each module
     caches: dict[str, CacheSpec] = field(default_factory=dict)  # by the name of the graph input
     tables: dict[str, list[str]] = field(default_factory=dict)  # each block table input, and the caches it serves
     capturable: bool = True  # whether a CUDA graph can hold it

@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 Memory = Annotated[
     str | None, typer.Option(metavar="SIZE", help="Plan for a GPU of this size, such as 80GiB, not for this device.")
 ]
-_REPORTED = "device dtype memory weight_bytes working_bytes max_seq_len longest_context request_len pools limiting_pool"
+_REPORTED = (
+    "device world_size dtype memory weight_bytes working_bytes max_seq_len longest_context request_len pools "
+    "limiting_pool"
+)
 
 
 def plan(target: Target, memory: Memory = None, as_json: AsJson = False) -> None:
@@ -55,6 +58,8 @@ def print_plan(plan: "Plan") -> None:
         ("max_seq_len", f"{plan.max_seq_len:,} tokens"),
         ("Longest context", f"{plan.longest_context:,} tokens"),
     ]
+    if plan.world_size > 1:
+        rows.insert(0, ("Ranks", f"{plan.world_size}; memory is for each of them"))
     if (limit := plan.limiting_pool) is None:
         print_table(rows)
         return

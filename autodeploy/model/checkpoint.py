@@ -11,8 +11,15 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+from transformers.core_model_loading import (
+    MergeModulelist,
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
 
+from autodeploy.custom_ops.take import Take, cut
 from autodeploy.errors import CheckpointError
 from autodeploy.model import mxfp4
 from autodeploy.model.fp8_format import SCALE_SUFFIXES, Fp8Format
@@ -64,32 +71,54 @@ class Checkpoint:
                 "Download them again, or check that config.json belongs to them."
             )
 
-    def read(self, name: str) -> Tensor | None:
+    def read(self, name: str, part: Take | None = None) -> Tensor | None:
         if not (stored := self._stored_as(name)):
             return None
-        tensor, expected = self._read(stored[0]), self._expected[name]
-        if tensor.shape != expected.shape:
-            raise CheckpointError(
-                f"{stored[0]} is {list(tensor.shape)} in {self._folder}, but the config asks for "
-                f"{list(expected.shape)}. Check config.json and model_kwargs."
-            )
-        if different := [other for other in stored[1:] if not torch.equal(tensor, self._read(other))]:
+        tensor = self._read(stored[0], part)
+        if different := [other for other in stored[1:] if not torch.equal(tensor, self._read(other, part))]:
             raise CheckpointError(
                 f"The config ties {different[0]} to {stored[0]}, but they differ in {self._folder}. "
                 "Set model_kwargs.tie_word_embeddings to false."
             )
-        return tensor.to(expected.dtype)
+        return tensor.to(self._expected[name].dtype)
 
     def _stored_as(self, name: str) -> list[str]:
         aliases = self._tied[self._expected[name]] if name in self._expected else []
         return [alias for alias in aliases if alias in self._keys or alias in self._converted]
 
-    def _read(self, name: str) -> Tensor:
-        if name in self._keys:
-            return self._load(self._keys[name])
+    def _read(self, name: str, part: Take | None) -> Tensor:
+        if part and (own := self._read_only(name, part)) is not None:
+            return own
+        tensor = self._load(self._keys[name]) if name in self._keys else self._convert(name)
+        if tensor.shape != (expected := self._expected[name].shape):
+            raise CheckpointError(
+                f"{name} is {list(tensor.shape)} in {self._folder}, but the config asks for "
+                f"{list(expected)}. Check config.json and model_kwargs."
+            )
+        return cut(tensor, part)
+
+    def _read_only(self, name: str, part: Take) -> Tensor | None:
+        """The part, if it can be had without reading the rest: of a plain tensor, or of experts stored apart."""
+        shape = self._expected[name].shape
+        if (key := self._keys.get(name)) in self._files:
+            mapped = self._files[key].get_tensor(key)
+            return part(mapped).to(self._device) if mapped.shape == shape and mapped.itemsize > 1 else None
+        if key or part.dim:
+            return None
+        converter, experts = self._converted[name][1], [index for run in part.runs for index in run]
+        stacked = isinstance(first := converter.operations[0], MergeModulelist) and first.dim == 0
+        if not stacked or any(len(sources) != shape[0] for sources in converter.collected_tensors.values()):
+            return None
+        own = self._convert(name, experts)
+        return own if own.shape == (len(experts), *shape[1:]) else None
+
+    def _convert(self, name: str, experts: list[int] | None = None) -> Tensor:
         first, converter = self._converted[name]
         once = copy.copy(converter)  # converting uses up the list of sources
-        once.collected_tensors = dict(converter.collected_tensors)
+        once.collected_tensors = {
+            pattern: [sources[index] for index in experts] if experts else sources
+            for pattern, sources in converter.collected_tensors.items()
+        }
         try:
             result = once.convert(first, model=self._model, config=self._model.config)[name]
         except (KeyError, ValueError, RuntimeError) as error:
@@ -128,12 +157,12 @@ class RandomWeights:
         self._generator = torch.Generator(device)
         mxfp4.give_notice(model.config)
 
-    def read(self, name: str) -> Tensor | None:
+    def read(self, name: str, part: Take | None = None) -> Tensor | None:
         if (expected := self._matrices.get(name)) is None:
             return None
         generator = self._generator.manual_seed(zlib.crc32(name.encode()))
         matrix = torch.empty(expected.shape, dtype=expected.dtype, device=generator.device)
-        return matrix.normal_(std=self._deviation, generator=generator)
+        return cut(matrix.normal_(std=self._deviation, generator=generator), part)
 
 
 def _open(path: Path) -> Any:

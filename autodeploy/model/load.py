@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
+from autodeploy.custom_ops.take import Take, take
 from autodeploy.graph_values import constants
 
 
@@ -23,10 +24,11 @@ def resident(graph: Graph) -> list[Node]:
 
 
 @torch.no_grad()
-def load(graph: Graph, read: Callable[[str], Tensor]) -> GraphModule:
-    """A runnable copy of `graph`. `read` gives a weight by its name."""
+def load(graph: Graph, read: Callable[..., Tensor]) -> GraphModule:
+    """A runnable copy of `graph`. `read` gives a weight by its name, or with a Take that part of it."""
     constant, kept = constants(graph), resident(graph)
-    readers = Counter(source for node in constant for source in node.all_input_nodes) + Counter(kept)
+    parts = {node for node in constant if node.target is take and node.all_input_nodes[0].op == "get_attr"}
+    readers = Counter(source for node in constant - parts for source in node.all_input_nodes) + Counter(kept)
     values: dict[Node, Any] = {}
 
     def compute(node: Node) -> Any:
@@ -34,6 +36,8 @@ def load(graph: Graph, read: Callable[[str], Tensor]) -> GraphModule:
         if node not in values:
             if node.op == "get_attr":
                 values[node] = read(str(node.target))
+            elif node in parts:
+                values[node] = read(str(node.all_input_nodes[0].target), Take(*node.args[1:]))  # type: ignore[arg-type]
             else:
                 sources = {source: compute(source) for source in node.all_input_nodes}
                 args, kwargs = map_arg((node.args, node.kwargs), sources.__getitem__)

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 from autodeploy.configs.schema import Config
+from autodeploy.custom_ops.take import Take, cut
 from autodeploy.errors import CheckpointError, ConfigError
 from autodeploy.model import positions
 from autodeploy.model.checkpoint import Checkpoint, RandomWeights
@@ -78,8 +79,8 @@ class Source:
             raise ConfigError(f"max_seq_len is {wanted}, but {limit} is {why}. Set it to {limit} or less.")
         return limit
 
-    def weights(self, names: list[str]) -> Callable[[str], Tensor]:
-        """A function that reads any of the graph's tensors in `names` onto the device."""
+    def weights(self, names: list[str]) -> Callable[..., Tensor]:
+        """A function that reads any of the graph's tensors in `names`, or a part of one, onto the device."""
         store: Checkpoint | RandomWeights
         if self._config.load_format == "dummy":
             store = RandomWeights(self._skeleton, self.device)
@@ -92,9 +93,9 @@ class Source:
             **dict(self._skeleton.named_parameters()),
         }
 
-        def read(name: str) -> Tensor:
-            stored = store.read(name)
-            return built[name].detach().to(self.device) if stored is None else stored
+        def read(name: str, part: Take | None = None) -> Tensor:
+            stored = store.read(name, part)
+            return cut(built[name].detach(), part).to(self.device) if stored is None else stored
 
         return read
 

@@ -26,6 +26,7 @@ class Trace:
     text: str
     constants: dict[str, Tensor]  # tensors that the forward pass made; neither parameters nor buffers
     chunk: int | None  # the length past which the model's chunked attention is not plain causal attention
+    tp_plan: dict[str, str]  # how transformers splits each module over devices
 
     def graph(self, device: torch.device) -> Graph:
         return graph_from_json(self.text, device)
@@ -47,7 +48,7 @@ def trace(model: Any, task: Task, long_rope: bool) -> Trace:
         ) from error
     constants = safetensors.torch.load(entry)
     header = json.loads(constants.pop("header").numpy().tobytes())
-    return Trace(header["graph"], constants, header["chunk"])
+    return Trace(header["graph"], constants, header["chunk"], dict(model.tp_plan or {}))
 
 
 def _build(model: Any, task: Task) -> bytes:

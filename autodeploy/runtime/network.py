@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from autodeploy.custom_ops.library import references
+from autodeploy.custom_ops.cpu_paths import cpu_path
 from autodeploy.graph_values import value
 
 
@@ -15,9 +15,9 @@ class Network:
 
     def __init__(self, module: GraphModule, device: torch.device) -> None:
         nodes = list(module.graph.nodes)
-        if device.type == "cpu":  # where a trip through torch's dispatcher and back can cost more than the op
+        if device.type == "cpu":
             for node in nodes:
-                node.target = references.get(node.target, node.target)
+                node.target = cpu_path(node.target)
         [selection] = module.graph.find_nodes(op="placeholder", target="logit_rows")[0].users
         hidden, self._axis, _ = selection.args
         result = module.graph.output_node().all_input_nodes[0]
