@@ -5,8 +5,11 @@ import torch
 from torch.fx import Node
 
 from autodeploy.custom_ops.activation import gated_activation
+from autodeploy.custom_ops.experts import expert_linear
 from autodeploy.custom_ops.fp8 import quantize_weight
+from autodeploy.custom_ops.fp8_experts import fp8_expert_linear, fp8_experts
 from autodeploy.custom_ops.fp8_linear import fp8_linear
+from autodeploy.custom_ops.fused_experts import fused_experts
 from autodeploy.custom_ops.fused_linear import NO_NORMS
 from autodeploy.transforms.fuse_activations import activation_name
 from autodeploy.transforms.fuse_linears import is_plain, norms_before, replace_totals
@@ -16,38 +19,58 @@ from autodeploy.transforms.pipeline import transform
 from autodeploy.transforms.program import Program
 
 aten = torch.ops.aten
+_EXPERT_OPS: dict[Any, Any] = {expert_linear: fp8_expert_linear, fused_experts: fp8_experts}
 
 
-@transform(after=("gather_logits", "merge_linears"), before="fuse_linears")
+@transform(after=("gather_logits", "merge_linears", "fuse_experts"), before="fuse_linears")
 def quantize_fp8(program: Program) -> int:
     """The layers of `program.fp8_weights` compute in FP8, and take in the norm or the activation before them."""
     if not program.fp8_weights:
         return 0
     constant = hoist_constants(program.graph)
-    linears = [
+    linears = [node for node in program.calls(aten.linear.default) if is_plain(node, constant)]
+    layers = [
         node
-        for node in program.calls(aten.linear.default)
-        if is_plain(node, constant) and in_fp8(program, argument(node, "weight"))
+        for node in (*linears, *program.calls(*_EXPERT_OPS))
+        if all(matrix in constant and in_fp8(program, matrix) for matrix in _matrices(node))
     ]
-    for linear in linears:
-        _quantize(linear)
-    return len(linears)
+    for layer in layers:
+        (_quantize_experts if layer.target in _EXPERT_OPS else _quantize_linear)(layer)
+    return len(layers)
 
 
 def in_fp8(program: Program, weight: Node) -> bool:
-    """Whether a weight, as transforms have joined or cut it, is made of FP8 ones alone."""
-    if weight.op == "get_attr":
-        return weight.target in program.fp8_weights
-    return bool(weight.all_input_nodes) and all(in_fp8(program, source) for source in weight.all_input_nodes)
+    """Whether a constant weight, as transforms have joined or cut it, is made of FP8 ones alone."""
+    names = _names(weight)
+    return bool(names) and names <= program.fp8_weights
 
 
-def _quantize(linear: Node) -> None:
+def _names(constant: Node) -> set[str]:
+    return {str(constant.target)} if constant.op == "get_attr" else set().union(*map(_names, constant.all_input_nodes))
+
+
+def _matrices(layer: Node) -> list[Node]:
+    return [argument(layer, name) for name in (("up", "down") if layer.target is fused_experts else ("weight",))]
+
+
+def _stored(before: Node, weight: Any) -> list[Node]:
+    """Its codes and scales. They are constants, so the weight itself is let go as soon as it is loaded."""
+    both = call(before, quantize_weight, weight)
+    return [call(before, operator.getitem, both, index) for index in range(2)]
+
+
+def _quantize_experts(layer: Node) -> None:
+    matrices = _matrices(layer)
+    stored = [part for matrix in matrices for part in _stored(layer, matrix)]
+    replace(layer, call(layer, _EXPERT_OPS[layer.target], layer.args[0], *stored, *layer.args[1 + len(matrices) :]))
+
+
+def _quantize_linear(linear: Node) -> None:
     first, x, norms = norms_before(linear)
     activation, gated = "identity", False
     if norms is NO_NORMS:
         x, activation, gated = _activation_before(x)
-    quantized = call(first, quantize_weight, argument(linear, "weight"))
-    weights = [call(first, operator.getitem, quantized, index) for index in range(2)]
+    weights = _stored(first, argument(linear, "weight"))
     fused = call(first, fp8_linear, x, *weights, argument(linear, "bias"), activation, gated, *norms)
     replace(linear, call(first, operator.getitem, fused, 0))
     replace_totals(first, fused)

@@ -1,0 +1,108 @@
+import pytest
+import torch
+
+from autodeploy.check import check
+from autodeploy.configs.layers import load_config
+from autodeploy.custom_ops import kernel
+from autodeploy.custom_ops.fp8_linear import fp8_linear
+from autodeploy.model.fp8_format import read_format
+from autodeploy.model.fp8_layers import runs_in_fp8
+from autodeploy.model.fp8_reference import RoundedProducts
+from autodeploy.planner import plan
+from autodeploy.transforms import quantize_fp8
+from autodeploy.transforms.graph import argument
+from tests.helpers import compiled, deploy, random_tokens, reference_logits, run_program
+from tests.verify.test_verdict import verdicts
+
+FP8 = {"quantization": "fp8"}
+SHALLOW = {"num_hidden_layers": 2, "layer_types": 2 * ["full_attention"]}
+STORED = read_format({"quantization_config": {"quant_method": "fp8"}})
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gemma2", "olmo2", "gpt2", "qwen2_moe", "gpt_oss"])
+def test_the_emulation_is_transformers_with_rounded_operands(tiny, caplog, model_type):
+    folder, model = tiny(model_type, **SHALLOW)
+    (source, program), tokens = compiled(folder, **FP8), random_tokens(12)
+    with RoundedProducts(model, source.fp8_weights):
+        expected = reference_logits(model, tokens)
+    # A value on the edge between two codes may go either way, which moves its token and those after it.
+    errors = (run_program(source, program, tokens) - expected).norm(dim=-1)
+    assert errors.median() < 0.01 * (reference_logits(model, tokens) - expected).norm(dim=-1).median()
+    assert caplog.text.count("FP8 is emulated") == 1
+
+
+def test_each_layer_takes_in_the_step_before_it(tiny):
+    _, program = compiled(tiny("llama", **SHALLOW)[0], **FP8)
+    steps = [(bool(argument(node, "norm_weight")), argument(node, "gated")) for node in program.calls(fp8_linear)]
+    assert steps == 2 * [(True, False), (False, False), (True, False), (False, True)]
+
+
+def test_routers_gates_and_the_head_stay_as_they_are(tiny):
+    folder, model = tiny("qwen2_moe", num_experts=16, **SHALLOW)
+    matrices = {name for name, parameter in model.named_parameters() if parameter.ndim > 1}
+    kept = {name.split(".")[-2] for name in matrices - compiled(folder, **FP8)[0].fp8_weights}
+    assert kept == {"embed_tokens", "gate", "shared_expert_gate", "lm_head"}
+
+
+def test_the_plan_for_a_gpu_counts_a_byte_for_each_weight(tiny):
+    folder, model = tiny("llama", **SHALLOW)
+    half, fp8 = (
+        plan(str(folder), load_config(str(folder), None, {"dtype": "bfloat16", **settings}), 2**33)
+        for settings in ({}, FP8)
+    )
+    matrices = [parameter for parameter in model.model.layers.parameters() if parameter.ndim > 1]
+    assert half.weight_bytes - fp8.weight_bytes == sum(matrix.numel() - 4 * len(matrix) for matrix in matrices)
+
+
+@pytest.mark.parametrize(
+    ("settings", "stored", "capability", "dtype", "notice"),
+    [
+        ({}, STORED, 89, torch.bfloat16, ""),
+        ({}, STORED, 80, torch.bfloat16, "runs dequantised in bfloat16, since FP8 needs a GPU"),
+        (FP8, None, 80, torch.float16, "stays in float16, since FP8 needs a GPU"),
+        (FP8, None, 90, torch.float32, "stays in float32, since the FP8 kernels need"),
+        (FP8 | {"transforms": {"quantize_fp8": False}}, None, 90, torch.bfloat16, "quantize_fp8 is off"),
+    ],
+)
+def test_doing_without_fp8_is_never_silent(monkeypatch, caplog, settings, stored, capability, dtype, notice):
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(kernel, "_describe", lambda index: kernel.Gpu(capability, 108, 163 * 1024))
+    config = load_config("model", None, settings)
+    assert runs_in_fp8(config, stored, torch.device("cuda"), dtype, gpu=True) == (not notice)
+    assert notice in caplog.text if notice else not caplog.text
+
+
+@pytest.fixture
+def wrong_activation(monkeypatch):
+    def forgetful(x):
+        source, _, gated = found(x)
+        return source, "identity", gated
+
+    found = quantize_fp8._activation_before
+    monkeypatch.setattr(quantize_fp8, "_activation_before", forgetful)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen2_moe"])
+def test_verify_allows_for_fp8(tiny, model_type):
+    found = verdicts(tiny(model_type, **SHALLOW)[0], kv_cache_config={"dtype": "fp8"}, **FP8)
+    assert {name: verdict.fault for name, verdict in found.items() if verdict.fault} == {}
+    assert found["quantize_fp8"].compared
+
+
+def test_verify_still_finds_a_fault(tiny, wrong_activation):
+    assert verdicts(tiny("llama", **SHALLOW)[0], "quantize_fp8", **FP8)["quantize_fp8"].fault
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("model_type", "settings"), [("llama", FP8), ("qwen2_moe", FP8), ("llama", {"kv_cache_config": {"dtype": "fp8"}})]
+)
+def test_check_allows_for_fp8(tiny, device, model_type, settings):
+    dtype = "float32" if device == "cpu" else "bfloat16"
+    report = check(deploy(tiny(model_type, **SHALLOW)[0], device=device, dtype=dtype, **settings), 40)
+    print(report)
+    assert report.allowed / 2 < report.error < report.allowed
+
+
+def test_check_still_finds_a_fault(tiny, wrong_activation):
+    assert not check(deploy(tiny("llama", **SHALLOW)[0], **FP8), 40).passed
