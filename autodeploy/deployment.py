@@ -3,7 +3,7 @@
 import logging
 import time
 import weakref
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -48,7 +48,7 @@ class Deployment:
 
     def _start(self, model: str, ranks: Ranks | None) -> None:
         config = self._config
-        self.plan = plan(model, config, ask_ranks=ranks and (lambda: ranks.result(ranks.call("least_free_memory"))))
+        self.plan = plan(model, config, ask_ranks=partial(ranks.run, "least_free_memory") if ranks else None)
         source, program = self.plan.source, self.plan.program
         self.device = torch.device("cpu") if ranks else program.device  # of this process
         self.generates, self._tokenizer = source.task is Task.GENERATE, source.tokenizer()
@@ -56,7 +56,7 @@ class Deployment:
             if config.verify:
                 verify_transforms(source, config, self.device, self.plan.max_seq_len)
             if ranks:
-                ranks.result(ranks.call("load", model, config, self.plan.max_seq_len, self.plan.sized_pools))
+                ranks.run("load", model, config, self.plan.max_seq_len, self.plan.sized_pools)
                 self._remote = RemoteRunner(ranks)
             else:
                 self._network = load_network(source, program, config)

@@ -7,15 +7,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from autodeploy.cache_spec import SizedPool, StateSpec
 from autodeploy.compiler import compile_program
 from autodeploy.configs.schema import Config, KvCacheConfig
 from autodeploy.custom_ops.causal_conv import causal_conv
+from autodeploy.custom_ops.fp8_experts import fp8_experts
+from autodeploy.custom_ops.fused_experts import fused_experts
 from autodeploy.custom_ops.scan import scan
 from autodeploy.devices import choose_device, free_memory, running_on
 from autodeploy.errors import ConfigError
-from autodeploy.graph_values import TOKENS, constants, token_axis, value
+from autodeploy.graph_values import TOKENS, argument, constants, token_axis, value
 from autodeploy.model.load import resident
 from autodeploy.model.source import Source
 from autodeploy.model.task import Task
@@ -180,8 +183,15 @@ def _working_bytes(program: Program, config: Config) -> int:
     [selection] = program.input("logit_rows").users
     varying = set(graph.nodes) - constants(graph)
     body = [node for node in varying if node < selection and token_axis(node) is not None]
-    activations = max(value(node).nbytes for node in body) // TOKENS * config.max_num_tokens
+    pairs = [_pair_bytes(node) for node in program.calls(fused_experts, fp8_experts)]
+    activations = max(pairs + [value(node).nbytes for node in body]) // TOKENS * config.max_num_tokens
     logits = max(batch_size, SCORED_ROWS) * program.vocab_size * 4
     state = Sampler.memory(batch_size, program.vocab_size) + 4 * math.prod(table_shape(program, batch_size))
     scratch = scratch_bytes(program, config.max_num_tokens)
     return _LIVE_ACTIVATIONS * activations + _LIVE_LOGITS * logits + state + scratch + _LIBRARY_BYTES
+
+
+def _pair_bytes(experts: Node) -> int:
+    """Of the widest rows inside a fused layer of experts: one for each token and expert that it chose."""
+    width = max(value(argument(experts, "down")).shape[1:])
+    return value(argument(experts, "choices")).numel() * width * value(experts).itemsize

@@ -34,16 +34,20 @@ def shard(program: Program) -> int:
     layers.check_sizes()
     split = Splitter(program.graph, program.rank.number, layers.joined).run()
     program.graph.eliminate_dead_code()
+    differing = split | {node.all_input_nodes[0] for node in program.calls(all_reduce)}
     for node in program.calls(all_reduce):
-        _delay(node, split)
+        _delay(node, differing)
     _share_tokens(program)
     _give_notices(program, split)
     return len(program.calls(all_reduce, all_gather, broadcast))
 
 
-def _delay(total: Node, split: set[Node]) -> None:
-    """Move a sum past what is linear in it. Experts then send one row a token, and join their shared expert's sum."""
-    while (user := only_user(total)) and user not in split and user.args.count(total) == 1:
+def _delay(total: Node, differing: set[Node]) -> None:
+    """Move a sum past what is linear in it. Experts then send one row a token, and join their shared expert's sum.
+
+    `differing` holds the nodes whose values differ between the ranks.
+    """
+    while (user := only_user(total)) and user not in differing and user.args.count(total) == 1:
         others = [source for source in user.all_input_nodes if source is not total]
         if is_call(user, aten.add.Tensor) and others and is_call(others[0], all_reduce) and only_user(others[0]):
             user.replace_input_with(others[0], others[0].all_input_nodes[0])
@@ -53,6 +57,7 @@ def _delay(total: Node, split: set[Node]) -> None:
         user.replace_input_with(total, total.all_input_nodes[0])
         user.replace_all_uses_with(total)
         user.append(total)
+        differing.add(user)
         total.args, total.meta["val"] = (user,), value(user)
 
 

@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from autodeploy.custom_ops.attention import attention
 from autodeploy.custom_ops.collectives import all_gather, all_reduce
-from autodeploy.custom_ops.experts import expert_linear
+from autodeploy.custom_ops.experts import expert_linear, mix_experts
 from autodeploy.custom_ops.scan import scan
 from autodeploy.custom_ops.take import embedding_part
 from autodeploy.errors import ConfigError
@@ -72,8 +72,8 @@ class Layers:
             return local and Joined(local, all_gather, (axis, size))
         if is_call(node, expert_linear):
             return self._experts(node)
-        if is_call(node, aten.embedding.default) and _origin(argument(node, "indices")).target == "tokens":
-            return self._embedding(node)
+        if is_call(node, aten.embedding.default) and node not in self._constant:
+            return None if _origin(argument(node, "indices")).target == "positions" else self._embedding(node)
         return None
 
     def _rows(self, node: Node) -> Joined:
@@ -88,11 +88,10 @@ class Layers:
         """Each rank has some experts whole. A pair that chose another rank's is zeros here, up to the last product."""
         choices = argument(node, "choices")
         own = Part.even(0, len(value(argument(node, "weight"))), self._ranks)
-        is_last = choices not in self._own_choices  # nodes come here from the last to the first
-        if is_last:
+        if choices not in self._own_choices:
             self._own_choices[choices] = call(choices.next, aten.sub.Tensor, choices, self._rank * own.size)
         local = changed(node, weight=own, bias=own, choices=self._own_choices[choices])
-        return Joined(local, all_reduce if is_last else None)
+        return Joined(local, None if _stays_with_its_expert(node, choices) else all_reduce)
 
     def _embedding(self, node: Node) -> Joined:
         """Cut like the vocabulary projection, so that tied weights stay one tensor."""
@@ -101,6 +100,12 @@ class Layers:
         first = int(rows.mask[self._rank].argmax())
         overlap = self._rank * rows.size - first
         return Joined(Local(embedding_part, (Need(weight, rows), node.args[1], first, overlap), {}), all_reduce)
+
+
+def _stays_with_its_expert(node: Node, choices: Node) -> bool:
+    """Whether the node's rows only go on to another product of the experts that they came from."""
+    later = [user for user in node.users if not (is_call(user, expert_linear) and argument(user, "choices") is choices)]
+    return all(not is_call(user, mix_experts) and _stays_with_its_expert(user, choices) for user in later)
 
 
 def _input(linear: Node) -> Node:

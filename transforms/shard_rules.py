@@ -178,6 +178,8 @@ def _causal_conv(node: Node, part: Part) -> Local | None:
 @_rule(aten.reshape.default)
 def _reshape(node: Node, part: Part) -> Local | None:
     source, ranks = node.all_input_nodes[0], len(part.mask)
+    if value(source).shape[: part.axis + 1] == value(node).shape[: part.axis + 1]:
+        return _first(node, part, _sized(node, "shape", part))
     was, now = _of_one_token(source), _of_one_token(node)
     if not was or not now:
         return None

@@ -46,6 +46,9 @@ class Ranks:
         self._outbox.put(pickle.dumps(("call", (ticket, method, arguments))))
         return ticket
 
+    def run(self, method: str, *arguments: Any) -> Any:
+        return self.result(self.call(method, *arguments))
+
     def result(self, ticket: int | None) -> Any:
         """Wait for a call's result, dropping all earlier ones, or with no ticket for the ranks' end."""
         while not self.error:

@@ -44,8 +44,8 @@ def _join(seat: Seat, listener: socket.socket) -> None:
         if seat.by_torchrun:
             store = next(dist.rendezvous("env://"))[0]
         else:
-            address, own = listener.getsockname(), None if seat.rank else listener.detach()
-            store = dist.TCPStore(*address, is_master=not seat.rank, master_listen_fd=own)
+            (host, port), own = listener.getsockname(), None if seat.rank else listener.detach()
+            store = dist.TCPStore(host, port, is_master=not seat.rank, master_listen_fd=own)
     store = dist.PrefixStore(f"autodeploy/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
     device = torch.device(seat.device) if seat.backend == "nccl" else None
     dist.init_process_group(seat.backend, store=store, rank=seat.rank, world_size=seat.world_size, device_id=device)

@@ -9,7 +9,7 @@ class Borrowed:
     """Ranks that outlive the LLM that uses them. Starting a process takes far longer than loading a tiny model."""
 
     def __init__(self, ranks):
-        self.call, self.result, self.check = ranks.call, ranks.result, ranks.check
+        self.call, self.run, self.result, self.check = ranks.call, ranks.run, ranks.result, ranks.check
 
     def close(self):
         pass

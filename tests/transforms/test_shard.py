@@ -13,12 +13,17 @@ from autodeploy import ConfigError
 from autodeploy.compiler import compile_program
 from autodeploy.configs.layers import load_config
 from autodeploy.custom_ops import collectives
-from autodeploy.custom_ops.take import embedding_part
+from autodeploy.custom_ops.take import embedding_part, take
+from autodeploy.model.checkpoint import Checkpoint
+from autodeploy.model.load import load
 from autodeploy.model.source import Source
 from autodeploy.planner import plan
+from autodeploy.transforms.graph import value
 from autodeploy.transforms.program import Rank
 from autodeploy.transforms.shard_rules import Part
 from tests.helpers import compiled, random_tokens, reference_logits, run_program
+from tests.model.test_fp8_format import write_blocks
+from tests.tiny import tiny_config
 
 CPU = torch.device("cpu")
 
@@ -85,6 +90,7 @@ CASES = {
     "fused projections": ("phi3", {**ONE, "num_key_value_heads": 2}, 4, 2),
     "no tp_plan": ("gpt2", {"n_layer": 1}, 2, 2),
     "parallel attention and MLP": ("gpt_neox", ONE, 2, 1),
+    "interleaved rope": ("cohere", ONE, 4, 2),
     "sinks and transposed experts": ("gpt_oss", layers("sliding_attention"), 4, 2),
     "the delta rule and a shared expert": ("qwen3_next", layers("linear_attention", "full_attention"), 2, 4),
     "a state-space layer": ("bamba", {"num_hidden_layers": 2, "attn_layer_indices": [1]}, 2, 6),
@@ -98,6 +104,9 @@ def test_every_rank_gives_the_logits_of_transformers(tiny, model_type, overrides
     for logits in results:
         torch.testing.assert_close(logits, reference_logits(model, tokens), atol=5e-4, rtol=0)
     assert program.matches["shard"] == 3 + exchanges
+    weights = [node for node in program.graph.find_nodes(op="get_attr") if value(node).ndim == 2]
+    whole = {node.target.split(".")[-2] for node in weights if any(user.target is not take for user in node.users)}
+    assert whole <= {"wpe", "router", "gate", "shared_expert_gate"}
 
 
 @pytest.mark.parametrize("case", ["biases", "fused projections", "a norm across heads"])
@@ -155,3 +164,43 @@ def test_parts_of_any_vocabulary_join_to_all_of_it(size, ranks):
 
     for results in Threads(ranks).run(look_up_and_gather):
         assert all(torch.equal(result, table) for result in results)
+
+
+def test_a_rank_reads_only_its_own_experts_and_no_whole_matrix(tiny, monkeypatch):
+    source, program = compiled(tiny("qwen3_moe", **ONE, num_experts=8)[0], world_size=4)
+    copied, copy = [], Checkpoint._copy
+    monkeypatch.setattr(Checkpoint, "_copy", lambda self, key: copied.append(key) or copy(self, key))
+    load(program.graph, source.weights([]))
+    matrices = {key.removeprefix("model.layers.0.mlp.") for key in copied if "norm" not in key}
+    own = {f"experts.{index}.{name}_proj.weight" for index in (0, 1) for name in ("gate", "up", "down")}
+    assert matrices == {"gate.weight", *own}
+
+
+def test_random_weights_are_parts_of_the_same_model(tiny):
+    (folder, _), tokens = tiny("llama", **TIED), random_tokens(12)
+    whole = run_program(*compiled(folder, load_format="dummy"), tokens)
+    torch.testing.assert_close(split_logits(folder, 2, tokens, load_format="dummy")[1][1], whole, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("others", [{"quantization": "fp8"}, {"kv_cache_config": {"dtype": "fp8"}}], ids=str)
+def test_fp8_costs_as_much_accuracy_as_on_one_device(tiny, others):
+    (folder, model), tokens = tiny("qwen3_moe", **ONE, num_experts=8), random_tokens(60)
+    (source, program), (split, [logits, _]) = compiled(folder, **others), split_logits(folder, 2, tokens, **others)
+    assert split.matches == program.matches | {"shard": 5}
+    ours, theirs = (
+        (each - reference_logits(model, tokens)).norm(dim=-1).median()
+        for each in (logits, run_program(source, program, tokens))
+    )
+    assert 0.7 < ours / theirs < 1.3
+
+
+def test_an_fp8_checkpoint_is_cut_after_its_scales_apply(tmp_path):
+    write_blocks(tmp_path, "qwen3_moe")
+    whole = run_program(*compiled(tmp_path), tokens := random_tokens(12))
+    torch.testing.assert_close(split_logits(tmp_path, 4, tokens)[1][3], whole, atol=1e-4, rtol=0)
+
+
+def test_an_encoder_is_refused(tmp_path):
+    tiny_config("bert", **ONE, architectures=["BertModel"], is_decoder=False).save_pretrained(tmp_path)
+    with pytest.raises(ConfigError, match="cannot be split"):
+        plan(str(tmp_path), settings(tmp_path, world_size=2))
