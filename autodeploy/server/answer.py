@@ -23,6 +23,7 @@ from autodeploy.server.service import Service
 
 Updates = AsyncGenerator[dict[int, RequestOutput], None]
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+_DONE = b"data: [DONE]\n\n"
 
 
 @dataclass(slots=True)
@@ -67,7 +68,7 @@ class Answer(ABC):
         return output
 
     async def __call__(self, send: Send) -> None:
-        with self.service.place_in_queue(len(self._sent)):
+        with self.service.queue.taken(len(self._sent)):
             jobs = await asyncio.to_thread(self.jobs)
             if (count := sum(map(_most_logprobs, jobs))) > limits.LOGPROBS_IN_ALL:
                 message = f"This asks for up to {count} log-probabilities, and the limit is {limits.LOGPROBS_IN_ALL}."
@@ -104,8 +105,8 @@ class Answer(ABC):
             if options.include_usage:
                 last = _event({**self._envelope, "choices": [], "usage": self._usage()})
         except AutoDeployError as error:
-            last = _event(as_api_error(error).body)
-        return last + b"data: [DONE]\n\n"
+            return stream_error(as_api_error(error))
+        return last + _DONE
 
     def _choices(self, outputs: dict[int, RequestOutput]) -> list[dict[str, Any]]:
         choices = []
@@ -145,6 +146,11 @@ class Answer(ABC):
             "total_tokens": self._prompt_tokens + self._output_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(self._cached)},
         }
+
+
+def stream_error(error: ApiError) -> bytes:
+    """The end of a stream that failed after its status was sent."""
+    return _event(error.body) + _DONE
 
 
 def _most_logprobs(job: Job) -> int:

@@ -14,9 +14,8 @@ from autodeploy.server.errors import ApiError
 from autodeploy.server.service import service_of
 
 # Bookkeeping for OpenAI's own service, which has no effect on an answer.
-_LABELS = frozenset(
-    ["user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"]
-)
+_LABELS = {"user", "metadata", "store", "service_tier", "safety_identifier"}
+_LABELS |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
 # Unsupported, but clients send them with the value that turns them off.
 _OFF = {
     "best_of": 1,
@@ -61,7 +60,7 @@ class Body(Strict):
     @classmethod
     async def read(cls, request: Request) -> Self:
         try:
-            given = from_json(await _read_bytes(request))
+            given = from_json(await read_bytes(request))
         except ValueError as error:
             raise ApiError(400, f"The body is not valid JSON: {error}.") from None
         try:
@@ -140,7 +139,7 @@ class Generation(Body):
         return {"json": schema.rules} if schema else {"json_object": True}
 
 
-async def _read_bytes(request: Request) -> bytearray:
+async def read_bytes(request: Request) -> bytearray:
     body, announced = bytearray(), int(request.headers.get("content-length", 0))
     too_large = f"The body is over the limit of {limits.BODY_BYTES} bytes. Send less at once."
     if announced > limits.BODY_BYTES:

@@ -75,7 +75,7 @@ def _encoding_service(request: Request) -> Service:
 
 
 async def _call(service: Service, sequences: int, method: str, *arguments: Any) -> Any:
-    with service.place_in_queue(sequences):
+    with service.queue.taken(sequences):
         return await asyncio.wrap_future(service.engine.call(method, *arguments))
 
 

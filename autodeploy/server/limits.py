@@ -1,6 +1,7 @@
 """What one client may ask for. docs/serving.md lists these."""
 
 BODY_BYTES = 16 << 20
+QUEUE = 4096  # sequences, unless --max-queue says otherwise
 N = 128
 SEQUENCES = 2048  # prompts times n
 STOP_STRINGS = 64

@@ -16,30 +16,36 @@ from autodeploy.server.errors import ApiError
 from autodeploy.server.metrics import Metrics, Timeline
 
 
+class Places:
+    """The queue's limit. A place is held until its answer is sent, which also bounds what slow readers leave behind."""
+
+    def __init__(self, limit: int, unit: str) -> None:
+        self._limit, self._unit, self._held = limit, unit, 0
+
+    @contextmanager
+    def taken(self, count: int) -> Iterator[None]:
+        if self._held >= self._limit:
+            message = f"The server is full, with {self._held} {self._unit}. Try again shortly."
+            raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
+        self._held += count
+        try:
+            yield
+        finally:
+            self._held -= count
+
+
 class Service:
     def __init__(self, engine: EngineClient, model: str, name: str, max_queue: int) -> None:
         self.engine, self.intake, self.model, self.name = engine, engine.intake, model, name
         self.started = int(time.time())
         self.metrics = Metrics(name, lambda: engine.stats(timeout=1))
-        self._max_queue, self._held = max_queue, 0
+        self.queue = Places(max_queue, "sequences")
         self.intake.grammars.vocabulary()  # now, rather than during a request
 
     def check_model(self, name: str | None) -> None:
         if name and name != self.name:
             message = f"The model {brief(name)} is not served here. Ask for {self.name!r}."
             raise ApiError(404, message, "model", "model_not_found")
-
-    @contextmanager
-    def place_in_queue(self, sequences: int) -> Iterator[None]:
-        """Held until the answer is sent, so that the queue also bounds what slow readers leave in memory."""
-        if self._held >= self._max_queue:
-            message = f"The server is full, with {self._held} sequences. Try again shortly."
-            raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
-        self._held += sequences
-        try:
-            yield
-        finally:
-            self._held -= sequences
 
     async def run(self, jobs: list[Job], arrived: float) -> AsyncGenerator[dict[int, RequestOutput], None]:
         """The engine's stream, measured."""

@@ -1,8 +1,11 @@
 """/health, /metrics and /v1/models"""
 
+from collections.abc import Iterable
+from types import SimpleNamespace
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
+from prometheus_client import Metric
 from prometheus_client.exposition import choose_encoder
 
 from autodeploy.server.errors import ApiError
@@ -23,8 +26,13 @@ async def health(request: Request) -> Response:
 
 @router.get("/metrics")
 def metrics(request: Request) -> Response:  # not async: it waits for the engine's step
+    return exposition(service_of(request).metrics.registry.collect())
+
+
+def exposition(families: Iterable[Metric]) -> Response:
     encode, content_type = choose_encoder("text/plain")
-    return Response(encode(service_of(request).metrics.registry), media_type=content_type)
+    source: Any = SimpleNamespace(collect=lambda: families)
+    return Response(encode(source), media_type=content_type)
 
 
 @router.get("/v1/models")

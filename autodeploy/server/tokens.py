@@ -45,12 +45,12 @@ async def tokenize(request: Request) -> JSONResponse:
             {"count": len(tokens), "max_model_len": intake.max_seq_len, "tokens": tokens, "token_strs": names}
         )
 
-    with service.place_in_queue(1):
+    with service.queue.taken(1):
         return await asyncio.to_thread(answer)
 
 
 @router.post("/detokenize")
 async def detokenize(request: Request) -> JSONResponse:
     body, service = await DetokenizeBody.read(request), service_of(request)
-    with service.place_in_queue(1):
+    with service.queue.taken(1):
         return JSONResponse({"prompt": await asyncio.to_thread(service.intake.decode, body.tokens)})

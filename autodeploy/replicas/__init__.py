@@ -1,0 +1,1 @@
+"""Several engines behind one set of routes, on Ray Serve. `application.build` is public."""

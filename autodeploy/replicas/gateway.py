@@ -1,0 +1,91 @@
+"""The routes in front of the replicas: check the key and the body's size, pick a replica, and relay its answer."""
+
+import logging
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from prometheus_client import Metric
+from ray.exceptions import RayActorError
+from starlette.types import ASGIApp, Scope, Send
+
+from autodeploy.replicas.router import prefix_key
+from autodeploy.server import status
+from autodeploy.server.answer import stream_error
+from autodeploy.server.app import api
+from autodeploy.server.bodies import read_bytes
+from autodeploy.server.errors import ApiError
+from autodeploy.server.service import Places, WhileConnected
+
+log = logging.getLogger("autodeploy")
+
+_POLL_SECONDS = 10  # that /health and /metrics wait for the replicas
+_ATTEMPTS = 2  # no more, in case it is the request that kills them
+
+
+def create_gateway(replicas: Any, api_key: str | None, max_requests: int) -> ASGIApp:
+    """`replicas` is their deployment's handle."""
+    router, places = APIRouter(), Places(max_requests, "requests")
+
+    async def ask_all(method: str) -> list[Any]:
+        """The replies of those that are well."""
+        with suppress(Exception):  # without any replica, Serve times out or raises
+            replies = await replicas.broadcast(method).results_async(timeout_s=_POLL_SECONDS, return_exceptions=True)
+            return [reply for reply in replies if not isinstance(reply, BaseException)]
+        return []
+
+    @router.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> Response:
+        if not await ask_all("healthy"):
+            raise ApiError(503, "No replica is making progress.")
+        return Response()
+
+    @router.get("/metrics")
+    async def metrics() -> Response:
+        merged: dict[str, Metric] = {}
+        for families in await ask_all("metrics"):
+            for family in families:
+                if merged.setdefault(family.name, family) is not family:
+                    merged[family.name].samples += family.samples
+        return status.exposition(merged.values())
+
+    @router.api_route("/{path:path}", methods=["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"])
+    async def forward(request: Request) -> Response:
+        # No headers: the routes need none, and the key stays here.
+        scope = {key: request.scope[key] for key in ("type", "method", "path", "query_string")} | {"headers": []}
+        return WhileConnected(partial(relay, scope, bytes(await read_bytes(request))))
+
+    async def relay(scope: Scope, body: bytes, send: Send) -> None:
+        with places.taken(1):
+            chosen = replicas.options(method_name="answer", stream=True, session_id=prefix_key(body))
+            await _relay(partial(chosen.remote, scope, body), send)
+
+    return api([router], api_key)
+
+
+async def _relay(ask: Any, send: Send) -> None:
+    """If the replica dies before any of its answer has gone out, another gets the request."""
+    failure = ApiError(500, "The replica that ran this request died. Send the request again.")
+    for _ in range(_ATTEMPTS):
+        messages, start, started = ask(), None, False
+        try:
+            async for message in messages:
+                if message["type"] == "http.response.start":
+                    start = message
+                    continue
+                if start and not started:
+                    await send(start)
+                    started = True
+                await send(message)
+                if not message.get("more_body"):
+                    return
+        except RayActorError:
+            log.warning("A replica died during a request. Ray starts another.")
+            if started:
+                await send({"type": "http.response.body", "body": stream_error(failure)})
+                return
+        except BaseException:
+            messages.cancel()
+            raise
+    raise failure

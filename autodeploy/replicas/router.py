@@ -1,0 +1,56 @@
+"""Send requests that start alike to the replica that has their blocks, unless it is much busier than another."""
+
+import hashlib
+from collections import Counter
+from typing import Any
+
+from pydantic_core import from_json, to_json
+from ray.serve.experimental.consistent_hash_router import ConsistentHashRouter
+
+PREFIX_LENGTH = 256  # of the prompt as JSON, in bytes: about two blocks of text
+_SLACK = 8  # requests
+_RATIO = 1.25
+
+
+def prefix_key(body: bytes | bytearray) -> str:
+    """The same for prompts that start alike, and for all turns of a conversation. Empty if there is no prompt."""
+    try:
+        request = from_json(body)
+    except ValueError:
+        return ""
+    match request:
+        case {"messages": list(messages)}:
+            users = (
+                index for index, each in enumerate(messages) if isinstance(each, dict) and each.get("role") == "user"
+            )
+            start = messages[: next(users, 0) + 1]
+        case {"prompt": str(start) | list(start)}:
+            start = start[:PREFIX_LENGTH]
+        case _:
+            return ""
+    return hashlib.sha256(to_json(start)[:PREFIX_LENGTH]).hexdigest()
+
+
+class PrefixRouter(ConsistentHashRouter):
+    """Ray's ring over the key. Alone, it would put all traffic with one system prompt on one replica."""
+
+    def initialize_state(self, max_queue: int) -> None:
+        super().initialize_state(num_fallback_replicas=1 << 20)  # all of them
+        self._max_queue = max_queue
+        # Each unfinished request's replica. Ray counts a request only once it is sent, which is too late in a burst.
+        self._placed: dict[str, Any] = {}
+
+    async def choose_replicas(self, candidate_replicas: list[Any], pending_request: Any = None) -> list[list[Any]]:
+        ranks = await super().choose_replicas(candidate_replicas, pending_request)
+        if not (ranks and pending_request) or pending_request.future.done():
+            return ranks
+        load, request = Counter(self._placed.values()), pending_request.metadata.internal_request_id
+        least = min(load[replica.replica_id] for replica in candidate_replicas)
+        most = min(_RATIO * least + _SLACK, self._max_queue - 1)
+        ranks.sort(key=lambda rank: load[rank[0].replica_id] > most)
+        self._placed[request] = ranks[0][0].replica_id
+        pending_request.future.add_done_callback(lambda routed: routed.cancelled() and self._placed.pop(request, None))
+        return ranks
+
+    def on_request_completed(self, replica_id: Any, internal_request_id: str) -> None:
+        self._placed.pop(internal_request_id, None)
