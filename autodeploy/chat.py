@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from reprlib import repr as brief
@@ -31,7 +32,8 @@ def render_chat(
     variables: Mapping[str, Any] | None = None,
 ) -> str:
     """`variables` are the template's own, such as enable_thinking."""
-    if "tools" not in chat_template(tokenizer, tools) and tools:
+    template = chat_template(tokenizer, tools)
+    if tools and "tools" not in template:
         raise RequestError("This model's chat template has no place for tools. Leave them out, or use another model.")
     # transformers takes them beside its own options, one of which is a template to run.
     for name in (variables or {}).keys() & inspect.signature(tokenizer.apply_chat_template).parameters.keys():
@@ -39,6 +41,9 @@ def render_chat(
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise RequestError(f"A conversation must be a non-empty list of messages, not {brief(messages)}.")
     conversation = [_plain(message) for message in messages]
+    if not re.search("""['"]developer['"]""", template):
+        # OpenAI's newer name for system. A template that does not know it may drop the message without a word.
+        conversation = [each | {"role": "system"} if each["role"] == "developer" else each for each in conversation]
     try:
         return tokenizer.apply_chat_template(
             conversation,

@@ -69,6 +69,14 @@ def test_text_parts_and_max_completion_tokens(server):
     assert both_ways(server, messages=messages, max_completion_tokens=3) == ("The capital of", [], "length")
 
 
+def test_developer_means_system_to_a_template_that_does_not_know_it(server):
+    def tokens(role):
+        body = {"messages": [{"role": role, "content": "Be brief."}, *PARIS], "prompt_cache_options": {"ttl": "30m"}}
+        return server.http.post("/tokenize", json=body).json()["tokens"]
+
+    assert tokens("developer") == tokens("system") != tokens("user")
+
+
 def test_the_role_comes_with_the_first_token_and_usage_last(server):
     first, *others, last = server.chat(
         stream=True, stream_options={"include_usage": True, "continuous_usage_stats": True}
