@@ -1,13 +1,30 @@
+import json
+import os
+import re
 import shutil
+import signal
 import subprocess
 import sys
+import sysconfig
+import venv
 import zipfile
 from pathlib import Path
 
 import pytest
 
+from tests.manual import examples
+
 ROOT = Path(__file__).parents[1]
 MAPPED = ["configs", "custom_ops", "transforms"]
+USERS_TRANSFORM = """
+import sys
+from autodeploy import transform
+
+@transform()
+def mine(program):
+    print("mine ran", file=sys.stderr)
+    return 0
+"""
 
 
 @pytest.fixture(scope="module")
@@ -34,19 +51,64 @@ def test_the_wheel_holds_every_source_file_under_autodeploy(wheel):
     assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected
 
 
-def test_the_wheel_runs_beside_a_users_own_modules(wheel, tmp_path):
-    wheel.extractall(tmp_path)
-    for name in MAPPED:
-        (tmp_path / f"{name}.py").write_text("raise SystemExit('the wrong module')")
-    arguments = [
-        "generate",
-        "openai-community/gpt2",
-        "A, B, C, D,",
-        "--temperature=0",
-        "--max-tokens=2",
-        "--max-seq-len=64",
-    ]
-    result = subprocess.run(
-        [sys.executable, "-m", "autodeploy", *arguments], cwd=tmp_path, capture_output=True, text=True
-    )
-    assert result.stdout == " E,\n", result.stderr
+@pytest.fixture(scope="module")
+def installed(wheel, tmp_path_factory):
+    """Starts the installed command in a user's folder. Its environment borrows only the dependencies."""
+    environment, home = tmp_path_factory.mktemp("environment"), tmp_path_factory.mktemp("home")
+    venv.create(environment, symlinks=True)
+    pip = [sys.executable, "-m", "pip", "--python", environment / "bin" / "python"]
+    subprocess.run([*pip, "install", "--quiet", "--no-deps", "--no-index", wheel.filename], check=True)
+    packages = Path(sysconfig.get_path("purelib", vars={"base": environment}))
+    (packages / "borrowed.pth").write_text("\n".join(path for path in sys.path if path.endswith("-packages")))
+
+    (home / "transforms.py").write_text(USERS_TRANSFORM)
+    (home / "configs").mkdir()
+    (home / "configs" / "mine.yaml").write_text("max_seq_len: 64\nplugins: [../transforms.py]\ntransforms: {mine: {}}")
+    for name in "configs/__init__.py", "custom_ops.py", "tokenizers.py":
+        (home / name).write_text("raise SystemExit('the wrong module')")
+
+    def start(*arguments):
+        return subprocess.Popen(
+            [environment / "bin" / "autodeploy", *arguments, "--config=configs/mine.yaml", "--device=cpu"],
+            cwd=home,
+            env={name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "AUTODEPLOY_API_KEY")},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job would ignore it
+        )
+
+    return start
+
+
+def test_generate(installed):
+    out, err = installed(
+        "generate", "openai-community/gpt2", "A, B, C, D,", "--temperature=0", "--max-tokens=2"
+    ).communicate()
+    assert out == " E,\n", err
+    assert "mine ran" in err
+
+
+def test_encode(installed):
+    out, err = installed("encode", "sentence-transformers/all-MiniLM-L6-v2", "hello world").communicate()
+    assert out, err
+    assert json.loads(out)[:3] == pytest.approx([-0.0345, 0.0310, 0.0067], abs=1e-4)
+
+
+def test_serve_answers_the_manuals_client_and_stops_at_ctrl_c(installed):
+    [client] = [code for page, code in examples("python") if page == "serving.md" and "OpenAI(" in code]
+    with installed("serve", "HuggingFaceTB/SmolLM2-135M-Instruct", "--port=0") as server:
+        try:
+            log = ""
+            while "Serving" not in log:
+                line = server.stderr.readline()
+                assert line, log
+                log += line
+            names = {}
+            exec(client.replace("http://127.0.0.1:8000", re.search(r"http://\S+", line)[0]), names)
+            assert names["answer"].usage.prompt_tokens == 37
+            assert names["answer"].choices[0].message.content
+            server.send_signal(signal.SIGINT)
+            assert (*server.communicate(), server.returncode) == ("", "", 130)
+        finally:
+            server.kill()
