@@ -12,11 +12,10 @@ TYPES = {"integer": "integer", "number": "number", "boolean": "true or false", "
 
 
 def updated(page: str) -> str:
-    sections = {"Top level": Config, **{f"`{name}`": section for name, section in Config.sections().items()}}
-    return page.partition(MARK)[0] + MARK + "".join(table(title, section) for title, section in sections.items())
+    return page.partition(MARK)[0] + MARK + tables("Top level", Config)
 
 
-def table(title: str, section: type[Section]) -> str:
+def tables(title: str, section: type[Section]) -> str:
     rows = ["| Setting | Takes | Default | Meaning |", "|---|---|---|---|"]
     for name, field in section.model_json_schema()["properties"].items():
         default = "`" + json.dumps(field["default"]).strip('"') + "`"
@@ -25,14 +24,15 @@ def table(title: str, section: type[Section]) -> str:
         elif name == "transforms":
             default = "[default.yaml](../configs/default.yaml)"
         rows.append(f"| `{name}` | {takes(field)} | {default} | {field['description']} |")
-    return f"\n## {title}\n\n" + "\n".join(rows) + "\n"
+    nested = "".join(tables(f"`{name}`", inner) for name, inner in section.sections().items())
+    return f"\n## {title}\n\n" + "\n".join(rows) + "\n" + nested
 
 
 def takes(field: dict[str, Any]) -> str:
     if "anyOf" in field:
         return " or ".join(map(takes, field["anyOf"]))
-    if "enum" in field:
-        return ", ".join(f"`{choice}`" for choice in field["enum"])
+    if "enum" in field or "const" in field:
+        return ", ".join(f"`{choice}`" for choice in field.get("enum") or [field["const"]])
     kind = field.get("type", "object")
     return f"list of {takes(field['items'])}" if kind == "array" else TYPES.get(kind, kind)
 
