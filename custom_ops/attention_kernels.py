@@ -165,7 +165,7 @@ def _batch(
 def _decode_tiling(gpu: kernels.Gpu, defines: dict[str, int]) -> _Tiling:
     head_dim, group = defines["HEAD_DIM"], defines["GROUP"]
     if defines["LATENT"]:
-        deep = _Tiling(64, 2, 1, 2)
+        deep = _Tiling(64, 2, 1, 1 if defines["FP8_CACHE"] else 2)  # FP8 leaves room for two blocks of half the size
         fits = group <= 16 and deep.shared_memory(defines) < gpu.shared_memory
         return deep if fits else _Tiling(32, 2, min(ceil_div(group, 16), 2), 1)
     wide = head_dim > 128  # such a head takes most of a thread's registers
@@ -183,7 +183,7 @@ def _decode_sharing(tiling: _Tiling, defines: dict[str, int], spans: int) -> _Sh
     if not defines["LATENT"]:
         return _Sharing(rows)
     # Latent heads are slow to merge. A few spans leave enough blocks idle for each to take fewer heads.
-    return _Sharing(min(rows, 4), 1) if spans * defines["GROUP"] <= 64 else _Sharing(rows, MERGES_PER_TILE=2)
+    return _Sharing(min(rows, 4), 2) if spans * defines["GROUP"] <= 64 else _Sharing(rows, MERGES_PER_TILE=2)
 
 
 def _decode(gpu: kernels.Gpu, result: Tensor, batch: _Batch, defines: dict[str, int], arrivals: Tensor) -> None:

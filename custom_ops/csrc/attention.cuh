@@ -116,6 +116,20 @@ DEVICE bool deal_prefill(const Batch& batch, int round, Work& work) {
   return true;
 }
 
+// copy_chunk. With READ_ONCE, L2 evicts these bytes before any that may be needed again.
+DEVICE void copy_cached(u32 target, const void* source, bool real) {
+#if READ_ONCE
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;"
+               :
+               : "r"(target), "l"(source), "r"(real ? 16 : 0), "l"(policy)
+               : "memory");
+#else
+  copy_chunk(target, static_cast<const half_t*>(source), real);
+#endif
+}
+
 DEVICE u32 own_column() { return threadIdx.x % 8 * 8; }
 
 // Eight neighbouring threads start copying one head into a row of a tile. `source` points at own_column().
@@ -124,7 +138,7 @@ DEVICE void copy_row(u32 tile, u32 row, const half_t* source) {
   UNROLL for (int panel = 0; panel < ROW_PANELS; panel++) {
     const bool real = panel < WIDTH / 64 || panel * 64 + own_column() < WIDTH;
     const u32 target = tile + swizzled<ROWS>(row, threadIdx.x % 8) + panel * ROWS * 128;
-    copy_chunk(target, real ? source + panel * 64 : source - own_column(), real);
+    copy_cached(target, real ? source + panel * 64 : source - own_column(), real);
   }
 }
 

@@ -51,9 +51,10 @@ DEVICE Softmax<WARP_DIM> attend(const Batch& batch, const Work& work) {
   UNROLL for (int i = 0; i < 4 * QUERY_STEPS; i++) {
     const u32* row = reinterpret_cast<const u32*>(work.query(batch, softmax.row(i % 2)));
     const int chunk = (i / 4 * COLUMN_WARPS + column_warp()) * 2 + i / 2 % 2;
-    query[i] = chunk * 8 < KEY_DIM ? row[query_pair(chunk)] : 0;
+    query[i] = chunk * 8 < KEY_DIM ? query_pair(row, chunk) : 0;
   }
   _Pragma("unroll 1") for (int tile = 0; tile < STAGES; tile++) start_copy(tile);
+  prepare_query(query);
 
   const int first_key = key_warp() * WARP_KEYS;
   for (int tile = 0; tile < tiles; tile++) {
@@ -66,9 +67,7 @@ DEVICE Softmax<WARP_DIM> attend(const Batch& batch, const Work& work) {
     if (LATENT) sum_over_columns(scores);
     softmax.weigh(batch, scores, work.begin + tile * KEYS + first_key);
     softmax.rescale();
-    u32 weights[WARP_KEYS / 4];
-    round_weights(weights, scores);
-    add_values(softmax.out, weights, keys);
+    add_values(softmax.out, scores, keys);
     __syncthreads();
     start_copy(tile + STAGES);
   }

@@ -11,7 +11,9 @@ DEVICE void copy_stage(u32 stage, const Batch& batch, const Work& work, const Ca
 }
 
 // The pair of query columns that a lane holds where mma expects one from the eight columns of `chunk`.
-DEVICE int query_pair(int chunk) { return chunk * 4 + lane() % 4; }
+DEVICE u32 query_pair(const u32* row, int chunk) { return row[chunk * 4 + lane() % 4]; }
+
+DEVICE void prepare_query(u32 (&query)[4 * QUERY_STEPS]) {}
 
 DEVICE void add_scores(float (&scores)[WARP_KEYS / 2], const u32 (&query)[4 * QUERY_STEPS], u32 keys) {
   UNROLL for (int d = 0; d < QUERY_STEPS; d++) {
@@ -22,7 +24,9 @@ DEVICE void add_scores(float (&scores)[WARP_KEYS / 2], const u32 (&query)[4 * QU
   }
 }
 
-DEVICE void add_values(float (&out)[WARP_DIM / 2], const u32 (&weights)[WARP_KEYS / 4], u32 keys) {
+DEVICE void add_values(float (&out)[WARP_DIM / 2], const float (&scores)[WARP_KEYS / 2], u32 keys) {
+  u32 weights[WARP_KEYS / 4];
+  round_weights(weights, scores);
   const u32 values = keys + STAGE_BYTES - TILE_BYTES;
   UNROLL for (int k = 0; k < WARP_KEYS / 16; k++) {
     UNROLL for (int d = 0; d < WARP_DIM / 16; d++) {

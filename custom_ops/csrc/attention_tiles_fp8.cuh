@@ -1,4 +1,5 @@
 // attention_tiles.cuh for an FP8 cache, which stays FP8 in shared memory and is widened in registers.
+// The products are in float16 whatever the model's type, since widening to bfloat16 takes four times the instructions.
 //
 // ldmatrix moves 16-bit units, so a lane gets other columns than mma expects. The queries are read in the keys' order,
 // and the result is put back in order once, at the end.
@@ -17,14 +18,31 @@ DEVICE void copy_stage(u32 stage, const Batch& batch, const Work& work, const Ca
       const int chunk = first + threadIdx.x % 8, column = 16 * (chunk < KEY_CHUNKS ? chunk : chunk - KEY_CHUNKS);
       const bool real = 16 * KEY_CHUNKS == KEY_DIM || column < KEY_DIM;
       const cache_t* part = (chunk < KEY_CHUNKS ? batch.keys : batch.values) + (real ? column : 0);
-      const half_t* from = reinterpret_cast<const half_t*>(work.in_cache(part, source.rows[i]));
       if ((KEYS % source.STEP == 0 || row < KEYS) && chunk < ROW_CHUNKS)
-        copy_chunk(stage + row * KEY_PITCH + 16 * chunk, from, real);
+        copy_cached(stage + row * KEY_PITCH + 16 * chunk, work.in_cache(part, source.rows[i]), real);
     }
   }
 }
 
-DEVICE int query_pair(int chunk) { return chunk / 2 * 8 + lane() % 4 * 2 + chunk % 2; }
+DEVICE u32 pack_float16(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+DEVICE void mma_float16(float* c, const u32* a, u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+DEVICE u32 query_pair(const u32* row, int chunk) { return row[chunk / 2 * 8 + lane() % 4 * 2 + chunk % 2]; }
+
+DEVICE void prepare_query(u32 (&query)[4 * QUERY_STEPS]) {
+  UNROLL for (int i = 0; i < 4 * QUERY_STEPS; i++)
+    if (BF16) query[i] = pack_float16(unpack(query[i]).x, unpack(query[i]).y);
+}
 
 DEVICE void add_scores(float (&scores)[WARP_KEYS / 2], const u32 (&query)[4 * QUERY_STEPS], u32 keys) {
   const u32 address = keys + lane() * KEY_PITCH + 16 * column_warp();
@@ -33,27 +51,27 @@ DEVICE void add_scores(float (&scores)[WARP_KEYS / 2], const u32 (&query)[4 * QU
       u32 bytes[4];  // four columns of one key in each eight
       load_matrices<false>(bytes, address + k * KEY_PITCH + 16 * COLUMN_WARPS * d);
       UNROLL for (int i = 0; i < 4; i++) {
-        const u32 b[2] = {widen_pair(bytes[i]), widen_pair(bytes[i] >> 16)};
-        mma(scores + k / 2 + 4 * i, query + 4 * d, b);
+        const uint2 pairs = to_float16(bytes[i]);
+        mma_float16(scores + k / 2 + 4 * i, query + 4 * d, pairs.x, pairs.y);
       }
     }
   }
 }
 
 // Of every 16 columns, the even ones add up in the first four accumulators and the odd ones in the next four.
-DEVICE void add_values(float (&out)[WARP_DIM / 2], const u32 (&weights)[WARP_KEYS / 4], u32 keys) {
+DEVICE void add_values(float (&out)[WARP_DIM / 2], const float (&scores)[WARP_KEYS / 2], u32 keys) {
+  u32 weights[WARP_KEYS / 4];
+  UNROLL for (int i = 0; i < WARP_KEYS / 4; i++) weights[i] = pack_float16(scores[2 * i], scores[2 * i + 1]);
   const u32 address = keys + lane() * KEY_PITCH + (LATENT ? column_warp() * WARP_DIM : 16 * KEY_CHUNKS);
   UNROLL for (int k = 0; k < WARP_KEYS; k += 32) {
     UNROLL for (int d = 0; d < WARP_DIM / 16; d++) {
-      u32 bytes[4], even[4], odd[4];  // two columns of two keys in each eight
+      u32 bytes[4];  // two columns of two keys in each eight
       load_matrices<true>(bytes, address + k * KEY_PITCH + 16 * d);
-      UNROLL for (int i = 0; i < 4; i++) {
-        const u32 by_column = __byte_perm(bytes[i], 0, 0x3120);
-        even[i] = widen_pair(by_column), odd[i] = widen_pair(by_column >> 16);
-      }
       UNROLL for (int i = 0; i < 4; i += 2) {
-        mma(out + 8 * d, weights + k / 4 + 2 * i, even + i);
-        mma(out + 8 * d + 4, weights + k / 4 + 2 * i, odd + i);
+        const uint2 even = to_float16(__byte_perm(bytes[i], bytes[i + 1], 0x6420));
+        const uint2 odd = to_float16(__byte_perm(bytes[i], bytes[i + 1], 0x7531));
+        mma_float16(out + 8 * d, weights + k / 4 + 2 * i, even.x, even.y);
+        mma_float16(out + 8 * d + 4, weights + k / 4 + 2 * i, odd.x, odd.y);
       }
     }
   }

@@ -6,10 +6,17 @@
 typedef unsigned char cache_t;
 typedef uint2 cached_vector_t;  // eight values
 
-// The two values in the low 16 bits, in half precision. This is exact.
-DEVICE u32 widen_pair(u32 bits) {
-  u32 pair;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(half_t(bits)));
+// Four values as two pairs of float16, which holds them exactly.
+DEVICE uint2 to_float16(u32 bytes) {
+  uint2 pairs;
+  asm("{.reg .b16 a, b; mov.b32 {a, b}, %2; cvt.rn.f16x2.e4m3x2 %0, a; cvt.rn.f16x2.e4m3x2 %1, b;}"
+      : "=r"(pairs.x), "=r"(pairs.y)
+      : "r"(bytes));
+  return pairs;
+}
+
+// So does bfloat16.
+DEVICE u32 from_float16(u32 pair) {
   if (!BF16) return pair;
   float low, high;
   asm("{.reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b;}"
@@ -26,7 +33,8 @@ DEVICE u32 narrow_pair(u32 pair) {
 }
 
 DEVICE uint4 from_cache(uint2 v) {
-  return {widen_pair(v.x), widen_pair(v.x >> 16), widen_pair(v.y), widen_pair(v.y >> 16)};
+  const uint2 low = to_float16(v.x), high = to_float16(v.y);
+  return {from_float16(low.x), from_float16(low.y), from_float16(high.x), from_float16(high.y)};
 }
 
 DEVICE uint2 to_cache(uint4 v) {

@@ -5,6 +5,7 @@
 //
 // Definitions: a block computes LIVE_ROWS of the group's heads. It finishes UNSPLIT_TILES sooner than several blocks
 // and a merge would, and merges MERGES_PER_TILE parts in the time that one tile takes.
+#define READ_ONCE 1
 #include "attention_mma.cuh"
 
 constexpr int ROW_TILES = ceil_div(GROUP, LIVE_ROWS);

@@ -11,7 +11,13 @@
 
 constexpr int THREADS = 32 * WARPS, LANE_ROWS = WARP_ROWS / 8;
 
-DEVICE uint4& chunk_at(const void* address) { return *static_cast<uint4*>(const_cast<void*>(address)); }
+DEVICE uint4 chunk_at(const half_t* address) { return *reinterpret_cast<const uint4*>(address); }
+
+// Two left operands of mma. A zero that the assembler cannot see stops it from gathering them anew for each use.
+DEVICE void interleave(u32 (&a)[8], uint4 upper, uint4 lower) {
+  const u32 words[8] = {upper.x, lower.x, upper.y, lower.y, upper.z, lower.z, upper.w, lower.w};
+  UNROLL for (int i = 0; i < 8; i++) a[i] = words[i] | (blockDim.z - 1);
+}
 
 template <int INPUTS, int OUTPUTS>
 struct HeadLinear {
@@ -61,12 +67,6 @@ struct HeadLinear {
     for (int first = first_tile * WARP_ROWS; first < rows; first += WARPS * gridDim.z * WARP_ROWS) {
       decltype(row_at(0)) row[LANE_ROWS];
       UNROLL for (int r = 0; r < LANE_ROWS; r++) row[r] = row_at(min(first + 8 * r + group, rows - 1));
-      // The column tiles share out the tail.
-      const int tail = 32 * blockIdx.x + own;
-      uint4 tails[LANE_ROWS];
-      UNROLL for (int r = 0; r < LANE_ROWS; r++)
-        if (tail < TAIL) tails[r] = row[r].load(INPUTS + tail);
-
       constexpr int AHEAD = WARP_ROWS > 16 ? 3 : STEPS;  // as many steps' inputs as the registers have room for
       uint4 x[STEPS][LANE_ROWS] = {};
       const auto fetch = [&](int step) {
@@ -74,17 +74,21 @@ struct HeadLinear {
           UNROLL for (int r = 0; r < LANE_ROWS; r++) x[step][r] = row[r].load(32 * step + own);
       };
       UNROLL for (int step = 0; step < AHEAD; step++) fetch(step);
+      for (int tail = 32 * blockIdx.x + own; tail < TAIL; tail += 32 * gridDim.x) {  // the column tiles share it out
+        uint4 chunks[LANE_ROWS];
+        UNROLL for (int r = 0; r < LANE_ROWS; r++) chunks[r] = row[r].load(INPUTS + tail);
+        UNROLL for (int r = 0; r < LANE_ROWS; r++) row[r].store_tail(tail, chunks[r]);
+      }
+      __syncwarp();  // keeps the assembler from delaying the loads
+
       float sums[LANE_ROWS / 2][COLUMNS / 8][4] = {};
       UNROLL for (int step = 0; step < STEPS; step++) {
+        u32 a[LANE_ROWS / 2][8];
+        UNROLL for (int m = 0; m < LANE_ROWS / 2; m++) interleave(a[m], x[step][2 * m], x[step][2 * m + 1]);
         UNROLL for (int n = 0; n < COLUMNS / 8; n++) {
           const uint4 w = chunk_at(weights + (n / 4 * 32 + n % 4 * 2) * PITCH + 32 * step);
-          UNROLL for (int m = 0; m < LANE_ROWS / 2; m++) {
-            const uint4 upper = x[step][2 * m], lower = x[step][2 * m + 1];
-            const u32 a[8] = {upper.x, lower.x, upper.y, lower.y, upper.z, lower.z, upper.w, lower.w};
-            const u32 b[4] = {w.x, w.y, w.z, w.w};
-            mma(sums[m][n], a, b);
-            mma(sums[m][n], a + 4, b + 2);
-          }
+          const u32 b[4] = {w.x, w.y, w.z, w.w};
+          UNROLL for (int m = 0; m < LANE_ROWS / 2; m++) mma(sums[m][n], a[m], b), mma(sums[m][n], a[m] + 4, b + 2);
         }
         fetch(step + AHEAD);
       }
@@ -97,9 +101,6 @@ struct HeadLinear {
           const int output = blockIdx.x * COLUMNS + 8 * n + own;
           if (output < OUTPUTS) row[r].store(output, {pair(0), pair(1), pair(2), pair(3)});
         }
-        if (tail < TAIL) row[r].store_tail(tail, tails[r]);
-        for (int more = tail + 32 * gridDim.x; more < TAIL; more += 32 * gridDim.x)
-          row[r].store_tail(more, row[r].load(INPUTS + more));
       }
     }
   }

@@ -18,12 +18,13 @@ struct Row {
   half_t* to;
 
   DEVICE uint4 load(int input) const { return from_cache(*reinterpret_cast<const cached_vector_t*>(from + input)); }
-  DEVICE void store(int output, uint4 chunk) const { chunk_at(to + output + (output < SEAM ? 0 : TAIL)) = chunk; }
-  DEVICE void store_tail(int column, uint4 chunk) const { chunk_at(to + SEAM + column) = chunk; }
+  DEVICE void put(int column, uint4 chunk) const { __stcg(reinterpret_cast<uint4*>(to + column), chunk); }
+  DEVICE void store(int output, uint4 chunk) const { put(output + (output < SEAM ? 0 : TAIL), chunk); }
+  DEVICE void store_tail(int column, uint4 chunk) const { put(SEAM + column, chunk); }
 };
 
 // `count`, if given, says how many of the `rows` are needed.
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
     latent_linear(half_t* out, const cache_t* x, const half_t* weight, const int* sources, const int* count, int rows,
                   int row_stride, int head_stride) {
   using Linear = HeadLinear<INPUTS, OUTPUTS>;
