@@ -4,24 +4,20 @@ A pair is a token and one of its chosen experts. Pairs are rows, in token order.
 """
 
 import ctypes
-from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from autodeploy.custom_ops.activation import ACTIVATION_NUMBERS
-from autodeploy.custom_ops.kernel import checked, current_gpu, kernel
+from autodeploy.custom_ops.kernel import current_gpu, kernel
+from autodeploy.custom_ops.tensor_map import tensor_map
 from autodeploy.custom_ops.vectors import ceil_div
 
 _UNSORTED_PAIRS = 32  # one warp groups so many by itself
-_SORT_THREADS = 1024
+_SORT_THREADS, _SORT_BLOCKS = 1024, 32
 _VECTOR_WARPS = 4
-_FENCE = 1
-_BOX = 128, 64  # rows and 2-byte columns of the weights in one copy of csrc/expert_linear_wgmma.cu
-_WGMMA_THREADS, _WGMMA_SHARED = 384, 224 * 1024 + 64
-
-TensorMap = ctypes.c_char * 128
+_WGMMA_ROWS, _WGMMA_THREADS, _WGMMA_SHARED = 128, 384, 224 * 1024 + 64  # as in csrc/expert_linear_wgmma.cu
 
 
 class Tiling(NamedTuple):
@@ -100,31 +96,32 @@ class Groups:
 
     def __init__(self, choices: Tensor, experts: int) -> None:
         self._choices, pairs = choices, choices.numel()
+        self._tiling, self._wgmma, self._most_tiles = _TILINGS[0], False, pairs
+        self._order = self._tiles = None
+        if pairs <= _UNSORTED_PAIRS:
+            return
         # An expert's pairs should fill one tile even if it gets twice its share, since each tile reads all its weights.
         self._tiling = next((tiling for tiling in _TILINGS if 2 * pairs <= tiling.ROWS * experts), _TILINGS[-1])
-        self._wgmma = current_gpu().capability == 90 and self._tiling != _TILINGS[0] and pairs > _UNSORTED_PAIRS
-        self._order, self._tiles, self._most_tiles = None, None, pairs
-        if pairs > _UNSORTED_PAIRS:
-            rows = _TILINGS[-1].ROWS if self._wgmma else self._tiling.ROWS
-            self._most_tiles = min(pairs, ceil_div(pairs, rows) + experts)
-            self._order = choices.new_empty(pairs, dtype=torch.int32)
-            self._tiles = choices.new_empty((self._most_tiles, 4), dtype=torch.int32)
-            sort = kernel("sort_by_expert", EXPERTS=experts)
-            sort.launch((1,), _SORT_THREADS, self._order, self._tiles, choices, pairs, rows, self._most_tiles)
-        else:
-            self._tiling = _TILINGS[0]
+        self._wgmma = current_gpu().capability == 90 and self._tiling != _TILINGS[0]
+        rows = _WGMMA_ROWS if self._wgmma else self._tiling.ROWS
+        self._most_tiles = min(pairs, ceil_div(pairs, rows) + experts)
+        self._order = choices.new_empty(pairs, dtype=torch.int32)
+        self._tiles = choices.new_empty((self._most_tiles, 4), dtype=torch.int32)
+        kernel("sort_by_expert", EXPERTS=experts).launch(
+            (min(ceil_div(pairs, _SORT_THREADS), _SORT_BLOCKS),),
+            _SORT_THREADS,
+            *(self._order, self._tiles, choices, pairs, rows, self._most_tiles),
+        )
 
     def multiply(self, product: Product) -> Tensor:
         """A row for each pair."""
         tiling, pairs, weight = self._tiling, self._choices.numel(), product.weight.values
         result, arguments = product.arguments(pairs, pairs)
         if self._wgmma:
-            shape = len(weight) * weight.shape[1], product.inputs
-            described = TensorMap() if weight.is_meta else _tensor_map(weight.data_ptr(), *shape)
-            kernel("expert_linear_wgmma", FENCE=_FENCE, **product.defines()).launch(
+            kernel("expert_linear_wgmma", **product.defines()).launch(
                 (current_gpu().multiprocessors,),
                 _WGMMA_THREADS,
-                *(described, arguments, self._order, self._tiles, self._most_tiles),
+                *(tensor_map(weight.flatten(0, 1), _WGMMA_ROWS), arguments, self._order, self._tiles, self._most_tiles),
                 shared=_WGMMA_SHARED,
             )
         else:
@@ -149,27 +146,3 @@ def multiply_vectors(product: Product, choices: Tensor, weights: Tensor) -> Tens
         (ceil_div(product.outputs, columns), rows), 32 * warps, arguments, choices, weights
     )
     return result
-
-
-@lru_cache(1024)
-def _tensor_map(address: int, rows: int, columns: int) -> "ctypes.Array[ctypes.c_char]":
-    """Describes a contiguous matrix of 2-byte values to Hopper's copy engine. Boxes arrive swizzled for wgmma."""
-    from cuda.bindings import driver
-
-    wide, narrow = driver.cuuint64_t, driver.cuuint32_t
-    described = checked(
-        driver.cuTensorMapEncodeTiled(
-            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
-            2,
-            address,
-            [wide(columns), wide(rows)],
-            [wide(2 * columns)],
-            [narrow(size) for size in reversed(_BOX)],
-            [narrow(1), narrow(1)],
-            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        )
-    )
-    return TensorMap.from_buffer_copy(ctypes.string_at(described.getPtr(), ctypes.sizeof(TensorMap)))

@@ -116,6 +116,8 @@ def _(*args: Any, **given: Any) -> Tensor:
         )
     else:
         result = gate.new_empty(gate.shape)
+    if not len(decodes):
+        return result
     own = part(states, options.scan_offset, (heads, value_dim, options.key_dim))
     kernel(
         "gated_delta_step",

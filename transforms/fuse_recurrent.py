@@ -19,6 +19,7 @@ from autodeploy.transforms.patterns import (
     Via,
     add,
     alike,
+    between,
     cast,
     hoist_constants,
     matches,
@@ -68,7 +69,7 @@ def fuse_recurrent(program: Program) -> int:
         user = only_user(product)
         result = user if user and is_call(user, aten.to.dtype) else product
         found = next((found for found in matches(LAYER, product) if _fits(result, found, constant)), None)
-        if found and (groups := _groups(found["conv"], found["scan"])) and (old := _between(found["conv"], result)):
+        if found and (groups := _groups(found["conv"], found["scan"])) and (old := between(found["conv"], result)):
             _fuse(result, found, groups)
             for node in sorted([*old, result], reverse=True):  # ops that write a state never fall dead
                 program.graph.erase_node(node)
@@ -122,24 +123,12 @@ def _fuse(result: Node, found: Found, groups: int) -> None:
     replace(result, reshape(result, fused, value(result).shape))
 
 
-def _between(first: Node, last: Node) -> set[Node] | None:
-    """`first` and all that depends on it up to `last`, or None if any of it is used elsewhere."""
-    reached, waiting = set(), [first]
-    while waiting:
-        if (node := waiting.pop()) > last:
-            return None
-        if node is not last and node not in reached:
-            reached.add(node)
-            waiting += node.users
-    return reached
-
-
 def _project(before: Node, wanted: list[Columns]) -> list[Node]:
     """Each of these columns of linear layers as [tokens, its size], with no copy at run time."""
     by_linear = defaultdict(list)
     for index, (linear, _) in enumerate(wanted):
         by_linear[linear].append(index)
-    results = {}
+    results: dict[int, Node] = {}
     for linear, indices in by_linear.items():
         places = [place for index in indices for place in wanted[index].places]
         if not Columns(linear, places).in_order:

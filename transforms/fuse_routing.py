@@ -15,6 +15,7 @@ from autodeploy.transforms.patterns import (
     Found,
     Item,
     add,
+    between,
     cast,
     hoist_constants,
     matches,
@@ -71,13 +72,13 @@ def fuse_routing(program: Program) -> int:
     constant, count = hoist_constants(program.graph), 0
     for mix in program.calls(mix_experts):
         weights = argument(mix, "weights")
-        if found := next((found for found in matches(WEIGHTS, weights) if _fits(found, constant)), None):
+        if found := next((found for found in matches(WEIGHTS, weights) if _fits(weights, found, constant)), None):
             _fuse(weights, found)
             count += 1
     return count
 
 
-def _fits(found: Found, constant: set[Node]) -> bool:
+def _fits(weights: Node, found: Found, constant: set[Node]) -> bool:
     linear, logits = found["linear"], value(found["linear"])
     weight, biases = argument(linear, "weight"), filter(None, [argument(linear, "bias"), found.get("choice_bias")])
     if logits.ndim != 2 or weight not in constant or logits.dtype not in (value(found["x"]).dtype, torch.float32):
@@ -86,6 +87,8 @@ def _fits(found: Found, constant: set[Node]) -> bool:
         return False
     if not all(isinstance(found.get(name, 0), int | float) for name in ("eps", "scale")):
         return False
+    if "chosen" in found and between(found["chosen"], weights) is None:
+        return False  # another reader would keep the old order of the choices
     if "grouped" in found:
         *tokens, _, size = value(found["grouped"]).shape
         if tokens != [len(logits)] or found["top_k"] > found["top_groups"] * size:

@@ -146,6 +146,18 @@ def only_user(node: Node) -> Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
 
 
+def between(first: Node, last: Node) -> set[Node] | None:
+    """`first` and all that depends on it up to `last`, or None if any of it is used elsewhere."""
+    reached, waiting = set(), [first]
+    while waiting:
+        if (node := waiting.pop()) > last:
+            return None
+        if node is not last and node not in reached:
+            reached.add(node)
+            waiting += node.users
+    return reached
+
+
 def cast(before: Node, node: Node, dtype: torch.dtype) -> Node:
     return node if value(node).dtype == dtype else call(before, aten.to.dtype, node, dtype)
 

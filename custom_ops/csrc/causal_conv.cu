@@ -7,7 +7,7 @@
 
 constexpr int HISTORY = (TAPS - 1) * DILATION;
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, HISTORY <= 3 ? 5 : 1)
     causal_conv(scalar_t* __restrict__ result, const scalar_t* x, int x_stride, int tokens, const scalar_t* weight,
                 const scalar_t* bias, const int* slots, STATE_PARAMETERS) {
   __shared__ float history[HISTORY][THREADS];

@@ -3,28 +3,16 @@
 // copy engine bring the weights. The other two multiply 64 pairs each, and store while the next tile arrives.
 // Definitions: those of expert_product.cuh.
 #include "expert_product.cuh"
-#include "wgmma.cuh"
+#include "tma.cuh"
 
 constexpr int ROWS = 128, BOX = 128, DEPTH = 64, STAGES = 4;  // a stage has two boxes of weights
 constexpr int RESULTS = 2 * BOX >> GATED;                     // if gated, one box is the gate's
 constexpr int BOX_BYTES = BOX * DEPTH * 2, STAGE_BYTES = ROWS * DEPTH * 2 + 2 * BOX_BYTES;
 constexpr int STAGING = STAGES * STAGE_BYTES, WARP_STAGING = 16 * BOX * 2, BARRIERS = STAGING + 8 * WARP_STAGING;
 
-struct alignas(64) TensorMap {
-  char opaque[128];
-};
-
 DEVICE u32 stage(u32 use) { return shared_base() + use % STAGES * STAGE_BYTES; }
 DEVICE Barrier filled(u32 use) { return {shared_base() + BARRIERS + use % STAGES * 16}; }
 DEVICE Barrier drained(u32 use) { return {filled(use).address + 8}; }
-
-DEVICE void copy_box(u32 target, const TensorMap& map, int input, int channel, Barrier done) {
-  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(done.address), "n"(BOX_BYTES) : "memory");
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
-               :
-               : "r"(target), "l"(&map), "r"(input), "r"(channel), "r"(done.address)
-               : "memory");
-}
 
 #define SLOTS_128                                                                                           \
   SLOTS_64 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, " \
@@ -68,8 +56,10 @@ DEVICE void produce(const Product& product, const TensorMap& map, const int* ord
     const int channel = product.channel(tile.expert, first_column + (GATED ? 0 : box * BOX), GATED && box);
     for (int step = 0; step < steps; step++, use++) {
       drained(use).wait(use / STAGES - 1);
-      if (box < 2 && !lane())
-        copy_box(stage(use) + ROWS * 128 + box * BOX_BYTES, map, step * DEPTH, channel, filled(use));
+      if (box < 2 && !lane()) {
+        expect_bytes(filled(use), BOX_BYTES);
+        copy_box(stage(use) + ROWS * 128 + box * BOX_BYTES, map, channel, step * DEPTH * 2, filled(use));
+      }
       const int input = step * DEPTH + own_chunk * 8;
       // Rows past the tile's end keep whatever they held. Their results are never stored.
       UNROLL for (int i = 0; i < ROWS / 16; i++)
@@ -106,9 +96,7 @@ DEVICE void consume(const Product& product, const int* order, const Tile* tiles,
     float sums[BOX] = {};
     for (int step = 0; step < steps; step++, use++) {
       filled(use).wait(use / STAGES);
-#if FENCE
       fence_copies();
-#endif
       const u64 rows = describe(stage(use) + group_row * 128, 16), weights = describe(stage(use) + ROWS * 128, 16);
       pin(sums);
       wgmma_begin();

@@ -22,8 +22,6 @@ DEVICE float dot(const float4 (&a)[QUADS], const float4 (&b)[QUADS]) {
 
 DEVICE float4* quad(float* row, int q) { return reinterpret_cast<float4*>(row) + q * LANES + threadIdx.x % LANES; }
 
-DEVICE void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
-
 // The batch's states are the scan's. The convolution's lie `conv_offset` values from them.
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
     gated_delta_step(half_t* result, const half_t* x, int x_stride, const half_t* gates, int gate_stride,
@@ -37,8 +35,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   const int group = blockIdx.x, own_rows = group * ROWS * KEY_DIM;
   float* const state = batch.state(span.slot);
   start_next_kernel();
-  if (span.length)
-    for (int at = 32 * threadIdx.x; at < ROWS * KEY_DIM; at += 32 * THREADS) prefetch(state + own_rows + at);
   wait_for_inputs();
   if (!span.length) return;
   const i64 token = span.row;

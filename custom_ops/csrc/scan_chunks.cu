@@ -27,8 +27,8 @@ DEVICE void advance(float (&state)[KEY_DIM / 2], const float (&changes)[CHUNK / 
                     int count) {
   const float last = factors[count - 1].g, kept = __expf(last);
   const auto weighted = [&](int i) {
-    const int s = column_of(i);
-    return changes[i] * (s < count ? __expf(last - factors[s].g) * factors[s].write : 0.f);
+    const Factors own = factors[column_of(i)];  // read whether it counts or not, so that nothing branches
+    return changes[i] * (__expf(column_of(i) < count ? last - own.g : -INF) * own.write);
   };
   u32 operand[CHUNK / 4];
   EACH_PAIR(i, CHUNK / 2) operand[i / 2] = pack(weighted(i), weighted(i + 1));

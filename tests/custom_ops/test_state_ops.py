@@ -81,12 +81,13 @@ class GatedDelta(Case):
         self.options = {"groups": groups, "key_dim": key_dim, "eps": 1e-3, "scale": 0.5}
 
     def weights(self, dtype):
-        taps, norm = torch.randn(sum(self.widths), 4).to(dtype), torch.randn(self.value_dim).to(dtype).float()
+        taps, norm = torch.rand(sum(self.widths), 4).to(dtype), torch.randn(self.value_dim).to(dtype).float()
         return taps, torch.randn(self.heads), -0.1 * torch.rand(self.heads), norm
 
     def inputs(self, tokens, dtype):
+        """Mostly positive. Were a first query at right angles to its key, the norm would leave only rounding."""
         widths = sum(self.widths), self.widths[2], self.heads, self.heads
-        return [torch.randn(tokens, width).to(dtype) for width in widths]
+        return [torch.randn(tokens, width).add(0.5).to(dtype) for width in widths]
 
     def whole(self, *args, groups, key_dim, eps, scale):
         x, gate, b, a, taps, decay_bias, rate, norm, positions = (arg.float() for arg in args)

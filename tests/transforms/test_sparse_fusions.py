@@ -131,11 +131,18 @@ def biased(scores, bias, keep_bias=False):
     return (scores + bias if keep_bias else scores).gather(1, choices), choices
 
 
+def kept_scores(module, logits):
+    scores, choices = best(logits.softmax(-1), sorted=False)
+    module.kept.append(scores)
+    return 2 * scores, choices
+
+
 class Sparse(torch.nn.Module):
     """Four experts of 8 beside an MLP of `width`. Each function may be replaced."""
 
     def __init__(self, width=16, **functions):
         super().__init__()
+        self.kept = []
         shapes = {"router": (4, 16), "bias": (4,), "up": (4, 16, 16), "down": (4, 16, 8), "up_bias": (4, 16)}
         shapes |= {"gate": (1, 16), "wide_gate": (16, 16), "shared_up": (2 * width, 16), "shared_down": (16, width)}
         for name, shape in shapes.items():
@@ -176,6 +183,7 @@ CASES = {  # and the matches of fuse_routing and fuse_experts
     "the worst": ({"choose": lambda m, z: best(z.softmax(-1), largest=False)}, 0, 1),
     "a temperature": ({"choose": lambda m, z: best((2 * z).softmax(-1))}, 0, 1),
     "a scale for each token": ({"choose": lambda m, z: ((top := best(z.sigmoid()))[0] * z[:, :1], top[1])}, 0, 1),
+    "scores used again": ({"choose": kept_scores, "join": lambda m, y, x: y * m.kept.pop()[:, :1]}, 0, 1),
     "choices that are shifted": ({"choose": lambda m, z: ((top := best(z.softmax(-1)))[0], top[1] - 2)}, 1, 1),
     "experts with a bias": ({"first": lambda m, x, c: expert_linear(x, m.up, m.up_bias, c)}, 1, 0),
     "two sets of choices": ({"second": lambda m, x, c: expert_linear(x, m.down, None, 3 - c)}, 1, 0),
