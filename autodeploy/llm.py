@@ -63,6 +63,8 @@ class LLM:
     def close(self) -> None:
         """Free all device memory. Closing twice is harmless."""
         with self._turn:
+            if self._open:
+                self._open.close()
             self._open = None
         gc.collect()  # graphs hold their weights in reference cycles
         torch.cuda.empty_cache()
@@ -95,8 +97,13 @@ class LLM:
     ) -> Job:
         return self._deployment.intake.prepare_chat(messages, params, tools)
 
-    def stream(self, jobs: Iterable[Job], concurrency: int | None = None) -> Generator[RequestOutput, None, None]:
-        """Run the jobs, at most `concurrency` at once, and yield a job's output each time that it grows."""
+    def stream(
+        self, jobs: Iterable[Job], concurrency: int | None = None, keep_going: bool = False
+    ) -> Generator[RequestOutput, None, None]:
+        """Run the jobs, at most `concurrency` at once, and yield a job's output each time that it grows.
+
+        A job that fails raises its error. With `keep_going` it only finishes, and the caller reads `job.error`.
+        """
         engine, queued, running = self._deployment.engine, iter(jobs), set[Job]()
         with self._turn, running_on(self._deployment.device):
             try:
@@ -107,7 +114,7 @@ class LLM:
                     if not running:
                         return
                     for job in engine.step():
-                        if job.error:
+                        if job.error and not keep_going:
                             raise job.error
                         if job.output.finished:
                             running.remove(job)

@@ -1,5 +1,6 @@
 """The table of commands. To add one, write a function whose first parameter is a Target, and list it here."""
 
+import errno
 import io
 import sys
 
@@ -10,6 +11,8 @@ from autodeploy.cli import eval as evaluate
 from autodeploy.cli.options import with_settings
 from autodeploy.cli.terminal import logs_on_stderr, say
 from autodeploy.errors import AutoDeployError
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 COMMANDS = (
     generate.generate,
@@ -40,10 +43,18 @@ def run(arguments: list[str] | None) -> None:
     for command in COMMANDS:
         app.command()(with_settings(command))
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")  # a model writes any character, whatever the locale
+        # A model writes any character, whatever the locale. By the line, so that a failed write shows in the command.
+        sys.stdout.reconfigure(encoding="utf-8", line_buffering=True)
     try:
         with logs_on_stderr():
             app(arguments, prog_name="autodeploy")
     except AutoDeployError as error:
         say(f"error: {error}")
+        sys.exit(2)
+    except OSError as error:
+        say(f"error: {error}." + " Free some space, or write elsewhere." * (error.errno in _NO_ROOM))
+        try:
+            sys.stdout.flush()
+        except OSError:
+            sys.stdout = None  # or Python would try again as it exits
         sys.exit(2)

@@ -6,9 +6,10 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from autodeploy.cli import batch_file
+from autodeploy.cli.input_file import check_encoding, read_lines
 from autodeploy.cli.options import Target
-from autodeploy.errors import ConfigError
+from autodeploy.cli.terminal import say
+from autodeploy.errors import ConfigError, RequestError
 
 
 def encode(
@@ -22,8 +23,20 @@ def encode(
     """Print an embedding or class logits for each text, one JSON list on each line."""
     if bool(texts) == bool(source):
         raise ConfigError("Give either texts after the model, or --input FILE.")
-    texts = list(batch_file.read_lines(source).values()) if source else texts
+    lines = read_lines(source, "texts") if source else dict(enumerate(texts or [], start=1))
+    errors = {}
+    for number, line in lines.items() if source else ():
+        try:
+            check_encoding(line)
+        except RequestError as error:
+            errors[number] = str(error)
+            say(f"{source}:{number}: {error}")
     with target.start() as llm:
-        for result in llm.encode(texts or [], pooling, normalize):
-            data = result.data.tolist()
-            print(json.dumps({"text": result.prompt, "data": data} if as_json else data, ensure_ascii=False))
+        results = iter(llm.encode([line for number, line in lines.items() if number not in errors], pooling, normalize))
+    for number, line in lines.items():
+        # A bad line keeps its place, so that the others still match their texts.
+        data = None if number in errors else next(results).data.tolist()
+        record = {"line": number, "error": errors[number]} if data is None else {"text": line, "data": data}
+        print(json.dumps(record if as_json else data, ensure_ascii=False))
+    if errors:
+        raise RequestError(f"{len(errors)} of {len(lines)} texts could not be read. The rest have results.")

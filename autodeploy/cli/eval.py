@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from autodeploy.cli.batch_file import parse_line, read_lines
+from autodeploy.cli.input_file import parse_line, read_lines
 from autodeploy.cli.options import AsJson, Target
 from autodeploy.cli.terminal import print_json, print_table
 from autodeploy.configs import registry as known_models
@@ -80,10 +80,8 @@ def eval(
 
 
 def _read_documents(path: Path) -> list[dict[str, Any]]:
-    if path.is_file() and not path.stat().st_size:
-        raise RequestError(f"{path} has no documents. Write one JSON object on each line.")
     documents: list[dict[str, Any]] = []
-    for number, line in read_lines(path).items():
+    for number, line in read_lines(path, "documents").items():
         try:
             documents.append(parse_line(line))
         except RequestError as error:

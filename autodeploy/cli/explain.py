@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from autodeploy.cli.options import AsJson, Target
+from autodeploy.cli.output_file import replacing
 from autodeploy.cli.plan import Memory, parse_size, print_plan
 from autodeploy.cli.terminal import print_json, print_table, say
 from autodeploy.errors import ConfigError
@@ -35,21 +36,15 @@ def explain(
     else:
         _print(result)
     if html:
-        _write_page(result, html)
+        from autodeploy.explanation.page import page
+
+        with replacing(html) as file:
+            file.write(page(result))
     guilty = [each for each in result.facts["transforms"] if each["verify"] and each["verify"]["fault"]]
     for each in guilty:
         say(compiler.accusation(each["name"], each["verify"]["fault"]))
     if guilty:
         raise typer.Exit(1)
-
-
-def _write_page(report: "Report", path: Path) -> None:
-    from autodeploy.explanation.page import page
-
-    try:
-        path.write_text(page(report), encoding="utf-8", errors="replace")
-    except OSError as error:
-        raise ConfigError(f"Cannot write {path}: {error.strerror}. Choose another file.") from None
 
 
 def _print(report: "Report") -> None:

@@ -1,15 +1,16 @@
 """autodeploy generate"""
 
 import dataclasses
+import json
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from autodeploy.cli import batch_file
-from autodeploy.cli.batch_file import Record
+from autodeploy.cli.input_file import Record, parse_line, read_lines
 from autodeploy.cli.options import Target
+from autodeploy.cli.output_file import results
 from autodeploy.cli.terminal import progress, say
 from autodeploy.errors import ConfigError, RequestError
 from autodeploy.sampling_params import SamplingParams
@@ -56,9 +57,10 @@ def generate(
     if source and output and source.is_file() and output.is_file() and source.samefile(output):
         raise ConfigError(f"--output would replace the input file, {source}. Name another file.")
     if source:
-        _run_batch(target, batch_file.read_lines(source), f"{source}:", output, params, chat)
+        _run_batch(target, read_lines(source), f"{source}:", output, params, chat)
     elif output or as_json:
-        _run_batch(target, batch_file.as_lines(prompts or []), "prompt ", output, params, chat)
+        lines = {number: json.dumps({"prompt": prompt}) for number, prompt in enumerate(prompts or [], start=1)}
+        _run_batch(target, lines, "prompt ", output, params, chat)
     else:
         with target.start() as llm:
             _stream_text(llm, [_prepare(llm, {"prompt": prompt}, params, chat) for prompt in prompts or []])
@@ -69,7 +71,8 @@ def _prepare(llm: "LLM", request: Record, defaults: SamplingParams, chat: bool) 
     given = {key: value for key, value in request.items() if value is not None and key != "id"}
     prompt, messages, tools = (given.pop(key, None) for key in ("prompt", "messages", "tools"))
     if (prompt is None) == (messages is None):
-        raise RequestError('A request needs a value for either "prompt" or "messages".')
+        keys = ", ".join(map(repr, request)) or "none"
+        raise RequestError(f'A request needs a value for either "prompt" or "messages". Its keys are {keys}.')
     # pandas writes 12.0 for 12 in a column with gaps.
     given |= {key: int(value) for key, value in given.items() if isinstance(value, float) and value.is_integer()}
     params = SamplingParams(**vars(defaults) | given)
@@ -101,28 +104,38 @@ def _stream_text(llm: "LLM", jobs: list["Job"]) -> None:
 def _run_batch(
     target: Target, lines: dict[int, str], where: str, output: Path | None, params: SamplingParams, chat: bool
 ) -> None:
-    jobs: list[Job] = []
-    labels: dict[str, Record] = {}
+    jobs: dict[str, tuple[Job, Record]] = {}
+    failed = 0
+
+    def fail(label: Record, error: Exception) -> None:
+        nonlocal failed
+        failed += 1
+        say(f"{where}{label['line']}: {error}")
+        write({**label, "error": str(error)})
+
     # The output comes first, so that a wrong path costs no start-up.
-    with batch_file.results(output) as write, target.start() as llm:
+    with results(output) as write, target.start() as llm:
         for number, line in lines.items():
             label: Record = {"line": number}
             try:
-                request = batch_file.parse_line(line)
+                request = parse_line(line)
                 label |= {"id": request["id"]} if "id" in request else {}
-                jobs.append(_prepare(llm, request, params, chat))
-                labels[jobs[-1].output.request_id] = label
+                job = _prepare(llm, request, params, chat)
+                jobs[job.output.request_id] = job, label
             except RequestError as error:
-                say(f"{where}{number}: {error}")
-                write({**label, "error": str(error)})
-        if not jobs:
-            raise RequestError("No request could run.")
-        with progress("Generating", len(jobs)) as advance, closing(llm.stream(jobs)) as updates:
-            for result in updates:
-                if result.finished:
+                fail(label, error)
+        updates = llm.stream([job for job, _ in jobs.values()], keep_going=True)
+        with progress("Generating", len(jobs)) as advance, closing(updates):
+            for result in (each for each in updates if each.finished):
+                job, label = jobs[result.request_id]
+                if job.error:
+                    fail(label, job.error)
+                else:
                     fields = dataclasses.asdict(result)
                     del fields["request_id"], fields["finished"]
-                    write(labels[result.request_id] | fields)
-                    advance()
-    if len(jobs) < len(lines):
-        raise RequestError(f"{len(lines) - len(jobs)} of {len(lines)} requests could not run. The rest have results.")
+                    write(label | fields)
+                advance()
+        if failed == len(lines):
+            raise RequestError("No request could run.")
+    if failed:
+        raise RequestError(f"{failed} of {len(lines)} requests could not run. The rest have results.")

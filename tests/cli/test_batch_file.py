@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autodeploy.cli.batch_file import parse_line, read_lines, results
+from autodeploy.cli.input_file import parse_line, read_lines
+from autodeploy.cli.output_file import results
 from autodeploy.errors import AutoDeployError, RequestError
 
 
@@ -48,7 +49,7 @@ def test_an_unusable_file_is_refused(tmp_path, content, message):
     ("line", "message"),
     [
         ('{"prompt": "a"} x', "Invalid JSON at column 17"),
-        ('["a"]', "A request is an object"),
+        ('["a"]', "A line is an object"),
         ('{"prompt": "a", "prompt": "b"}', "appears twice"),
         pytest.param("[" * 100_000, "Unreadable JSON", id="deep"),
     ],

@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from autodeploy import RequestError
+from autodeploy.grammar import Matcher
 from autodeploy.llm import LLM
 
 ABC = "A, B, C, D,"
@@ -80,11 +82,20 @@ def test_a_failed_run_leaves_the_old_output(autodeploy, line, flags):
     assert {file.name: file.read_text() for file in Path().glob("out*")} == {"out.jsonl": "old"}
 
 
+def test_a_line_that_fails_while_it_runs_harms_no_other(autodeploy, monkeypatch):
+    monkeypatch.setattr(Matcher, "error", RequestError("The grammar is too complex."))
+    save({"prompt": ABC, "structured_outputs": {"regex": "a+"}}, {"prompt": ABC})
+    status, _, err = autodeploy(*GPT2, *FILES, "--max-tokens", 2)
+    bad, good = records(Path("out.jsonl").read_text())
+    assert (status, bad["error"], good["outputs"][0]["text"]) == (2, "The grammar is too complex.", " E,")
+    assert "in.jsonl:1: The grammar" in err
+
+
 def test_ctrl_c_keeps_what_finished(autodeploy, monkeypatch):
     stream = LLM.stream
 
-    def interrupted_after_one(self, jobs):
-        for result in stream(self, jobs):
+    def interrupted_after_one(self, jobs, **options):
+        for result in stream(self, jobs, **options):
             yield result
             if result.finished:
                 raise KeyboardInterrupt

@@ -1,38 +1,39 @@
-"""Hub errors, from a stand-in hub on loopback, so that huggingface_hub's own client classifies them."""
+"""Hub faults, from a stand-in hub on loopback, so that huggingface_hub's own client classifies them."""
 
+import errno
 import socket
-import threading
-from functools import partial
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
-import huggingface_hub
 import pytest
+from huggingface_hub import constants, file_download
 
 from autodeploy import CheckpointError
 from autodeploy.model import files
+from tests.stand_in_hub import stand_in_hub
 
-
-class Hub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        status, code = {"gated": (403, "GatedRepo"), "old": (404, "RevisionNotFound")}.get(
-            self.path.split("/")[4], (404, "RepoNotFound")
-        )
-        self.send_response(status)
-        self.send_header("X-Error-Code", code)
-        self.send_header("Content-Length", "0")
-        self.end_headers()
-
-    def log_message(self, *_):
-        pass
+MODEL = {"config.json": b"{}", "model.safetensors": b"weights", "modeling.py": b"", "pytorch_model.bin": b""}
 
 
 @pytest.fixture
 def use_hub(monkeypatch, tmp_path):
-    def use(port):
-        download = partial(huggingface_hub.snapshot_download, endpoint=f"http://127.0.0.1:{port}", cache_dir=tmp_path)
-        monkeypatch.setattr(files, "snapshot_download", partial(download, token=False))
+    def use(url):
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
 
     return use
+
+
+@pytest.fixture
+def hub(use_hub):
+    with stand_in_hub(MODEL) as server:
+        use_hub(server.url)
+        yield server
+
+
+def locate(model="org/model", revision=None):
+    return files.locate(model, revision, with_code=False)
 
 
 @pytest.mark.parametrize(
@@ -44,21 +45,50 @@ def use_hub(monkeypatch, tmp_path):
         ("not a/valid/id", "Check the spelling"),
     ],
 )
-def test_each_refusal_has_its_own_message(use_hub, model, message):
-    with HTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        use_hub(server.server_port)
-        with pytest.raises(CheckpointError, match=message):
-            files.locate(model, "v9", with_code=False)
-        server.shutdown()
+def test_each_refusal_has_its_own_message(hub, model, message):
+    with pytest.raises(CheckpointError, match=message):
+        locate(model, "v9")
 
 
 def test_an_unreachable_hub(use_hub):
     with socket.socket() as not_listening:
         not_listening.bind(("127.0.0.1", 0))
-        use_hub(not_listening.getsockname()[1])
+        use_hub(f"http://127.0.0.1:{not_listening.getsockname()[1]}")
         with pytest.raises(CheckpointError, match=r"cannot be reached.*local folder"):
-            files.locate("org/model", None, with_code=False)
+            locate()
+
+
+def test_weights_come_on_request_and_code_and_pickles_never(hub):
+    found = locate()
+    assert [file.name for file in found.folder.iterdir()] == ["config.json"]
+    assert [file.read_bytes() for file in found.weights()] == [b"weights"]
+    assert sorted(file.name for file in found.folder.iterdir()) == ["config.json", "model.safetensors"]
+
+
+@pytest.mark.parametrize("fault", ["silent", "hangs up", "down"])
+def test_a_cached_model_needs_no_hub(hub, fault, monkeypatch, caplog):
+    weights = locate().weights()
+    hub.fault = fault
+    monkeypatch.setattr(files, "_PATIENCE_SECONDS", 0.2)
+    assert locate().weights() == weights
+    assert "the cached copy is used" in caplog.text
+
+
+def test_a_download_that_is_cut_off_is_explained(hub, monkeypatch):
+    found = locate()
+    hub.fault = "cuts downloads"
+    monkeypatch.setattr(file_download.time, "sleep", lambda _: None)  # between the client's attempts
+    with pytest.raises(CheckpointError, match="Check the network"):
+        found.weights()
+
+
+def test_a_full_disk_is_explained(hub, monkeypatch):
+    def full(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(file_download, "http_get", full)
+    with pytest.raises(CheckpointError, match=r"No space left.*HF_HOME"):
+        locate()
 
 
 def test_paths_that_hold_no_model(tmp_path):
