@@ -32,7 +32,7 @@ class Splitter:
         self._wanted: dict[Node, Part | None] = {graph.output_node(): None}  # None is all of it
         self._calls: dict[Node, Local | Joined] = {}
         self._successors: dict[Node, Node] = {}
-        self._held: dict[Node, Part] = {}  # by the successors of the nodes that are split
+        self._held: dict[Node, Part] = {}  # what the successor of a split node holds
         self._taken: dict[tuple[Node, int, bytes], Node] = {}
 
     def run(self) -> set[Node]:

@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from autodeploy import LLM, AutoDeployError, RequestError, SamplingParams
+from autodeploy import LLM, AutoDeployError, CheckpointError, RequestError, SamplingParams
 from autodeploy.check import reported
 from tests.helpers import assert_matches, deploy, greedy, random_tokens, save_tiny
 
@@ -27,6 +27,14 @@ def test_log_probabilities_are_those_of_one_process(tiny, ranks, model_type, siz
             torch.testing.assert_close(reported(ours), reported(theirs), atol=1e-3, rtol=0)
         # Norms, routers, latent projections and KV heads beyond their number are on every rank.
         assert split._deployment.plan.weight_bytes < (1 / size + 0.1) * whole._deployment.plan.weight_bytes
+
+
+def test_an_error_in_loading_reaches_the_caller_and_ends_the_ranks(tiny, ranks, tmp_path):
+    tiny("llama")[1].config.save_pretrained(tmp_path)
+    processes = ranks(4).processes
+    with pytest.raises(CheckpointError, match="safetensors"):
+        deploy(tmp_path, world_size=4)
+    assert None not in [process.poll() for process in processes]
 
 
 @pytest.fixture(scope="module")
