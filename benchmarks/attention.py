@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 
 from autodeploy.custom_ops.cached_attention import cached_attention
-from autodeploy.custom_ops.kv_cache import FP8
+from autodeploy.custom_ops.fp8 import FP8
 from autodeploy.custom_ops.latent_attention import latent_attention
 
 TOKENS_PER_BLOCK = 32

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from autodeploy.custom_ops import kernel as kernels
-from autodeploy.custom_ops.kv_cache import FP8, check_cache
+from autodeploy.custom_ops.fp8 import FP8
+from autodeploy.custom_ops.kv_cache import check_cache
 from autodeploy.custom_ops.vectors import aligned, ceil_div, next_power_of_two
 
 NO_WINDOW = 1 << 30

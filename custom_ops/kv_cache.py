@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from autodeploy.custom_ops import kernel
+from autodeploy.custom_ops.fp8 import CAPABILITY, FP8
 
-FP8 = torch.float8_e4m3fn
 _FP8_MAX = torch.finfo(FP8).max
 
 
@@ -18,7 +18,7 @@ def fp8_obstacle(dtype: torch.dtype, head_dim: int, stored: torch.dtype | None) 
     """Why no kernel can move heads of `dtype` to and from a cache of `stored`, if that is FP8 and none can."""
     if stored != FP8:
         return None
-    if kernel.current_gpu().capability < 89:
+    if kernel.current_gpu().capability < CAPABILITY:
         return "the kernels for an FP8 cache need compute capability 8.9 or newer"
     if dtype not in kernel.HALF_DTYPES:
         return f"the kernels for an FP8 cache take bfloat16 and float16, not {str(dtype).removeprefix('torch.')}"

@@ -8,7 +8,8 @@ from torch import Tensor
 from autodeploy.custom_ops import attention_kernels
 from autodeploy.custom_ops import kernel as kernels
 from autodeploy.custom_ops.attention_kernels import NO_WINDOW, kept_with
-from autodeploy.custom_ops.kv_cache import FP8, check_cache
+from autodeploy.custom_ops.fp8 import FP8
+from autodeploy.custom_ops.kv_cache import check_cache
 from autodeploy.custom_ops.vectors import VECTOR, aligned, ceil_div
 
 EXPANDED_TOKENS = 65_536  # the most that one step expands, earlier tokens included
@@ -88,9 +89,8 @@ def run(
         )
         return out
 
-    split = (
-        _split(cache, table, decodes, prefills, shaping["window"]) if len(prefills) and gpu.capability == 90 else None
-    )
+    expands = len(prefills) and gpu.capability == 90
+    split = _split(cache, table, decodes, prefills, shaping["window"]) if expands else None
     prefills, tokens = (split.absorbed, split.tokens) if split else (prefills, None)
     absorbed = linear(_ABSORB, query.new_empty((*query.shape[:2], cache.shape[-1])), query, tokens)
     mixed = attention_kernels.run(

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autodeploy.custom_ops.fp8 import FP8
 from autodeploy.custom_ops.kernel import kernel
-from autodeploy.custom_ops.kv_cache import FP8, check_cache, fp8_obstacle
+from autodeploy.custom_ops.kv_cache import check_cache, fp8_obstacle
 from autodeploy.custom_ops.library import cuda, fake, op, references, torch_path
 from autodeploy.custom_ops.norm import rms_norm
 from autodeploy.custom_ops.vectors import aligned, ceil_div, obstacle

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from autodeploy.custom_ops.fp8 import FP8
 from autodeploy.custom_ops.kernel import kernel
-from autodeploy.custom_ops.kv_cache import FP8, as_stored, check_cache, fp8_obstacle
+from autodeploy.custom_ops.kv_cache import as_stored, check_cache, fp8_obstacle
 from autodeploy.custom_ops.library import cuda, fake, op, torch_path
 from autodeploy.custom_ops.vectors import aligned, ceil_div
 

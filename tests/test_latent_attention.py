@@ -170,10 +170,11 @@ def test_on_the_gpu(tmp_path, model_type, sizes, settings):
 
 
 @pytest.mark.gpu
-def test_traffic_of_every_length_compiles_nothing(tmp_path):
+@pytest.mark.parametrize(("dtype", "itemsize"), [("auto", 2), ("fp8", 1)])
+def test_traffic_of_every_length_compiles_nothing(tmp_path, dtype, itemsize):
     save_for_gpu(tmp_path, "deepseek_v2", **LITE | EXPERTS)
-    with on_gpu(tmp_path, max_seq_len=4096, max_num_tokens=3000) as llm:
-        assert pools(llm) == [("mla", 0, 2, 2 * 576 * 2)]
+    with on_gpu(tmp_path, {"dtype": dtype}, max_seq_len=4096, max_num_tokens=3000) as llm:
+        assert pools(llm) == [("mla", 0, 2, 2 * 576 * itemsize)]
         for length in [*range(1, 70), *range(70, 4094, 97), 4094]:
             llm.generate([random_tokens(length, length, 4096)], greedy(2), use_tqdm=False)
         assert llm.stats()["compiles_after_warmup"] == 0

@@ -7,7 +7,7 @@ from torch.fx import Node
 from autodeploy.cache_spec import CacheSpec
 from autodeploy.custom_ops.attention import attention
 from autodeploy.custom_ops.cached_attention import cached_attention, unsupported
-from autodeploy.custom_ops.kv_cache import FP8
+from autodeploy.custom_ops.fp8 import FP8
 from autodeploy.custom_ops.latent_attention import latent_attention, latent_unsupported
 from autodeploy.custom_ops.write_kv import write_kv
 from autodeploy.errors import ConfigError

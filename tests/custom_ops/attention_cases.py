@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from autodeploy.custom_ops.cached_attention import cached_attention
-from autodeploy.custom_ops.kv_cache import FP8
+from autodeploy.custom_ops.fp8 import FP8
 
 SLOTS = 300
 

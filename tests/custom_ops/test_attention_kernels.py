@@ -8,7 +8,7 @@ import torch
 
 from autodeploy.custom_ops import attention_kernels, kernel
 from autodeploy.custom_ops.cached_attention import cached_attention, unsupported
-from autodeploy.custom_ops.kv_cache import FP8
+from autodeploy.custom_ops.fp8 import FP8
 from autodeploy.custom_ops.library import cuda_paths
 from tests.custom_ops.attention_cases import Batch, Layer
 from tests.custom_ops.fusion_checks import launching

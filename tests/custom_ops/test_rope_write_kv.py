@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers.models.gpt_neox.modeling_gpt_neox import apply_rotary_pos_emb
 
-from autodeploy.custom_ops.kv_cache import FP8, as_stored
+from autodeploy.custom_ops.fp8 import FP8
+from autodeploy.custom_ops.kv_cache import as_stored
 from autodeploy.custom_ops.library import references
 from autodeploy.custom_ops.rope_write_kv import rope_write_kv
 from autodeploy.custom_ops.write_kv import write_kv

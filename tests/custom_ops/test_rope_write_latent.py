@@ -3,7 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autodeploy.custom_ops.kv_cache import FP8, as_stored
+from autodeploy.custom_ops.fp8 import FP8
+from autodeploy.custom_ops.kv_cache import as_stored
 from autodeploy.custom_ops.library import references
 from autodeploy.custom_ops.rope_write_latent import rope_write_latent
 from tests.custom_ops.fusion_checks import CAPABILITIES, HALVES, assert_rounded, compiling, launching, random

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autodeploy.custom_ops.kv_cache import FP8
+from autodeploy.custom_ops.fp8 import FP8
 from autodeploy.custom_ops.library import cuda_paths
 from autodeploy.custom_ops.write_kv import write_kv
 from tests.custom_ops.fusion_checks import CAPABILITIES, HALVES, compiling, launching
