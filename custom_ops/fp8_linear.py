@@ -6,14 +6,13 @@ import torch
 from torch import Tensor
 
 from autodeploy.custom_ops.fp8 import FP8, MULTIPLE, Quantizer, product
-from autodeploy.custom_ops.fp8_matmul import matmul
-from autodeploy.custom_ops.fused_linear import NO_NORMS, layout_for
+from autodeploy.custom_ops.fused_linear import Layout
 from autodeploy.custom_ops.library import cuda, fake, op, torch_path
 from autodeploy.custom_ops.norm import Norms
-from autodeploy.custom_ops.vectors import next_power_of_two
+from autodeploy.custom_ops.tiled_linear import tiling_for
 
-MAX_FUSED_ROWS = 2  # every block repeats the quantising, so beyond this a kernel of its own is faster
-MAX_STREAMED_ROWS = 0
+# One row takes csrc/fused_linear.cu. Each of its blocks repeats the quantising, so more are faster in two kernels.
+_LAYOUT = Layout(2, 8, 5)
 _MAX_VECTORS = 8  # that a thread of the fused kernel has registers for
 
 
@@ -54,34 +53,18 @@ def _(x: Tensor, weight: Tensor, factors: Tensor, bias: Tensor | None, *steps: A
         return torch_path(fp8_linear, reason)(x, weight, factors, bias, *steps)
     out, (outputs, width) = x.new_empty((*x.shape[:-1], len(weight))), weight.shape
     rows = out.numel() // outputs
-    # Choosing by the next power of two means that warming up on those has compiled all there is.
-    layout = layout_for(next_power_of_two(rows), width // 2) if 0 < rows <= 16 else None
-    if (
-        layout
-        and rows <= MAX_FUSED_ROWS
-        and (defines := quantizer.defines(x, layout.threads))["VECTORS"] <= _MAX_VECTORS
-    ):
+    defines = quantizer.defines(x, _LAYOUT.threads)
+    if rows == 1 and _LAYOUT.fits(rows, width // 2) and defines["VECTORS"] <= _MAX_VECTORS:
         arguments, total = quantizer.arguments(x)
-        layout.launch(out, (arguments, weight, bias), width // 2, 0, False, factors, None, FP8=1, PROLOGUE=1, **defines)
+        _LAYOUT.launch(out, (arguments, weight, bias), width // 2, 0, False, factors, FP8=True, **defines)
         return out, total
     codes, scales, total = quantizer.launch(x)
-    if layout and rows <= MAX_STREAMED_ROWS:
-        pairs = codes.view(x.dtype)
-        defines = Quantizer().defines(pairs, layout.threads) | {"VECTORS": 1}
-        layout.launch(
-            out,
-            (NO_NORMS.arguments(pairs, total), weight, bias),
-            width // 2,
-            0,
-            False,
-            factors,
-            scales,
-            FP8=1,
-            PROLOGUE=0,
-            **defines,
-        )
-    elif rows:
-        matmul(out.view(rows, outputs), codes.view(rows, width), scales.view(rows), weight, factors, bias)
+    codes, scales = codes.view(rows, width), scales.view(rows, 1)
+    if tiling := tiling_for(rows, weight, gated=False):
+        tiling.launch(out, codes, weight, bias, scales=(scales, factors))
+    elif rows and not x.is_meta:
+        result = out.view(rows, outputs)
+        torch._scaled_mm(codes, weight.T, scales, factors[None], bias, None, x.dtype, use_fast_accum=True, out=result)
     return out, total
 
 

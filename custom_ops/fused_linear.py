@@ -9,9 +9,11 @@ from autodeploy.custom_ops.activation import ACTIVATION_NUMBERS, ACTIVATIONS, ga
 from autodeploy.custom_ops.kernel import current_gpu, kernel
 from autodeploy.custom_ops.library import cuda, fake, op, references, torch_path
 from autodeploy.custom_ops.norm import Norms
-from autodeploy.custom_ops.vectors import VECTOR, ceil_div, next_power_of_two, obstacle
+from autodeploy.custom_ops.tiled_linear import tiling_for
+from autodeploy.custom_ops.vectors import VECTOR, as_rows, ceil_div, next_power_of_two, obstacle
 
-MAX_ROWS = 16  # beyond this, cuBLAS
+MAX_ROWS = 16  # of csrc/fused_linear.cu
+FEW_ROWS = 8  # beyond this, tiled_linear is faster where it can run
 MAX_NORM_ROWS = 2  # every block repeats the norm, so beyond this a kernel of its own is faster
 TILE, PIECE = 8, 64  # see csrc/fused_linear.cu
 NO_NORMS = Norms(None, None, None, None, 0.0, False)
@@ -29,6 +31,10 @@ class Layout(NamedTuple):
     def shared_memory(self, rows: int, width: int) -> int:
         """The kernel's `Shared`, and x."""
         return self.warps * TILE * (2 * self.stages * PIECE + 2 * 4 * MAX_ROWS) + 2 * rows * _pitch(width)
+
+    def fits(self, rows: int, width: int) -> bool:
+        room = current_gpu().shared_memory  # of which a block's static share and the driver's take up to 2 KiB
+        return self.shared_memory(rows, width) <= room // self.blocks - 2048
 
     def launch(self, out: Tensor, operands: tuple[Any, ...], width: int, *rest: Any, **defines: int) -> None:
         """The kernel takes `operands` before its sizes, and the `rest` after them."""
@@ -89,12 +95,17 @@ def _(
     # Choosing by the next power of two means that warming up on those has compiled all there is.
     rows = x.numel() // width
     bucket = next_power_of_two(rows)
-    layout = layout_for(bucket, width) if 0 < rows <= MAX_ROWS else None
-    if layout and (bucket <= MAX_NORM_ROWS or not norms.present):
+    layout = _layout(bucket, width) if 0 < rows <= MAX_ROWS else None
+    if layout and bucket <= MAX_NORM_ROWS:
         return _launch(layout, x, weight, bias, activation, gated, norms)
     x, total = norms.launch(x) if norms.present else (x, x)
-    if layout:
+    tiling = tiling_for(rows, weight, gated) if bias is None or bias.storage_offset() % VECTOR == 0 else None
+    if layout and (rows <= FEW_ROWS or not tiling):
         x, _ = _launch(layout, x, weight, bias, activation, gated, NO_NORMS)
+    elif tiling:
+        out, _ = _empty_results(x, weight, bias, activation, gated, None)
+        tiling.launch(out, as_rows(x), weight, bias, activation)
+        x = out
     else:
         x = F.linear(x, weight, bias)
         x = gated_activation_cuda(x, activation) if gated else ACTIVATIONS[activation](x)
@@ -114,9 +125,8 @@ def _pitch(width: int) -> int:
     return ceil_div(width, PIECE) * PIECE + VECTOR
 
 
-def layout_for(rows: int, width: int) -> Layout | None:
-    room = current_gpu().shared_memory  # of which a block's static share and the driver's take up to 2 KiB
-    return next((it for it in LAYOUTS if it.shared_memory(rows, width) <= room // it.blocks - 2048), None)
+def _layout(rows: int, width: int) -> Layout | None:
+    return next((layout for layout in LAYOUTS if layout.fits(rows, width)), None)
 
 
 def _launch(

@@ -5,7 +5,7 @@
 // wait_for_inputs(), which keeps memory busy while earlier kernels finish. PROLOGUE says whether x passes through
 // norm.cuh. A gated weight is the gate's rows, then as many of the up projection; a tile then takes two passes.
 //
-// With FP8 the weights are codes, and so is x: the prologue is quantize.cuh's, or an earlier kernel has made them.
+// With FP8 the weights are codes, and x is one row, which quantize.cuh turns into codes.
 // Two codes then count as one column, since they lie in every operand as one half-precision value does.
 #include "activation.cuh"
 #include "norm.cuh"
@@ -73,13 +73,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS) fused_linea
     half_t* out, NormArguments args, const half_t* weight, const half_t* bias, int rows, int outputs, int pitch,
     int activation, int gated
 #if FP8
-    , const float* weight_scales, const float* x_scales
+    , const float* weight_scales
 #endif
 ) {
   extern __shared__ uint4 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   half_t* const x = reinterpret_cast<half_t*>(&shared + 1);  // [rows, pitch]
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, width = args.width >> (FP8 && PROLOGUE);
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, width = args.width >> FP8;
   const int first_tile = blockIdx.x * TILE, tile_step = gridDim.x * TILE;
 
   // The reader walks the same tiles, passes and pieces as the loop below, STAGES pieces ahead of it. A lane copies
@@ -119,15 +119,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS) fused_linea
   if (threadIdx.x < pitch - width)
     for (int row = 0; row < rows; ++row) x[row * pitch + width + threadIdx.x] = 0;
 
-  float x_scale = 1.f;  // of the row that this thread writes
-#if PROLOGUE && FP8
+#if FP8
   const Norm norm(args);
   wait_for_inputs();
-  for (int row = 0; row < rows; ++row) {
-    fp8_t* const codes = reinterpret_cast<fp8_t*>(x + row * pitch);
-    const float scale = quantize_row(norm, row, codes, blockIdx.x == 0 ? args.total : nullptr);
-    if (row == threadIdx.x / TILE) x_scale = scale;
-  }
+  const float x_scale = quantize_row(norm, 0, reinterpret_cast<fp8_t*>(x), blockIdx.x == 0 ? args.total : nullptr);
 #elif PROLOGUE
   const Norm norm(args);
   wait_for_inputs();
@@ -137,9 +132,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS) fused_linea
   for (int row = 0; row < rows; ++row)
     for (int column = 8 * threadIdx.x; column < width; column += 8 * THREADS)
       copy(__cvta_generic_to_shared(x + row * pitch + column), args.x + row * args.x_stride + column);
-#if FP8
-  x_scale = x_scales[min(threadIdx.x / TILE, rows - 1)];
-#endif
   asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
   __syncthreads();

@@ -3,8 +3,8 @@ import torch
 import torch.nn.functional as F
 
 from autodeploy.custom_ops.fp8 import quantize_weight
-from autodeploy.custom_ops.fp8_linear import MAX_FUSED_ROWS, fp8_linear
-from autodeploy.custom_ops.fp8_matmul import MAX_ROWS
+from autodeploy.custom_ops.fp8_linear import fp8_linear
+from autodeploy.custom_ops.kernel import current_gpu
 from autodeploy.custom_ops.library import references
 from tests.custom_ops.fusion_checks import (
     HALVES,
@@ -17,8 +17,9 @@ from tests.custom_ops.fusion_checks import (
     strided,
 )
 
+MAX_ROWS = 256
 ON_GPU = {"dtype": torch.bfloat16, "device": "cuda"}
-FUSED, OWN, TORCH = ["fused_linear"], ["quantize_tokens", "fp8_matmul"], ["quantize_tokens"]
+FUSED, OWN, TORCH = ["fused_linear"], ["quantize_tokens", "tiled_linear"], ["quantize_tokens"]
 
 
 def arguments(rows, width, outputs, form="none", activation="identity", gated=False, biased=False, **options):
@@ -61,12 +62,13 @@ def test_powers_of_two_compile_all_that_any_row_count_needs(capability):
 
 
 def check(args, kernels):
+    if kernels == OWN and current_gpu().capability != 90:
+        kernels = TORCH
     with launching(*kernels):
         result, total = fp8_linear(*args)
     exact, exact_total = references[fp8_linear](*args)
     # Storing the result costs up to 0.4%, and Hopper's FP8 sums keep 14 bits. One rounding to FP8 would cost 2.6%.
     error = (result.float() - exact.float()).norm(dim=-1) / exact.float().norm(dim=-1)
-    print(f"{error.max():.5f}")
     assert error.max() < 0.008
     assert total.shape == exact_total.shape
     if total.numel():
@@ -79,12 +81,13 @@ def check(args, kernels):
     ("rows", "width", "outputs", "kernels"),
     [
         (1, 14336, 4096, FUSED),
-        (2, 1168, 6928, FUSED),
+        (1, 1168, 6928, FUSED),
         (1, 48, 16, FUSED),
         (1, 28672, 528, OWN),
         (3, 48, 16, OWN),
         (17, 1168, 6928, OWN),
         (64, 14336, 4096, OWN),
+        (70, 8208, 1040, OWN),
         (100, 4096, 6144, OWN),
         (MAX_ROWS - 1, 2064, 28672, OWN),
         (MAX_ROWS, 4096, 1040, OWN),
@@ -96,7 +99,7 @@ def test_sizes(dtype, rows, width, outputs, kernels):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("rows", "kernels"), [(MAX_FUSED_ROWS, FUSED), (MAX_FUSED_ROWS + 1, OWN)])
+@pytest.mark.parametrize(("rows", "kernels"), [(1, FUSED), (2, OWN)])
 @pytest.mark.parametrize(
     "before",
     [*([form] for form in ("first", *NORM_FORMS)), ["none", "silu", True], ["none", "gelu_tanh", False]],

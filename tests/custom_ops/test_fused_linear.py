@@ -2,7 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from autodeploy.custom_ops.fused_linear import MAX_NORM_ROWS, MAX_ROWS, fused_linear
+from autodeploy.custom_ops.fused_linear import FEW_ROWS, MAX_NORM_ROWS, MAX_ROWS, fused_linear
+from autodeploy.custom_ops.kernel import current_gpu
 from tests.custom_ops.fusion_checks import (
     CAPABILITIES,
     HALVES,
@@ -39,7 +40,7 @@ def test_powers_of_two_compile_all_that_any_row_count_needs(capability, width):
             options = {"gated": True, "dtype": torch.bfloat16, "device": "meta"}
             return [take(fused_linear, *arguments(n, width, 64, "rms", "silu", **options)) for n in counts][-1]
 
-    assert variants(range(1, 33)) == variants([1, 2, 4, 8, 16, 32]) != set()
+    assert variants([*range(1, 33), *range(33, 256, 9)]) == variants([2**n for n in range(9)]) != set()
 
 
 def check(args, *kernels):
@@ -56,7 +57,7 @@ def check(args, *kernels):
 @HALVES
 @pytest.mark.parametrize(
     ("rows", "width", "outputs"),
-    [(1, 14336, 4096), (1, 768, 50257), (2, 6912, 1152), (MAX_ROWS, 1152, 1536), (3, 72, 21)],
+    [(1, 14336, 4096), (1, 768, 50257), (2, 6912, 1152), (MAX_ROWS, 1152, 1532), (3, 72, 21)],
 )
 def test_kernel(dtype, rows, width, outputs):
     check(arguments(rows, width, outputs, biased=outputs % 2, dtype=dtype, device="cuda"), "fused_linear")
@@ -69,10 +70,14 @@ def test_kernel(dtype, rows, width, outputs):
     [
         (MAX_NORM_ROWS, ["fused_linear"]),
         (MAX_NORM_ROWS + 1, ["add_norm", "fused_linear"]),
-        (MAX_ROWS + 1, ["add_norm", "gated_activation"]),
+        (FEW_ROWS + 1, ["add_norm", "tiled_linear"]),
+        (70, ["add_norm", "tiled_linear"]),
+        (129, ["add_norm", "gated_activation"]),
     ],
 )
 def test_row_count_chooses_the_kernels(form, rows, kernels):
+    if "tiled_linear" in kernels and current_gpu().capability != 90:
+        kernels = ["add_norm", "fused_linear" if rows <= MAX_ROWS else "gated_activation"]
     args = arguments(rows, 1152, 6912, form, "gelu_tanh", gated=True, biased=True, dtype=torch.bfloat16, device="cuda")
     check(args, *kernels)
 
