@@ -95,12 +95,13 @@ def test_verify_still_finds_a_fault(tiny, wrong_activation):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
-    ("model_type", "settings"), [("llama", FP8), ("qwen2_moe", FP8), ("llama", {"kv_cache_config": {"dtype": "fp8"}})]
+    ("model_type", "quantization", "cache"),
+    [("llama", "fp8", "auto"), ("qwen2_moe", "fp8", "auto"), ("llama", None, "fp8")],
 )
-def test_check_allows_for_fp8(tiny, device, model_type, settings):
+def test_check_allows_for_fp8(tiny, device, model_type, quantization, cache):
+    settings = {"quantization": quantization, "kv_cache_config": {"dtype": cache, "max_tokens": 1024}}
     dtype = "float32" if device == "cpu" else "bfloat16"
     report = check(deploy(tiny(model_type, **SHALLOW)[0], device=device, dtype=dtype, **settings), 40)
-    print(report)
     assert report.allowed / 2 < report.error < report.allowed
 
 
