@@ -1,5 +1,6 @@
 """Choose the device, and say what it has room for."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
@@ -36,8 +37,9 @@ def free_memory(device: torch.device) -> int | None:
     """None on a CPU, where the cache has a modest cap instead."""
     if device.type != "cuda":
         return None
-    torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info(device)[0]
+    with running_on(device):  # on a full GPU, even asking fails
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
 
 
 @contextmanager
@@ -46,7 +48,11 @@ def running_on(device: torch.device) -> Iterator[None]:
     try:
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
             yield
-    except torch.OutOfMemoryError as error:
+    except RuntimeError as error:
+        # Only torch's allocator has a class for it. The CUDA runtime, cuBLAS and the driver say it in words.
+        said = re.search("out of memory|CUBLAS_STATUS_ALLOC_FAILED|CUDA_ERROR_OUT_OF_MEMORY", str(error))
+        if not (said or isinstance(error, torch.OutOfMemoryError)):
+            raise
         raise ConfigError(
             f"{device} ran out of memory. Lower kv_cache_config.free_gpu_memory_fraction or max_num_tokens, "
             "or stop other programs that use it."

@@ -32,7 +32,12 @@ def test_ten_llms_leave_nothing_behind(tiny):
     assert resident < 32 << 20
 
 
-OUT_OF_MEMORY = [torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")]
+STAGES = ["model.checkpoint.Checkpoint.read", "runtime.kv_memory.KvMemory.__init__", "runtime.runner.Runner.forward"]
+OUT_OF_MEMORY = [
+    torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB"),
+    RuntimeError("CUDA error: out of memory"),
+    RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+]
 
 
 def raising(error):
@@ -42,8 +47,7 @@ def raising(error):
     return fail
 
 
-@pytest.mark.parametrize("error", OUT_OF_MEMORY)
-@pytest.mark.parametrize("stage", ["model.checkpoint.Checkpoint.read", "runtime.kv_memory.KvMemory.__init__"])
+@pytest.mark.parametrize(("stage", "error"), list(zip(STAGES, OUT_OF_MEMORY, strict=True)))
 def test_running_out_of_memory_at_start_up_names_the_settings(tiny, monkeypatch, stage, error):
     folder, _ = tiny("llama", num_hidden_layers=1)
     monkeypatch.setattr(f"autodeploy.{stage}", raising(error))
