@@ -56,7 +56,7 @@ def parse_yaml(content: bytes | str, name: str) -> Document:
         origins = _survey(root, name)
         return Document(loader.construct_document(root), origins)
     except yaml.MarkedYAMLError as error:
-        raise _syntax_error(error, name) from None
+        raise _no_break_space(content, name) or _syntax_error(error, name) from None
     except yaml.reader.ReaderError as error:
         line = len(content[: error.position + 1].splitlines())
         raise ConfigError(f"{name}:{line}: this is not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
@@ -99,6 +99,15 @@ def _survey(root: yaml.Node, name: str) -> dict[str, str]:
 
     visit(root, ())
     return origins
+
+
+def _no_break_space(content: bytes | str, name: str) -> ConfigError | None:
+    """Text copied from a web page often has one, which no one can see."""
+    text = content if isinstance(content, str) else content.decode(errors="replace")
+    for number, line in enumerate(text.splitlines(), start=1):
+        if re.match(r"( *|[^#]*?[:-])\xa0", line):
+            return ConfigError(f"{name}:{number}: invalid YAML: this line has a no-break space. Type a plain one.")
+    return None
 
 
 def _syntax_error(error: yaml.MarkedYAMLError, name: str) -> ConfigError:

@@ -105,3 +105,8 @@ def test_any_content_is_read_or_refused_by_name(content):
         parse_yaml(content, "my.yaml")
     except ConfigError as error:
         assert str(error).startswith("my.yaml:")
+
+
+def test_a_no_break_space_is_named_on_its_own_line():
+    with pytest.raises(ConfigError, match=r"my\.yaml:2: .*no-break space"):
+        parse_yaml("# a\xa0note\nmax_seq_len:\xa064\ndtype: auto\n".encode(), "my.yaml")
