@@ -43,7 +43,7 @@ def eval(
         raise ConfigError("--data holds the documents of one task. Give --task once.")
     documents = _read_documents(data) if data else None
     if not find_spec("lm_eval"):
-        raise ConfigError("eval needs lm-eval. Install AutoDeploy with its extra: pip install '.[eval]' in a checkout.")
+        raise ConfigError("eval needs lm-eval. Install the extra: pip install '.[eval]' in the clone.")
     from autodeploy.evaluation.tasks import Tasks, digest
     from autodeploy.llm import LLM
 

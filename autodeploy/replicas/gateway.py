@@ -37,7 +37,7 @@ def create_gateway(replicas: Any, api_key: str | None, max_requests: int) -> ASG
 
     @router.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        if not await ask_all("healthy"):
+        if not await ask_all("check_health"):
             raise ApiError(503, "No replica is making progress.")
         return Response()
 
@@ -53,7 +53,8 @@ def create_gateway(replicas: Any, api_key: str | None, max_requests: int) -> ASG
     @router.api_route("/{path:path}", methods=["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"])
     async def forward(request: Request) -> Response:
         # No headers: the routes need none, and the key stays here.
-        scope = {key: request.scope[key] for key in ("type", "method", "path", "query_string")} | {"headers": []}
+        scope: Scope = {key: request.scope[key] for key in ("type", "method", "path", "query_string")}
+        scope["headers"] = []
         return WhileConnected(partial(relay, scope, bytes(await read_bytes(request))))
 
     async def relay(scope: Scope, body: bytes, send: Send) -> None:

@@ -55,10 +55,6 @@ class Replica:
         if self._service.engine.silent_seconds > STALLED_SECONDS:
             raise AutoDeployError("The engine is not making progress.")
 
-    async def healthy(self) -> None:
-        """Serve keeps `check_health` for itself."""
-        await self.check_health()
-
     async def metrics(self) -> list[Metric]:
         families = await asyncio.to_thread(list, self._service.metrics.registry.collect())
         label = {"replica": serve.get_replica_context().replica_id.unique_id}

@@ -31,7 +31,7 @@ def prefix_key(body: bytes | bytearray) -> str:
     return hashlib.sha256(to_json(start)[:PREFIX_LENGTH]).hexdigest()
 
 
-class PrefixRouter(ConsistentHashRouter):
+class PrefixRouter(ConsistentHashRouter):  # type: ignore[misc]
     """Ray's ring over the key. Alone, it would put all traffic with one system prompt on one replica."""
 
     def initialize_state(self, max_queue: int) -> None:

@@ -38,7 +38,7 @@ def run(model: str, config: Config, options: Options, count: int) -> None:
             on_gpus=bool(gpus),
             prepare=partial(prepare_worker, Path.cwd()),
         )
-        log.info("Starting %d replicas. Their logs are in %s.", count, logs)
+        log.info("Starting the replicas. Their logs are in %s.", logs)
         handle = _deploy(application, logs)
         serve_http(create_gateway(handle, options.api_key, count * options.max_queue), listener, options)
 

@@ -67,7 +67,9 @@ def listen(options: Options) -> socket.socket:
     return listener
 
 
-def serve_http(app: ASGIApp, listener: socket.socket, options: Options, failed: Callable[[], bool] = bool) -> None:
+def serve_http(
+    app: ASGIApp, listener: socket.socket, options: Options, failed: Callable[[], bool] = lambda: False
+) -> None:
     """Returns once running requests have finished, after SIGTERM or when `failed` says so."""
 
     class Server(uvicorn.Server):
