@@ -124,6 +124,7 @@ def test_traffic_of_every_length_compiles_nothing(checkpoint):
         assert llm.stats()["compiles_after_warmup"] > 0
 
 
+@pytest.mark.parametrize("checkpoint", ["full"], indirect=True)  # a process compiles each variant only once
 def test_a_triton_respecialisation_is_counted(checkpoint):
     from tests.triton_fill import fill
 

@@ -95,10 +95,9 @@ def _pool(hidden: Tensor, pooling: str, spans: Tensor, slots: Tensor) -> Tensor:
     starts, lengths = spans[:, 1], spans[:, 2]
     if pooling == "mean":
         # Rows that belong to no request may hold NaN. They add up in a row of their own.
-        sums = hidden.new_zeros(len(spans) + 1, hidden.shape[1], dtype=torch.float32).index_add_(
-            0, slots, hidden.float()
-        )
-        return sums[:-1] / lengths[:, None]
+        # A GPU adds in no fixed order, which in float32 would show in the last bit.
+        sums = hidden.new_zeros(len(spans) + 1, hidden.shape[1], dtype=torch.float64)
+        return sums.index_add_(0, slots, hidden.double())[:-1] / lengths[:, None]
     if pooling == "none":
         return hidden
     return hidden.index_select(0, starts.contiguous() if pooling == "cls" else starts + lengths - 1)
