@@ -2,13 +2,16 @@
 
 import dataclasses
 import inspect
+import re
+import warnings
 
 import pytest
 
 import autodeploy
-from autodeploy.cli.app import COMMANDS
+from autodeploy.cli.app import run
 from autodeploy.configs.layers import load_config
 from autodeploy.configs.schema import Config
+from autodeploy.server.app import create_app
 from autodeploy.transforms import graph
 
 CALLS = {
@@ -47,13 +50,29 @@ kv_cache_config.layout kv_cache_config.tokens_per_block kv_cache_config.free_gpu
 kv_cache_config.max_tokens kv_cache_config.max_attention_window kv_cache_config.avg_seq_len
 kv_cache_config.enable_block_reuse kv_cache_config.block_reuse_config.snapshot_interval
 kv_cache_config.block_reuse_config.enable_branch_snapshot cuda_graph_config.batch_sizes cuda_graph_config.num_tokens
-cuda_graph_config.seq_lens cuda_graph_config.enable_padding
+cuda_graph_config.seq_lens cuda_graph_config.enable_padding quantization world_size kv_cache_config.dtype
 """
 TRANSFORMS = """
 normalize_sliding_window cache_latent_attention insert_cached_attention insert_cached_state group_kv_pools gather_logits
 addmm_to_linear merge_linears fuse_activations fuse_norms fuse_rope fuse_residuals pack_cpu_weights fuse_linears
-tabulate_positions
+tabulate_positions shard fuse_routing fuse_experts fuse_recurrent fuse_latent_rope quantize_fp8
 """
+FLAGS = {  # beside --config, --set and one for each setting
+    "generate": "chat input output json max-tokens temperature top-p top-k min-p repetition-penalty seed stop "
+    "ignore-eos",
+    "encode": "input pooling normalize no-normalize json",
+    "serve": "host port api-key served-model-name max-queue replicas",
+    "config": "json",
+    "plan": "memory json",
+    "check": "length json",
+    "explain": "html memory json verify",
+    "eval": "task data limit num-fewshot registry json",
+    "bench": "concurrency batch requests input-len output-len temperature top-p seed json",
+}
+ROUTES = {
+    "GET": "/health /metrics /v1/models /v1/models/{name}",
+    "POST": "/v1/chat/completions /v1/completions /v1/embeddings /v1/rerank /tokenize /detokenize",
+}
 
 
 @pytest.mark.parametrize("call", CALLS)
@@ -77,11 +96,31 @@ def test_errors_keep_their_bases():
     assert issubclass(autodeploy.RequestError, ValueError)
 
 
-def test_settings_transforms_commands_and_helpers_keep_their_names():
-    commands = "generate encode serve config plan check explain eval bench"
+@pytest.mark.parametrize("command", FLAGS)
+def test_commands_keep_their_flags(command, capsys):
+    with pytest.raises(SystemExit):
+        run([command, "--help"])
+    offered = re.findall(r"(?:^  | / |, )--([\w-]+)", capsys.readouterr().out, re.MULTILINE)
+    assert set(offered) >= {"config", "set", "max-seq-len", *FLAGS[command].split()}
+
+
+def test_the_server_keeps_its_routes():
+    with warnings.catch_warnings(action="ignore"):  # that GET and HEAD share an id
+        paths = create_app(None, api_key=None).openapi()["paths"]
+    offered = {(method.upper(), path) for path, methods in paths.items() for method in methods}
+    assert offered >= {(method, path) for method, paths in ROUTES.items() for path in paths.split()}
+
+
+def test_the_ray_application_keeps_its_arguments():
+    from autodeploy.replicas.application import build
+
+    names = "model replicas served_model_name max_queue config settings"
+    assert set(build.__annotations__["args"].model_fields) >= set(names.split())
+
+
+def test_settings_transforms_and_helpers_keep_their_names():
     helpers = "TOKENS argument call constants is_call replace reshape token_axis value"
     assert set(Config.dotted_keys()) >= set(SETTINGS.split())
     assert set(load_config("any/model").transforms) >= set(TRANSFORMS.split())
-    assert {command.__name__ for command in COMMANDS} >= set(commands.split())
     assert set(graph.__all__) >= set(helpers.split())
     assert callable(autodeploy.transform)
