@@ -1,34 +1,54 @@
 """Attention for many one-token spans at once on a CPU, where a loop over them would mostly time Python."""
 
+from functools import lru_cache
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+
+
+class _Group(NamedTuple):
+    """Spans that are padded to one length, and where each of their keys is."""
+
+    rows: Tensor
+    slots: NDArray[np.int64]
+    columns: NDArray[np.int64]  # of the block table
+    offsets: NDArray[np.int64]  # in the block
+    mask: Tensor
 
 
 def attend_decodes(
     result: Tensor, query: Tensor, cache: Tensor, table: Tensor, decodes: Tensor, scale: float, window: int
 ) -> None:
     """Fill the spans' rows of `result`. See cached_attention for the arguments."""
-    parts, _, tokens_per_block, kv_heads, head_dim = cache.shape
-    spans = sorted(
-        (min(length, window or length), length, slot, row) for slot, row, count, length in decodes.tolist() if count
-    )
-    # Spans are padded to the longest of their group, so each group's lengths are within a factor of two.
+    parts, blocks, tokens_per_block, kv_heads, head_dim = cache.shape
+    tokens, first_blocks = cache.flatten(0, 2), blocks * np.arange(parts)[:, None, None]
+    for rows, slots, columns, offsets, mask in _groups(decodes.numpy().tobytes(), window, tokens_per_block):
+        places = (first_blocks + table.numpy()[slots, columns]) * tokens_per_block + offsets
+        # Only along the first axis does index_select use every core.
+        stored = tokens.index_select(0, torch.from_numpy(places.ravel())).view(*places.shape, kv_heads, head_dim)
+        stored = stored.float().transpose(2, 3)
+        # One token's heads stand in for tokens, which reads each KV head once.
+        heads = query.index_select(0, rows).float().view(len(slots), kv_heads, -1, head_dim)
+        attended = scaled_dot_product_attention(heads, stored[0], stored[-1], mask, scale=scale)
+        result.index_copy_(0, rows, attended.flatten(1, 2)[..., : result.shape[2]].to(result.dtype))
+
+
+@lru_cache(maxsize=4)  # every layer of a step asks again
+def _groups(decodes: bytes, window: int, tokens_per_block: int) -> list[_Group]:
+    """Each group's lengths are within a factor of two."""
+    given = np.frombuffer(decodes, np.int32).reshape(-1, 4).tolist()
+    spans = sorted((min(length, window or length), length, slot, row) for slot, row, count, length in given if count)
+    groups = []
     for _, group in groupby(spans, key=lambda span: span[0].bit_length()):
         seen, lengths, slots, rows = np.array(list(group)).T[:, :, None]
-        columns = np.arange(seen.max())
+        keys = np.arange(seen.max())
         # Padding repeats the last key and is masked, because other cache slots may hold NaN.
-        positions = np.minimum(lengths - seen + columns, lengths - 1)
-        blocks = table.numpy()[slots, positions // tokens_per_block].astype(np.int64)
-        places = torch.from_numpy((blocks * tokens_per_block + positions % tokens_per_block).ravel())
-        stored = cache.flatten(1, 2).index_select(1, places).view(parts, len(rows), -1, kv_heads, head_dim)
-        stored = stored.float().transpose(2, 3)
-        visible = None if len(rows) == 1 else torch.from_numpy(columns < seen)[:, None, None]
-        # One token's heads stand in for tokens, which reads each KV head once.
-        index = torch.from_numpy(rows.ravel())
-        heads = query.index_select(0, index).float().view(len(rows), kv_heads, -1, head_dim)
-        attended = scaled_dot_product_attention(heads, stored[0], stored[-1], visible, scale=scale)
-        result.index_copy_(0, index, attended.flatten(1, 2)[..., : result.shape[2]].to(result.dtype))
+        positions = np.minimum(lengths - seen + keys, lengths - 1)
+        mask = torch.from_numpy(np.where(keys < seen, 0, -np.inf).astype(np.float32))[:, None, None]
+        groups.append(_Group(torch.from_numpy(rows.ravel()), slots, *np.divmod(positions, tokens_per_block), mask))
+    return groups
