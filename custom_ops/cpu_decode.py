@@ -48,7 +48,7 @@ def _groups(decodes: bytes, window: int, tokens_per_block: int) -> list[_Group]:
         seen, lengths, slots, rows = np.array(list(group)).T[:, :, None]
         keys = np.arange(seen.max())
         # Padding repeats the last key and is masked, because other cache slots may hold NaN.
-        positions = np.minimum(lengths - seen + keys, lengths - 1)
+        columns, offsets = np.divmod(np.minimum(lengths - seen + keys, lengths - 1), tokens_per_block)
         mask = torch.from_numpy(np.where(keys < seen, 0, -np.inf).astype(np.float32))[:, None, None]
-        groups.append(_Group(torch.from_numpy(rows.ravel()), slots, *np.divmod(positions, tokens_per_block), mask))
+        groups.append(_Group(torch.from_numpy(rows.ravel()), slots, columns, offsets, mask))
     return groups
