@@ -22,6 +22,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from autodeploy import AutoDeployError
 from tests.helpers import assert_matches, deploy, random_tokens, reference_logits, save_tiny
+from tests.tiny import tiny_config
 
 PAGE = Path(__file__).parents[1] / "docs" / "models.md"
 MARKER = "<!-- Written by scripts/sweep_models.py from here on. -->\n"
@@ -36,12 +37,21 @@ def outcome(model_type: str) -> str:
             logits = reference_logits(model, PROMPTS[2])
             if not logits.isfinite().all() or logits.std() < 1e-2:
                 return "untested: its tiny model's logits are flat or not finite"
-        except Exception as error:
-            return f"untested: transformers cannot run it at a tiny size ({type(error).__name__})"
+        except Exception:
+            model = None  # with no reference, only a refusal settles it
         try:
-            llm = deploy(folder, max_seq_len=None, max_num_tokens=16, kv_cache_config={"max_tokens": 256})
+            if model is None or model.config.model_type != model_type:  # some save only their text model's config
+                tiny_config(model_type, initializer_range=0.2).save_pretrained(folder)
+        except Exception as error:
+            return f"untested: it has no tiny config ({type(error).__name__})"
+        try:
+            limits = {"max_seq_len": None, "max_num_tokens": 16, "kv_cache_config": {"max_tokens": 256}}
+            llm = deploy(folder, load_format="dummy" if model is None else "auto", **limits)
         except AutoDeployError as error:
-            return "refused: " + re.sub(r".*cannot be deployed: |\. Run it with transformers.*", "", str(error))
+            cause = re.sub(r".*cannot be deployed: |\. Run it with transformers.*", "", str(error))
+            return f"refused: {cause.replace(folder, 'the model')}"
+        if model is None:
+            return "untested: transformers cannot run it at a tiny size"
         room = llm.max_seq_len - 4  # llama4 is limited to its attention chunk
         try:
             assert_matches(llm, model, [prompt[:room] for prompt in PROMPTS], new_tokens=4)
