@@ -94,10 +94,11 @@ class Answer(ABC):
 
     async def _stream(self, updates: Updates, send: Send) -> bytes:
         options, last = self._body.stream_options, b""
+        envelope = {**self._envelope, "usage": None} if options.include_usage else self._envelope
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
             async for outputs in updates:
-                chunks = [{**self._envelope, "choices": [choice]} for choice in self._choices(outputs)]
+                chunks = [{**envelope, "choices": [choice]} for choice in self._choices(outputs)]
                 if options.continuous_usage_stats:
                     chunks = [{**chunk, "usage": self._usage()} for chunk in chunks]
                 # While a slow client keeps this waiting, the engine runs on, and the next update is a larger one.

@@ -88,6 +88,11 @@ def test_the_role_comes_with_the_first_token_and_usage_last(server):
     assert (last.choices, last.usage.prompt_tokens, last.usage.completion_tokens) == ([], 37, 8)
 
 
+def test_chunks_before_the_usage_have_a_null_one(server):
+    *others, _ = server.chat(stream=True, stream_options={"include_usage": True})
+    assert {chunk.to_dict()["usage"] for chunk in others} == {None}
+
+
 def test_logprobs(server):
     content = server.chat(logprobs=True, top_logprobs=3, max_tokens=2).choices[0].logprobs.content
     assert [(entry.token, bytes(entry.bytes)) for entry in content] == [("The", b"The"), (" capital", b" capital")]
