@@ -11,6 +11,7 @@ import os
 import re
 import sys
 import tempfile
+import threading
 import warnings
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -28,6 +29,8 @@ PAGE = Path(__file__).parents[1] / "docs" / "models.md"
 MARKER = "<!-- Written by scripts/sweep_models.py from here on. -->\n"
 SECONDS = 240
 PROMPTS = [random_tokens(length, seed=length) for length in (1, 5, 23, 14)]
+
+_forking = threading.Lock()  # filelock refuses two forks at once
 
 
 def outcome(model_type: str) -> str:
@@ -62,7 +65,9 @@ def outcome(model_type: str) -> str:
 
 def isolated(model_type: str) -> str:
     """In a process of its own, since one type can exhaust time or memory."""
-    with multiprocessing.get_context("fork").Pool(1) as pool:
+    with _forking:
+        pool = multiprocessing.get_context("fork").Pool(1)
+    with pool:
         try:
             result = pool.apply_async(outcome, [model_type]).get(SECONDS)
         except multiprocessing.TimeoutError:
