@@ -23,6 +23,7 @@ def local_ray(cpus: int, gpus: int) -> Iterator[Path]:
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_SERVE_ENABLE_HA_PROXY": "0",  # these two would open ports beside ours, without the API key
         "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
+        "RAY_worker_niceness": "0",  # at Ray's 15, any other busy process starves the engines
         "RAY_AUTH_MODE": "token",  # or any user of this machine could run code through it
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),

@@ -62,6 +62,12 @@ def test_answers_are_the_models_whole_and_streamed(server, checkpoint):
     assert [token for chunk in chunks for token in chunk.choices[0].token_ids] == tokens
 
 
+def test_the_replicas_run_at_the_commands_priority(server):
+    command = psutil.Process(server.process.pid)
+    replicas = [each for each in command.children(recursive=True) if "Replica" in " ".join(each.cmdline())]
+    assert {replica.nice() for replica in replicas} == {command.nice()}
+
+
 def test_the_key_and_the_limits_hold(server):
     assert httpx.get(f"{server.url}/health").status_code == 200
     for path in "/v1/models", "/metrics":
