@@ -13,15 +13,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch._ops import OpOverload
 
+from autodeploy.custom_ops.activation import ACTIVATIONS, gated_activation
 from autodeploy.custom_ops.cached_attention import cached_attention
+from autodeploy.custom_ops.fused_linear import fused_linear
 from autodeploy.custom_ops.library import references
-from autodeploy.custom_ops.norm import add_norm
+from autodeploy.custom_ops.norm import Norms, add_norm
 from autodeploy.custom_ops.rope_write_kv import rope_write_kv
 
 aten = torch.ops.aten
 Array = NDArray[np.float32]
 
 _SMALL = 1 << 15  # values; past this torch's threads win
+_FEW_ROWS = 64
 
 
 def cpu_path(target: Any) -> Callable[..., Any]:
@@ -86,9 +89,26 @@ def _cached_attention(*args: Any, **options: Any) -> Tensor:
     return torch.from_numpy((weights @ values.swapaxes(0, 1) / weights.sum(-1, keepdims=True)).reshape(query.shape))
 
 
+def _fused_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, gated: bool, *norms: Any
+) -> tuple[Tensor, Tensor]:
+    """BLAS multiplies a few rows sooner with the weight on the left.
+
+    oneDNN is quicker still, but keeps 0.6 MB of code for each shape that it meets, so memory grows under traffic.
+    """
+    if not (1 < x.numel() // x.shape[-1] <= _FEW_ROWS and _small(x, weight, bias)):
+        return references[fused_linear](x, weight, bias, activation, gated, *norms)
+    x, total = Norms(*norms).reference(x)
+    y = (weight @ x.reshape(-1, x.shape[-1]).T).T.contiguous().view(*x.shape[:-1], -1)
+    y = y if bias is None else y.add_(bias)
+    y = references[gated_activation](y, activation) if gated else ACTIVATIONS[activation](y)
+    return y, y.new_empty(0) if norms[0] is None else total
+
+
 _PATHS: dict[OpOverload, Callable[..., Any]] = {
     cached_attention: _cached_attention,
     add_norm: _add_norm,
+    fused_linear: _fused_linear,
     rope_write_kv: _rope_write_kv,
     aten.reshape.default: torch.reshape,
     aten.unsqueeze.default: torch.unsqueeze,

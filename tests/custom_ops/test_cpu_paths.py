@@ -6,11 +6,12 @@ from hypothesis import strategies as st
 
 from autodeploy.custom_ops.cached_attention import cached_attention
 from autodeploy.custom_ops.cpu_paths import cpu_path
+from autodeploy.custom_ops.fused_linear import fused_linear
 from autodeploy.custom_ops.norm import add_norm
 from autodeploy.custom_ops.rope_write_kv import rope_write_kv
+from tests.custom_ops import test_fused_linear, test_rope_write_kv
 from tests.custom_ops.attention_cases import Batch, Layer
-from tests.custom_ops.fusion_checks import random
-from tests.custom_ops.test_rope_write_kv import arguments
+from tests.custom_ops.fusion_checks import NORM_FORMS, random
 
 dtypes = st.sampled_from([torch.float32, torch.float32, torch.bfloat16])
 
@@ -19,7 +20,7 @@ def assert_like_reference(op, *args):
     """In its result, and in what it does to its arguments."""
     theirs = deepcopy(args)
     torch.testing.assert_close(cpu_path(op)(*args), op(*theirs))
-    torch.testing.assert_close(args, theirs)
+    torch.testing.assert_close(*(list(filter(torch.is_tensor, each)) for each in (args, theirs)))
 
 
 @given(st.sampled_from([1, 2, 700]), st.booleans(), st.booleans(), st.booleans(), dtypes)
@@ -30,8 +31,15 @@ def test_add_norm(tokens, inner, outer, center, dtype):
 
 
 @given(st.integers(1, 9), st.integers(1, 8), st.booleans(), dtypes)
-def test_rope_write_kv(tokens, pairs, normed, dtype):
-    assert_like_reference(rope_write_kv, *arguments(tokens, 4, 2, 16, 2 * pairs, normed, dtype=dtype))
+def test_rope(tokens, pairs, normed, dtype):
+    assert_like_reference(
+        rope_write_kv, *test_rope_write_kv.arguments(tokens, 4, 2, 16, 2 * pairs, normed, dtype=dtype)
+    )
+
+
+@given(st.sampled_from([1, 2, 9, 70]), st.sampled_from(["none", "first", *NORM_FORMS]), st.booleans(), st.booleans())
+def test_linear(rows, form, gated, biased):
+    assert_like_reference(fused_linear, *test_fused_linear.arguments(rows, 32, 20, form, "silu", gated, biased))
 
 
 @given(

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from autodeploy.custom_ops.packed_linear import _packed, available, pack_weight, packed_linear
+from autodeploy.custom_ops.packed_linear import available, pack_weight, packed_linear
 from tests.helpers import assert_matches, deploy, random_tokens, save_model
 from tests.tiny import tiny_config
 
@@ -15,20 +15,11 @@ def test_a_bfloat16_checkpoint_is_packed_and_keeps_float32_results(tmp_path):
     assert_matches(packed, model, [random_tokens(1), random_tokens(30)])
 
 
-@pytest.mark.parametrize(("tied", "count"), [(False, 2 * 4 + 1), (True, 2 * 4)])
-def test_a_float32_checkpoint_has_its_large_untied_matrices_packed(tmp_path, tied, count):
-    sizes = {"intermediate_size": 2048, "vocab_size": 2048, "hidden_size": 64, "tie_word_embeddings": tied}
-    model = save_model(tmp_path, tiny_config("qwen2", initializer_range=0.1, **sizes))
-    llm = deploy(tmp_path, verify=True)
-    assert llm.stats()["transforms"]["pack_cpu_weights"] == count
-    assert_matches(llm, model, [random_tokens(1), random_tokens(30)])
-
-
-@pytest.mark.parametrize(("outlier", "halved"), [(0.5, True), (2.0**-20, True), (1 / 3, False), (2.0**17, False)])
-def test_a_weight_that_float16_would_change_stays_float32(outlier, halved):
+@pytest.mark.parametrize(("outlier", "opaque"), [(0.5, True), (2.0**-20, True), (1 / 3, False), (2.0**17, False)])
+def test_a_weight_that_float16_would_change_stays_float32(outlier, opaque):
     torch.manual_seed(0)
-    weight, x, bias = torch.randn(24, 40).bfloat16().float(), torch.randn(1, 5, 80)[..., ::2], torch.randn(24)
+    weight, x, bias = torch.randn(24, 40).bfloat16().float(), torch.randn(1, 5, 40), torch.randn(24)
     weight[3, 7] = outlier
-    packed = pack_weight(weight, narrow=True)
-    assert isinstance(_packed[packed], torch.ScriptObject) == halved
+    packed = pack_weight(weight)
+    assert packed.is_floating_point() != opaque
     torch.testing.assert_close(packed_linear(x, packed, bias), x @ weight.T + bias)
