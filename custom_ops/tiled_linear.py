@@ -10,11 +10,10 @@ from autodeploy.custom_ops.kernel import current_gpu, kernel
 from autodeploy.custom_ops.tensor_map import PANEL, tensor_map
 from autodeploy.custom_ops.vectors import VECTOR, ceil_div, next_power_of_two
 
-MAX_ROWS = {2: 128, 1: 256}  # by the bytes of a weight. Beyond these, cuBLAS is as fast
+MAX_ROWS = 256
 _MAX_STAGES = 16  # see csrc/tiled_linear.cu
 _LAG_STAGES = 6  # a shorter ring cannot spare one
 _SPLIT_PANELS = 96  # a shorter row saves less than adding up across blocks costs
-_MAX_MISSING_ROWS = 31  # of the last tile: the copy engine makes zeros more slowly than it reads
 
 
 class Tiling(NamedTuple):
@@ -37,37 +36,46 @@ class Tiling(NamedTuple):
         FP8 codes come with `scales`: those of x, and of the weight.
         """
         outputs, channels = out.shape[-1], 64 * self.consumers
-        stage_bytes = (channels + self.tokens) * PANEL
+        height = self.height(len(x))
         room = current_gpu().shared_memory // self.blocks - 3072  # for the block's static share and the driver's
-        stages = min(_MAX_STAGES, room // stage_bytes)
-        shape = {"TOKENS": self.tokens, "CONSUMERS": self.consumers, "SPLIT": self.split, "LAG": stages >= _LAG_STAGES}
+        stages, fewest = (min(_MAX_STAGES, room // ((channels + rows) * PANEL)) for rows in (height, self.tokens))
+        shape = {"TOKENS": self.tokens, "CONSUMERS": self.consumers, "SPLIT": self.split, "LAG": fewest >= _LAG_STAGES}
         epilogue = {"ACTIVATION": ACTIVATION_NUMBERS[activation], "GATED": len(weight) > outputs}
         kernel("tiled_linear", BF16=out.dtype == torch.bfloat16, FP8=bool(scales), **shape, **epilogue).launch(
-            (self.split, ceil_div(len(x), self.tokens), ceil_div(len(weight), channels)),
+            (self.split, ceil_div(len(x), height), ceil_div(len(weight), channels)),
             128 * self.consumers + 32,
-            *(tensor_map(x, self.tokens), tensor_map(weight, 64), out, bias, *(scales or (None, None))),
-            *(len(x), outputs, _panels(weight), stages),
-            shared=max(stages * stage_bytes, 4 * self.tokens * (channels + 4)),
+            *(tensor_map(x, height), tensor_map(weight, 64), out, bias, *(scales or (None, None))),
+            *(len(x), outputs, _panels(weight), height, stages),
+            shared=max(stages * (channels + height) * PANEL, 4 * height * (channels + 4)),
         )
+
+    def height(self, rows: int) -> int:
+        """Rows are spread evenly over the tiles: the copy engine makes zeros more slowly than it reads."""
+        step = 32 if self.tokens > 128 else 16
+        return step * ceil_div(max(ceil_div(rows, ceil_div(rows, self.tokens)), self.tokens // 2 + 1), step)
+
+
+_TALL_AND_SPLIT = Tiling(256, 1, 2)
 
 
 def tiling_for(rows: int, weight: Tensor, gated: bool) -> Tiling | None:
     """None where the kernel cannot run, or cuBLAS is faster."""
-    if current_gpu().capability != 90 or not 0 < rows <= MAX_ROWS[weight.itemsize] or len(weight) % VECTOR:
+    if current_gpu().capability != 90 or not 0 < rows <= MAX_ROWS or len(weight) % VECTOR:
         return None
     # Choosing by the next power of two means that warming up on those has compiled all there is.
     tiling = _best(max(16, next_power_of_two(rows)), weight, gated)
-    if gated or (weight.itemsize == 1 and rows <= 128):  # cuBLAS needs another kernel, or has no small tiles
+    if gated or weight.itemsize == 1:  # cuBLAS needs another kernel, or has no small tiles
         return tiling
-    crowded = tiling.blocks > 1 and rows > 64  # as a logits head is
-    return None if crowded or -rows % tiling.tokens > _MAX_MISSING_ROWS else tiling
+    if rows > 128:
+        return tiling if tiling == _TALL_AND_SPLIT else None
+    return None if rows > 64 and tiling.blocks > 1 else tiling  # so many channels are a logits head
 
 
 def _best(rows: int, weight: Tensor, gated: bool) -> Tiling:
     """The smallest tiles of which each multiprocessor gets at most one, or else the largest."""
     options = [Tiling(64, 2), Tiling(128, 2)] if gated else [Tiling(64, 1), Tiling(128, 1), Tiling(128, 2)]
     if not gated and _panels(weight) >= _SPLIT_PANELS:
-        options = [Tiling(64, 1, 4), Tiling(64, 1, 2), Tiling(128, 1, 2), *options]
+        options = [Tiling(64, 1, 4), Tiling(64, 1, 2), Tiling(128, 1, 2), _TALL_AND_SPLIT, *options]
     for option in options:
         tokens = min(option.tokens, rows)
         count = rows // tokens * ceil_div(len(weight), 64 * option.consumers) * option.split

@@ -2,8 +2,9 @@
 // codes, and their product is multiplied by the scales of both.
 //
 // The weights are wgmma's left operand, 64 channels for each of CONSUMERS warpgroups, so that the other can be as few
-// as TOKENS rows of x. If GATED, one warpgroup has the gate's channels and the other the same ones of the up
-// projection. One more warp keeps a ring of panels filled, and starts on the weights before wait_for_inputs().
+// as `height` rows of x. That is a multiple of HEIGHT_STEP, over TOKENS / 2 and at most TOKENS.
+// If GATED, one warpgroup has the gate's channels and the other the same ones of the up projection.
+// One more warp keeps a ring of panels filled, and starts on the weights before wait_for_inputs().
 // Where a layer has too few channels to occupy the GPU, the SPLIT blocks of a cluster take a part of the columns
 // each, and add up their sums through each other's shared memory.
 // LAG is 1 if a warpgroup starts on a panel before it has finished the last.
@@ -11,30 +12,39 @@
 #include "activation.cuh"
 #include "mma.cuh"
 #include "tma.cuh"
+#include "wgmma_heights.cuh"
 
 constexpr int CHANNELS = 64 * CONSUMERS, OUTPUTS = CHANNELS >> GATED, PANEL = 128, MAX_STAGES = 16;
-constexpr int WEIGHT_BYTES = CHANNELS * PANEL, STAGE_BYTES = WEIGHT_BYTES + TOKENS * PANEL;
-constexpr int PITCH = CHANNELS + 4;  // of the sums, [TOKENS, CHANNELS], which take the ring's place at the end
+constexpr int WEIGHT_BYTES = CHANNELS * PANEL, HEIGHT_STEP = TOKENS > 128 ? 32 : 16;
+constexpr int PITCH = CHANNELS + 4;  // of the sums, [height, CHANNELS], which take the ring's place at the end
 
-#if FP8
-#define PRODUCT(N) "wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3"
-#define AS_THEY_ARE ", 1, 1, 1;"
-#else
-#define PRODUCT(N) WGMMA(N)
-#define AS_THEY_ARE ", 1, 1, 1, 0, 0;"
-#endif
-#define SLOTS_8 "%0, %1, %2, %3, %4, %5, %6, %7"
-#define SLOTS_16 SLOTS_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define ADD_PRODUCT(N, SLOTS, OPERANDS, ...) \
-  asm volatile(PRODUCT(N) " {" SLOTS "}, " OPERANDS AS_THEY_ARE : __VA_ARGS__ : "l"(a), "l"(b))
+__shared__ u64 barriers[2][MAX_STAGES];
+DEVICE Barrier filled(int stage) { return {u32(__cvta_generic_to_shared(&barriers[0][stage]))}; }
+DEVICE Barrier drained(int stage) { return {u32(__cvta_generic_to_shared(&barriers[1][stage]))}; }
 
-// c[64 x TOKENS] += a b^T, over 32 bytes of each row.
-DEVICE void add_product(float* c, u64 a, u64 b) {
-  if constexpr (TOKENS == 16) ADD_PRODUCT(16, SLOTS_8, "%8, %9", FLOATS_4(c, 0), FLOATS_4(c, 4));
-  else if constexpr (TOKENS == 32) ADD_PRODUCT(32, SLOTS_16, "%16, %17", FLOATS_16(c, 0));
-  else if constexpr (TOKENS == 64) ADD_PRODUCT(64, SLOTS_32, "%32, %33", FLOATS_32(c));
-  else UNROLL for (int done = 0; done < TOKENS; done += 128, c += 64, b += 128 * PANEL / 16)
-    ADD_PRODUCT(128, SLOTS_64, "%64, %65", FLOATS_64(c));
+// A warpgroup multiplies all of its panels, and leaves the sums in shared memory.
+template <int HEIGHT = TOKENS>
+DEVICE void multiply(int height, int warp, int steps, int stages) {
+  if constexpr (HEIGHT - HEIGHT_STEP > TOKENS / 2)
+    if (height < HEIGHT) return multiply<HEIGHT - HEIGHT_STEP>(height, warp, steps, stages);
+  float sums[HEIGHT / 2] = {};
+#pragma unroll 1
+  for (int step = 0, stage = 0, round = 0; step < steps; ++step) {
+    const u32 tile = shared_base() + stage * (WEIGHT_BYTES + HEIGHT * PANEL);
+    const u64 a = describe(tile + warp / 4 * 64 * PANEL, 16), b = describe(tile + WEIGHT_BYTES, 16);
+    filled(stage).wait(round);
+    pin(sums);
+    wgmma_begin();
+    UNROLL for (int chunk = 0; chunk < PANEL / 16; chunk += 2) add_product<HEIGHT>(sums, a + chunk, b + chunk);
+    wgmma_commit();
+    wgmma_wait<LAG>(sums);
+    if (lane() == 0 && step >= LAG) drained(LAG ? (stage ? stage : stages) - 1 : stage).arrive();
+    if (++stage == stages) stage = 0, ++round;
+  }
+  wgmma_wait<0>(sums);
+  asm volatile("bar.sync 1, %0;" ::"n"(128 * CONSUMERS) : "memory");  // no warp still reads the ring
+  float* const mine = reinterpret_cast<float*>(shared_memory) + lane() % 4 * 2 * PITCH + warp * 16 + lane() / 4;
+  UNROLL for (int i = 0; i < HEIGHT / 2; ++i) mine[(i / 4 * 8 + i % 2) * PITCH + i / 2 % 2 * 8] = sums[i];
 }
 
 DEVICE void sync_cluster() {
@@ -71,12 +81,9 @@ __cluster_dims__(SPLIT, 1, 1)
 #endif
 tiled_linear(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap weight, half_t* out,
              const half_t* bias, const float* x_scales, const float* weight_scales, int rows, int outputs, int panels,
-             int stages) {
-  __shared__ u64 barriers[2][MAX_STAGES];
+             int height, int stages) {
   __shared__ float token_scales[TOKENS];
-  const auto filled = [&](int stage) { return Barrier{u32(__cvta_generic_to_shared(&barriers[0][stage]))}; };
-  const auto drained = [&](int stage) { return Barrier{u32(__cvta_generic_to_shared(&barriers[1][stage]))}; };
-  const int first_token = blockIdx.y * TOKENS, tokens = min(TOKENS, rows - first_token);
+  const int first_token = blockIdx.y * height, tokens = min(height, rows - first_token);
   const int first_output = blockIdx.z * OUTPUTS;
   const int first_step = panels * blockIdx.x / SPLIT, steps = panels * (blockIdx.x + 1) / SPLIT - first_step;
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
@@ -94,30 +101,18 @@ tiled_linear(const __grid_constant__ TensorMap x, const __grid_constant__ Tensor
     if (FP8) own[half].scales = *reinterpret_cast<const float4*>(weight_scales + half * outputs + output);
     if (bias) own[half].bias = *reinterpret_cast<const uint2*>(bias + half * outputs + output);
   }
-  float sums[TOKENS / 2] = {};
 
   if (consumes) {
     wait_for_inputs();
 #pragma unroll 1
     for (int i = threadIdx.x; FP8 && i < tokens; i += 128 * CONSUMERS) token_scales[i] = x_scales[first_token + i];
-    for (int step = 0, stage = 0, round = 0; step < steps; ++step) {
-      const u32 tile = shared_base() + stage * STAGE_BYTES;
-      const u64 a = describe(tile + warp / 4 * 64 * PANEL, 16), b = describe(tile + WEIGHT_BYTES, 16);
-      filled(stage).wait(round);
-      pin(sums);
-      wgmma_begin();
-      UNROLL for (int chunk = 0; chunk < PANEL / 16; chunk += 2) add_product(sums, a + chunk, b + chunk);
-      wgmma_commit();
-      wgmma_wait<LAG>(sums);
-      if (lane() == 0 && step >= LAG) drained(LAG ? (stage ? stage : stages) - 1 : stage).arrive();
-      if (++stage == stages) stage = 0, ++round;
-    }
-    wgmma_wait<0>(sums);
+    multiply(height, warp, steps, stages);
   } else if (lane() == 0) {
+    const int stage_bytes = WEIGHT_BYTES + height * PANEL;
     const auto copy_weights = [&](int step, int stage) {
-      expect_bytes(filled(stage), STAGE_BYTES);
+      expect_bytes(filled(stage), stage_bytes);
       UNROLL for (int i = 0; i < CONSUMERS; ++i)
-        copy_box(shared_base() + stage * STAGE_BYTES + i * 64 * PANEL, weight,
+        copy_box(shared_base() + stage * stage_bytes + i * 64 * PANEL, weight,
                  first_output + i * (GATED ? outputs : 64), (first_step + step) * PANEL, filled(stage), READ_ONCE);
     };
     asm volatile("prefetch.tensormap [%0];" ::"l"(&x));
@@ -125,18 +120,12 @@ tiled_linear(const __grid_constant__ TensorMap x, const __grid_constant__ Tensor
     wait_for_inputs();
     for (int step = 0, stage = 0, round = 0; step < steps; ++step) {
       if (round) drained(stage).wait(round - 1), copy_weights(step, stage);
-      const u32 tile = shared_base() + stage * STAGE_BYTES;
+      const u32 tile = shared_base() + stage * stage_bytes;
       copy_box(tile + WEIGHT_BYTES, x, first_token, (first_step + step) * PANEL, filled(stage));
       if (++stage == stages) stage = 0, ++round;
     }
   }
   __syncwarp();
-  __syncthreads();
-
-  if (consumes) {
-    float* const mine = reinterpret_cast<float*>(shared_memory) + lane() % 4 * 2 * PITCH + warp * 16 + lane() / 4;
-    UNROLL for (int i = 0; i < TOKENS / 2; ++i) mine[(i / 4 * 8 + i % 2) * PITCH + i / 2 % 2 * 8] = sums[i];
-  }
   sync_cluster();
   constexpr int AT_ONCE = 8 << GATED;  // tokens
   if (writes) {

@@ -72,7 +72,8 @@ def test_kernel(dtype, rows, width, outputs):
         (MAX_NORM_ROWS + 1, ["add_norm", "fused_linear"]),
         (FEW_ROWS + 1, ["add_norm", "tiled_linear"]),
         (70, ["add_norm", "tiled_linear"]),
-        (129, ["add_norm", "gated_activation"]),
+        (190, ["add_norm", "tiled_linear"]),
+        (257, ["add_norm", "gated_activation"]),
     ],
 )
 def test_row_count_chooses_the_kernels(form, rows, kernels):

@@ -25,6 +25,7 @@ from tests.custom_ops.test_fused_linear import arguments
         (Tiling(64, 2, 1, 2), 64, 2056, 14336, "silu", True),
         (Tiling(128, 1, 4, 2), 129, 6912, 1152, "identity", False),
         (Tiling(128, 2, 1, 2), 128, 1152, 50264, "identity", False),
+        (Tiling(256, 1, 2, 1), 190, 8200, 4096, "identity", False),
         (Tiling(256, 2, 1, 1), 255, 1152, 6920, "silu", True),
     ],
     ids=str,
@@ -40,6 +41,28 @@ def test_tilings(dtype, tiling, rows, width, outputs, activation, gated):
     assert out[:, rows].isnan().all()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("tiling", [Tiling(64, 1, 2), Tiling(128, 2, 1, 2), Tiling(256, 2)], ids=str)
+def test_every_height(tiling):
+    if current_gpu().capability != 90:
+        pytest.skip("needs Hopper")
+    for rows in range(3, 257, 14):
+        args = arguments(rows, 1160, 200, "none", "identity", False, True, dtype=torch.bfloat16, device="cuda")
+        x, weight, bias = args[:3]
+        out = x.new_full((1, rows + 1, 200), torch.nan)
+        tiling.launch(out, x[0], weight, bias)
+        assert_rounded(out[:, :rows], in_float32(fused_linear, *args)[0])
+        assert out[:, rows].isnan().all()
+
+
+@given(st.sampled_from([16, 32, 64, 128, 256]), st.integers(1, 300))
+def test_every_height_is_one_that_the_kernel_has(tokens, rows):
+    height = Tiling(tokens, 1).height(rows)
+    assert height in (16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256)
+    assert tokens // 2 < height <= tokens
+    assert -(-rows // height) == -(-rows // tokens)
+
+
 @given(st.integers(1, 300), st.integers(1, 5000), st.integers(1, 2000), st.sampled_from(["plain", "gated", "fp8"]))
 def test_every_choice_is_one_that_the_kernel_has(rows, channels, width, kind):
     weight = torch.empty(8 * channels, 16 * width, dtype=FP8 if kind == "fp8" else torch.bfloat16, device="meta")
@@ -49,6 +72,6 @@ def test_every_choice_is_one_that_the_kernel_has(rows, channels, width, kind):
         assert tiling.tokens in (16, 32, 64, 128, 256)
         assert tiling.tokens < max(2 * rows, 17)
         assert tiling.consumers == 2 or kind != "gated"
-        assert tiling.tokens < 256 or tiling[1:] == (2, 1, 1)  # more would not fit in registers
+        assert tiling.tokens < 256 or tiling.blocks == 1  # more would not fit in registers
     else:
-        assert rows > (32 if kind == "plain" else 128)
+        assert rows > (64 if kind == "plain" else 256)
