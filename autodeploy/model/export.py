@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.fx import Graph
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.overrides import TorchFunctionMode
 
 from autodeploy.errors import UnsupportedModelError
 from autodeploy.graph_values import TOKENS
@@ -29,6 +30,15 @@ _EXAMPLE_TOKENS = 13  # an example of 1 would fix the length; the graph still ru
 _MODEL_LINE = re.compile(r'File ".*?([^/\\"]*model[^/\\"]*\.py)", line (\d+)')
 
 
+class _SkipIdleGradSwitches(TorchFunctionMode):
+    """A `no_grad` within ours does nothing, but export would cut the whole graph apart at it and join it again."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch._C._set_grad_enabled and args == (torch.is_grad_enabled(),):
+            return None
+        return func(*args, **(kwargs or {}))
+
+
 class _Packed(nn.Module):
     def __init__(self, model: Any, task: Task, keep: Callable[[hooks.Recording], None]) -> None:
         super().__init__()
@@ -41,7 +51,7 @@ class _Packed(nn.Module):
         inputs = {"input_ids": tokens[None], "position_ids": counted[None], "use_cache": False}
         if token_types is not None:
             inputs["token_type_ids"] = token_types[None]
-        with hooks.recording(positions, self.generates) as recording:
+        with hooks.recording(positions, self.generates) as recording, _SkipIdleGradSwitches():
             self.keep(recording)
             return (self.model(**inputs).logits if self.generates else self.model.base_model(**inputs)[0])[0]
 

@@ -25,6 +25,12 @@ def test_a_trace_is_cached_until_something_that_shapes_it_changes(tiny, exports)
     assert len(exports) == 3
 
 
+def test_ropes_no_grad_does_not_make_export_split_the_graph(tiny, exports, monkeypatch):
+    monkeypatch.delattr("torch._export.passes.replace_set_grad_with_hop_pass.sequential_split")
+    deploy(tiny("llama", num_hidden_layers=1)[0])
+    assert exports
+
+
 def test_longropes_short_and_long_factors_never_share_a_trace(tiny, exports):
     folder, model = tiny("phi3", **LONGROPE)
     assert_matches(deploy(folder, max_seq_len=16), model, [random_tokens(6)])
