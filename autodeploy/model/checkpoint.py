@@ -1,8 +1,12 @@
 """Read a model's weights one at a time, by the names that the model gives them."""
 
 import copy
+import mmap
 import zlib
 from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,6 +27,8 @@ from autodeploy.custom_ops.take import Take, cut
 from autodeploy.errors import CheckpointError
 from autodeploy.model import mxfp4
 from autodeploy.model.fp8_format import SCALE_SUFFIXES, Fp8Format
+
+_PAGING_THREADS = 4
 
 
 class Checkpoint:
@@ -59,7 +65,7 @@ class Checkpoint:
                 converter = copy.deepcopy(by_pattern[pattern])
                 for target in converter.target_patterns:
                     self._converted[name.replace(converter.target_patterns[0], target)] = name, converter
-            self._converted[name][1].add_tensor(name, key, pattern, partial(self._load, key))
+            self._converted[name][1].add_tensor(name, key, pattern, key)  # the key stands in until it is converted
 
     def require(self, names: list[str]) -> None:
         """Fail before anything is loaded if a parameter is missing. Buffers may be left to the model."""
@@ -114,13 +120,15 @@ class Checkpoint:
 
     def _convert(self, name: str, experts: list[int] | None = None) -> Tensor:
         first, converter = self._converted[name]
-        once = copy.copy(converter)  # converting uses up the list of sources
-        once.collected_tensors = {
-            pattern: [sources[index] for index in experts] if experts else sources
-            for pattern, sources in converter.collected_tensors.items()
-        }
+        once, keys = copy.copy(converter), []  # converting uses up the list of sources
+        once.collected_tensors = {}
+        for pattern, sources in converter.collected_tensors.items():
+            wanted = [sources[index] for index in experts] if experts else sources
+            once.collected_tensors[pattern] = [partial(self._load, key) for key in wanted]
+            keys += wanted
         try:
-            result = once.convert(first, model=self._model, config=self._model.config)[name]
+            with self._paging_in(keys):
+                result = once.convert(first, model=self._model, config=self._model.config)[name]
         except (KeyError, ValueError, RuntimeError) as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
@@ -128,6 +136,19 @@ class Checkpoint:
                 f"{name} cannot be put together from the weights in {self._folder} ({error}). Download them again."
             ) from error
         return result[0] if isinstance(result, list) else result
+
+    @contextmanager
+    def _paging_in(self, keys: list[str]) -> Iterator[None]:
+        """Page faults are half the cost of copying from a mapped file, so other threads take them first."""
+
+        def touch(share: list[str]) -> None:
+            for key in filter(self._files.__contains__, share):
+                self._files[key].get_tensor(key).view(-1).view(torch.uint8)[:: mmap.PAGESIZE].sum()
+
+        with ThreadPoolExecutor(_PAGING_THREADS) as pool:
+            for start in range(_PAGING_THREADS):
+                pool.submit(touch, keys[start::_PAGING_THREADS])
+            yield
 
     def _load(self, key: str) -> Tensor:
         if key in self._packed:
