@@ -1,7 +1,7 @@
 """Describe a matrix to Hopper's copy engine. See csrc/tma.cuh."""
 
 import ctypes
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 from torch import Tensor
@@ -11,6 +11,7 @@ from autodeploy.custom_ops.kernel import checked
 PANEL = 128  # bytes of each row in a box
 
 _TensorMap = ctypes.c_char * 128
+_ALIGNMENT = 128  # as CUDA 13 declares it
 
 
 def tensor_map(matrix: Tensor, height: int) -> Any:
@@ -25,16 +26,24 @@ def tensor_map(matrix: Tensor, height: int) -> Any:
 def _encode(address: int, rows: int, row_bytes: int, stride: int, height: int) -> Any:
     from cuda.bindings import driver
 
-    wide, narrow = driver.cuuint64_t, driver.cuuint32_t
-    described = checked(
-        driver.cuTensorMapEncodeTiled(
-            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
-            *(2, address, [wide(row_bytes), wide(rows)], [wide(stride)]),
-            *([narrow(PANEL), narrow(height)], [narrow(1), narrow(1)]),
-            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        )
+    room = ctypes.create_string_buffer(_ALIGNMENT + ctypes.sizeof(_TensorMap))
+    described = _TensorMap.from_buffer(room, -ctypes.addressof(room) % _ALIGNMENT)
+    wide, narrow = ctypes.c_uint64 * 2, ctypes.c_uint32 * 2
+    status = _encode_tiled()(
+        described,
+        int(driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8),
+        *(2, ctypes.c_void_p(address), wide(row_bytes, rows), wide(stride)),
+        *(narrow(PANEL, height), narrow(1, 1)),
+        int(driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
+        int(driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B),
+        int(driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B),
+        int(driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
     )
-    return _TensorMap.from_buffer_copy(ctypes.string_at(described.getPtr(), ctypes.sizeof(_TensorMap)))
+    checked((driver.CUresult(status),))
+    return described
+
+
+@cache
+def _encode_tiled() -> Any:
+    """Straight from the driver: cuda-bindings writes the result where Python allocates, which is not aligned enough."""
+    return ctypes.CDLL("libcuda.so.1").cuTensorMapEncodeTiled
