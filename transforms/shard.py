@@ -13,7 +13,7 @@ from autodeploy.transforms.patterns import only_user
 from autodeploy.transforms.pipeline import transform
 from autodeploy.transforms.program import Program
 from autodeploy.transforms.shard_layers import Layers
-from autodeploy.transforms.shard_parts import Splitter
+from autodeploy.transforms.shard_splitter import Splitter
 
 aten = torch.ops.aten
 log = logging.getLogger("autodeploy")

@@ -16,8 +16,9 @@ from autodeploy.transforms.gather_logits import vocabulary_projection
 from autodeploy.transforms.graph import argument, call, constants, is_call, value
 from autodeploy.transforms.patterns import only_user
 from autodeploy.transforms.program import Program, Rank
-from autodeploy.transforms.shard_parts import Joined
-from autodeploy.transforms.shard_rules import LINEARS, Local, Need, Part, changed, local_call
+from autodeploy.transforms.shard_parts import Local, Need, Part, changed
+from autodeploy.transforms.shard_rules import LINEARS, local_call
+from autodeploy.transforms.shard_splitter import Joined
 
 aten = torch.ops.aten
 

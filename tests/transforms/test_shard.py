@@ -20,7 +20,7 @@ from autodeploy.model.source import Source
 from autodeploy.planner import plan
 from autodeploy.transforms.graph import value
 from autodeploy.transforms.program import Rank
-from autodeploy.transforms.shard_rules import Part
+from autodeploy.transforms.shard_parts import Part
 from tests.helpers import compiled, random_tokens, reference_logits, run_program
 from tests.model.test_fp8_format import write_blocks
 from tests.tiny import tiny_config
