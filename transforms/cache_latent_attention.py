@@ -8,7 +8,7 @@ from autodeploy.custom_ops.latent_attention import latent_attention
 from autodeploy.custom_ops.latent_kernels import Sizes
 from autodeploy.transforms.graph import TOKENS, argument, call, constants, replace, reshape, value
 from autodeploy.transforms.insert_cached_attention import write_to_cache
-from autodeploy.transforms.patterns import Call, Capture, Either, Part, match, packed_heads, part
+from autodeploy.transforms.patterns import Call, Capture, Either, Part, as_one_head, match, packed_heads, part
 from autodeploy.transforms.pipeline import transform
 from autodeploy.transforms.program import Program
 
@@ -70,7 +70,7 @@ def _compressed(node: Node) -> Compressed | None:
 
 def _attend(program: Program, node: Node, latent: Node, shared_key: Node, weight: Node) -> Node:
     heads, (outputs, rank) = value(node).shape[1], value(weight).shape
-    stored = [reshape(node, piece, (TOKENS, 1, value(piece).shape[-1])) for piece in (latent, shared_key)]
+    stored = [as_one_head(node, piece) for piece in (latent, shared_key)]
     arguments, options = write_to_cache(program, node, call(node, aten.cat.default, stored, 2), None)
     options |= {name: argument(node, name) for name in ("scale", "window", "softcap")}
     by_head = call(node, aten.contiguous.default, reshape(node, weight, (heads, outputs // heads, rank)))

@@ -9,13 +9,14 @@ from autodeploy.custom_ops.norm import norm
 from autodeploy.custom_ops.rope_write_latent import rope_write_latent
 from autodeploy.custom_ops.write_kv import write_kv
 from autodeploy.transforms.fuse_rope import SWAPPED, joined, pack, unviewed
-from autodeploy.transforms.graph import TOKENS, argument, call, is_call, reshape, value
+from autodeploy.transforms.graph import TOKENS, argument, call, is_call, value
 from autodeploy.transforms.patterns import (
     Call,
     Capture,
     Part,
     add,
     alike,
+    as_one_head,
     match,
     matches,
     maybe_cast,
@@ -81,7 +82,7 @@ def fuse_latent_rope(program: Program) -> int:
         ):
             continue
         latent, weight, eps = _before_norm(key["latent"])
-        rows = [reshape(write, unviewed(x), (TOKENS, 1, value(x).shape[-1])) for x in (latent, shared_key)]
+        rows = [as_one_head(write, unviewed(x)) for x in (latent, shared_key)]
         angles = *per_column(rotation), rotation.interleaved
         fused = call(write, rope_write_latent, pack(write, heads), *rows, *angles, weight, eps, *write.args[2:])
         attention.update_arg(0, fused)
@@ -119,7 +120,7 @@ def _per_column(rotation: Rotation) -> list[Node]:
         both = [call(before, aten.select.int, real, -1, index) for index in (0, 1)]
     if rotation.interleaved:
         both = [call(before, aten.repeat_interleave.self_int, each, 2, -1) for each in both]
-    return [reshape(before, each, (TOKENS, 1, value(each).shape[-1])) for each in both]
+    return [as_one_head(before, each) for each in both]
 
 
 def _before_norm(latent: Node) -> tuple[Node, Node | None, float]:

@@ -81,13 +81,16 @@ def _fits(result: Node, found: Found, constant: set[Node]) -> bool:
     conv, scan, dtype = found["conv"], found["scan"], value(result).dtype
     (_, heads, value_dim), key_dim = value(scan).shape, value(argument(scan, "key")).shape[2]
     sizes = {"rate": heads, "decay_bias": heads, "norm_weight": value_dim}
-    weights = [argument(it.source, "weight") for it in _inputs(found)]
+    linears = [each.source for each in _inputs(found)]
+    weights = [argument(linear, "weight") for linear in linears]
     return (
         (conv.kwargs["dilation"], conv.kwargs["silu"]) == (1, True)
         and (scan.kwargs["delta_rule"] and scan.kwargs["normalize"])
         and (scan.kwargs["backend"] == "torch" or supported(dtype, key_dim, value_dim))
         and all(found[name] in constant and value(found[name]).shape == (size,) for name, size in sizes.items())
         and constant.issuperset(weights)
+        # One row for each token, so that a column of the result is a row of the weight.
+        and all(value(linear).numel() == TOKENS * value(linear).shape[-1] for linear in linears)
         and {value(node).dtype for node in (conv, found["norm_weight"], *weights)} == {dtype}
         and value(found["a"]).shape[-1] == value(argument(scan, "decay"))[0].numel() == heads
         and alike(result, found["normed"])

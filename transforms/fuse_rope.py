@@ -17,6 +17,7 @@ from autodeploy.transforms.patterns import (
     Part,
     add,
     alike,
+    as_one_head,
     match,
     matches,
     maybe_cast,
@@ -54,7 +55,7 @@ def fuse_rope(program: Program) -> int:
     @cache
     def per_token(angles: Node) -> Node:
         """Once for all layers."""
-        return reshape(angles.next, angles, (TOKENS, 1, value(angles).shape[-1]))
+        return as_one_head(angles.next, angles)
 
     for write in program.calls(write_kv):
         attention = write.next

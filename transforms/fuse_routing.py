@@ -80,14 +80,16 @@ def fuse_routing(program: Program) -> int:
 
 def _fits(weights: Node, found: Found, constant: set[Node]) -> bool:
     linear, logits = found["linear"], value(found["linear"])
-    weight, biases = argument(linear, "weight"), filter(None, [argument(linear, "bias"), found.get("choice_bias")])
+    weight = argument(linear, "weight")
+    biases = [bias for bias in (argument(linear, "bias"), found.get("choice_bias")) if bias is not None]
     if logits.ndim != 2 or weight not in constant or logits.dtype not in (value(found["x"]).dtype, torch.float32):
         return False
     if any(bias not in constant or value(bias).shape != logits.shape[1:] for bias in biases):
         return False
     if not all(isinstance(found.get(name, 0), int | float) for name in ("eps", "scale")):
         return False
-    if "chosen" in found and between(found["chosen"], weights) is None:
+    in_order_of_choices = [*_results(found["top"], 0), *([found["chosen"]] if "chosen" in found else [])]
+    if any(between(node, weights) is None for node in in_order_of_choices):
         return False  # another reader would keep the old order of the choices
     if "grouped" in found:
         *tokens, _, size = value(found["grouped"]).shape
@@ -95,6 +97,11 @@ def _fits(weights: Node, found: Found, constant: set[Node]) -> bool:
             return False
     # Scores that are rounded to half precision tie, and would choose other experts.
     return "scores" not in found or value(found["scores"]).dtype == torch.float32
+
+
+def _results(top: Node, index: int) -> list[Node]:
+    """A topk's values (0) or their places (1), wherever they are read."""
+    return [user for user in top.users if user.args[1] == index]
 
 
 def _fuse(weights: Node, found: Found) -> None:
@@ -118,5 +125,5 @@ def _fuse(weights: Node, found: Found) -> None:
     )
     fused = call(linear, route, x, weight, *biases, *rule)
     replace(weights, cast(linear, call(linear, operator.getitem, fused, 0), value(weights).dtype))
-    for choices in [user for user in found["top"].users if user.args[1] == 1]:
+    for choices in _results(found["top"], 1):
         replace(choices, call(linear, operator.getitem, fused, 1))

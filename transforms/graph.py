@@ -36,7 +36,7 @@ def reshape(before: Node, node: Node, shape: tuple[int, ...] | list[int]) -> Nod
     """`node` in the shape of an example value, for any number of tokens."""
     if tuple(shape) == value(node).shape:
         return node
-    return call(before, aten.reshape.default, node, [-1 if size % TOKENS == 0 else size for size in shape])
+    return call(before, aten.reshape.default, node, [-1 if size and size % TOKENS == 0 else size for size in shape])
 
 
 def replace(old: Node, new: Node) -> None:

@@ -12,7 +12,7 @@ import torch
 from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
-from autodeploy.transforms.graph import argument, call, constants, is_call, value
+from autodeploy.transforms.graph import TOKENS, argument, call, constants, is_call, reshape, value
 
 aten = torch.ops.aten
 Found = dict[str, Any]
@@ -160,6 +160,11 @@ def between(first: Node, last: Node) -> set[Node] | None:
 
 def cast(before: Node, node: Node, dtype: torch.dtype) -> Node:
     return node if value(node).dtype == dtype else call(before, aten.to.dtype, node, dtype)
+
+
+def as_one_head(before: Node, node: Node) -> Node:
+    """[tokens, 1, all of a token's values], however many axes `node` spreads those over."""
+    return reshape(before, node, (TOKENS, 1, value(node).numel() // TOKENS))
 
 
 def hoist_constants(graph: Graph) -> set[Node]:

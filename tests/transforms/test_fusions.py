@@ -6,9 +6,12 @@ import pytest
 import torch
 
 from autodeploy.model.load import resident
-from autodeploy.transforms.graph import constants, value
+from autodeploy.transforms.fuse_latent_rope import fuse_latent_rope
+from autodeploy.transforms.fuse_rope import fuse_rope
+from autodeploy.transforms.graph import call, constants, replace, reshape, value
 from tests.helpers import compiled, random_tokens, reference_logits, run_program, save_tiny
 
+aten = torch.ops.aten
 FUSIONS = [
     "addmm_to_linear",
     "merge_linears",
@@ -104,4 +107,18 @@ def test_variations(tmp_path, model_type, overrides, name, count):
     model = save_tiny(tmp_path, model_type, num_hidden_layers=1, **overrides)
     source, program = compiled(tmp_path, dtype="float32")
     assert program.matches[name] == count
+    assert_equals_transformers(model, source, program)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fuse"), [("llama", fuse_rope), ("minicpm3", fuse_latent_rope), ("deepseek_v3", fuse_latent_rope)]
+)
+def test_angles_may_be_computed_in_another_shape(tiny, model_type, fuse):
+    folder, model = tiny(model_type, num_hidden_layers=1)
+    later = without(fuse.__name__, "pack_cpu_weights", "fuse_linears", "tabulate_positions")
+    source, program = compiled(folder, dtype="float32", transforms=later)
+    for node in program.calls(aten.cos.default, aten.sin.default):
+        pairs = call(node, aten.reshape.default, node.args[0], [-1, value(node).shape[-1] // 2, 2])
+        replace(node, reshape(node, call(node, node.target, pairs), value(node).shape))
+    assert fuse(program) == 1
     assert_equals_transformers(model, source, program)

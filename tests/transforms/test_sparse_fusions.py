@@ -93,6 +93,17 @@ def scale_the_input(program):
     conv.update_arg(0, call(conv, aten.mul.Tensor, conv.args[0], 2))
 
 
+def project_in_two_halves(program):
+    [conv] = program.calls(cached_causal_conv)
+    linear = program.calls(aten.linear.default)[0]
+    (x, weight, *_), channels = linear.args, value(conv).shape[1]
+    halves = call(conv, aten.reshape.default, x, [-1, 2, value(x).shape[-1] // 2])
+    rows = call(linear, aten.slice.Tensor, weight, 0, 0, channels // 2)
+    small = call(linear, aten.slice.Tensor, rows, 1, 0, value(halves).shape[-1])
+    mixed = call(conv, aten.transpose.int, call(conv, aten.linear.default, halves, small), 1, 2)
+    conv.update_arg(0, call(conv, aten.reshape.default, mixed, [-1, channels]))
+
+
 CHANGES = {
     "none": lambda program: None,
     "other step": retarget(aten.sigmoid.default, aten.tanh.default),
@@ -106,6 +117,7 @@ CHANGES = {
     "keys first": swap_query_and_key,
     "convolution used again": use_the_convolution_later,
     "not straight from a projection": scale_the_input,
+    "several rows for each token": project_in_two_halves,
 }
 
 
@@ -135,6 +147,18 @@ def kept_scores(module, logits):
     scores, choices = best(logits.softmax(-1), sorted=False)
     module.kept.append(scores)
     return 2 * scores, choices
+
+
+def kept_logits(module, logits):
+    kept, choices = best(logits, sorted=False)
+    module.kept.append(kept)
+    return kept.softmax(-1), choices
+
+
+def kept_merits(module, logits):
+    merits, choices = best((scores := logits.sigmoid()) + module.bias, sorted=False)
+    module.kept.append(merits)
+    return scores.gather(1, choices), choices
 
 
 class Sparse(torch.nn.Module):
@@ -184,6 +208,9 @@ CASES = {  # and the matches of fuse_routing and fuse_experts
     "a temperature": ({"choose": lambda m, z: best((2 * z).softmax(-1))}, 0, 1),
     "a scale for each token": ({"choose": lambda m, z: ((top := best(z.sigmoid()))[0] * z[:, :1], top[1])}, 0, 1),
     "scores used again": ({"choose": kept_scores, "join": lambda m, y, x: y * m.kept.pop()[:, :1]}, 0, 1),
+    "logits used again": ({"choose": kept_logits, "join": lambda m, y, x: y * m.kept.pop()[:, :1]}, 0, 1),
+    "merits used again": ({"choose": kept_merits, "join": lambda m, y, x: y * m.kept.pop()[:, :1]}, 0, 1),
+    "a number for a bias": ({"choose": lambda m, z: biased(z.sigmoid(), 0.0)}, 0, 1),
     "choices that are shifted": ({"choose": lambda m, z: ((top := best(z.softmax(-1)))[0], top[1] - 2)}, 1, 1),
     "experts with a bias": ({"first": lambda m, x, c: expert_linear(x, m.up, m.up_bias, c)}, 1, 0),
     "two sets of choices": ({"second": lambda m, x, c: expert_linear(x, m.down, None, 3 - c)}, 1, 0),
