@@ -4,7 +4,7 @@ import difflib
 import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, TypeVar, get_type_hints, overload
+from typing import Any, NamedTuple, TypeVar, get_type_hints, overload
 
 import pydantic
 from torch.fx import Graph
@@ -17,6 +17,8 @@ from autodeploy.transforms.program import Program
 
 Function = TypeVar("Function", bound=Callable[..., int])
 Names = str | tuple[str, ...]
+
+_SIDES = "before", "after"
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,17 @@ class Stage:
     name: str
     function: Callable[..., int]
     options: dict[str, Any]
+
+
+class _Move(NamedTuple):
+    """A transform's `before` or `after` in the settings."""
+
+    name: str
+    side: str
+    anchor: str
+
+    def holds(self, order: list[str]) -> bool:
+        return (order.index(self.name) > order.index(self.anchor)) == (self.side == "after")
 
 
 class _Common(pydantic.BaseModel, extra="forbid"):
@@ -81,23 +94,31 @@ def _as_tuple(names: Names) -> tuple[str, ...]:
 def stages(config: Config) -> list[Stage]:
     """The enabled transforms in order. Any mistake in the settings shows here, before a model is read."""
     options = {name: _validate(name, config) for name in config.transforms}
-    order = list(options)
-    for name, given in options.items():
-        for side, offset in (("before", 0), ("after", 1)):
-            if anchor := given.pop(side):
-                order.remove(name)
-                if anchor not in order:
-                    raise _unknown(
-                        config, f"transforms.{name}.{side}", f"{anchor} is not another listed one", anchor, order
-                    )
-                order.insert(order.index(anchor) + offset, name)
-    order = [name for name in order if options[name].pop("enabled")]
+    moves = [_Move(name, side, anchor) for name in options for side in _SIDES if (anchor := options[name].pop(side))]
+    order = [name for name in _moved(list(options), moves, config) if options[name].pop("enabled")]
     for name in order:
         pairs = [(name, later) for later in _registered[name].before] + [(e, name) for e in _registered[name].after]
         for first, second in pairs:
             if first in order and second in order and order.index(first) > order.index(second):
                 raise ConfigError(f"{first} must run before {second}. Set transforms.{first}.before to {second}.")
     return [Stage(name, _registered[name].function, options[name]) for name in order]
+
+
+def _moved(order: list[str], moves: list[_Move], config: Config) -> list[str]:
+    """A move may take an earlier one's anchor away, so those that it undoes are made again."""
+    undone = moves
+    for _ in range(len(moves) + 1):
+        for name, side, anchor in undone:
+            order.remove(name)
+            if anchor not in order:
+                raise _unknown(
+                    config, f"transforms.{name}.{side}", f"{anchor} is not another listed one", anchor, order
+                )
+            order.insert(order.index(anchor) + (side == "after"), name)
+        if not (undone := [move for move in moves if not move.holds(order)]):
+            return order
+    path = f"transforms.{undone[0].name}.{undone[0].side}"
+    raise ConfigError(f"{config.origin(path)}: {path} contradicts another before or after. Remove one of them.")
 
 
 def _validate(name: str, config: Config) -> dict[str, Any]:

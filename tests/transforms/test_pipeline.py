@@ -40,6 +40,11 @@ def test_before_and_after_move_a_transform():
     assert order(gather_logits={"after": "normalize_sliding_window"})[anchor + 1] == "gather_logits"
 
 
+def test_a_transform_follows_an_anchor_that_moves_too():
+    moved = order(addmm_to_linear={"before": "fuse_norms"}, fuse_norms={"before": "shard"})
+    assert moved[:3] == ["addmm_to_linear", "fuse_norms", "shard"]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -48,6 +53,7 @@ def test_before_and_after_move_a_transform():
         ("insert_cached_attention: {backend: flash}", r"bad\.yaml:2.*'auto', 'cuda' or 'torch'"),
         ("gather_logits: {after: group_kv_pool}", "Did you mean group_kv_pools"),
         ("normalize_sliding_window: {after: group_kv_pools}", "normalize_sliding_window must run before"),
+        ("fuse_norms: {before: shard, after: gather_logits}", r"bad\.yaml:2.*fuse_norms.*contradicts"),
         ("insert_cached_attention: {enabled: false}", "needs the KV cache"),
     ],
 )
