@@ -3,9 +3,10 @@
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, TypeAdapter
 
 
 def _refuse_bool(value: Any) -> Any:
@@ -28,6 +29,13 @@ def _check_device(name: str) -> str:
     if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]*))?", name):
         raise ValueError("Input should be 'auto', 'cpu', 'cuda' or 'cuda:N'")
     return name
+
+
+def _read_switch(options: dict[str, Any]) -> dict[str, Any]:
+    """A quoted "false" must be off for everything that reads a transform's `enabled`, not only for the pipeline."""
+    with suppress(KeyError, ValueError):  # the pipeline reports a value that is no boolean
+        return options | {"enabled": TypeAdapter(bool).validate_python(options["enabled"])}
+    return options
 
 
 Count = Annotated[int, Field(gt=0), BeforeValidator(_refuse_bool)]
@@ -170,7 +178,7 @@ class Config(Section):
         description="Modules or .py files that register transforms. A file is relative to the YAML that names it.",
     )
     # Their default list is in default.yaml alone, and the pipeline checks names and options.
-    transforms: dict[str, dict[str, Any]] = Field(
+    transforms: dict[str, Annotated[dict[str, Any], AfterValidator(_read_switch)]] = Field(
         default={},
         description="Graph transforms, in the order that they run. Each takes enabled, before or after, "
         "and its own options.",
@@ -183,8 +191,8 @@ class Config(Section):
         return origin(self._origins, key)
 
 
-def origin(origins: dict[str, str], key: str) -> str:
+def origin(origins: dict[str, str], key: str, default: str = "the default") -> str:
     """The origin of a dotted key, or else of the nearest setting that holds it."""
     while key and key not in origins:
         key = key.rpartition(".")[0]
-    return origins.get(key, "the default")
+    return origins.get(key, default)

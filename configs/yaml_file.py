@@ -67,7 +67,7 @@ def parse_yaml(content: bytes | str, name: str) -> Document:
 
 
 def _survey(root: yaml.Node, name: str) -> dict[str, str]:
-    """Finds each key's line. Refuses a duplicate key, which PyYAML would let win, and runaway aliases."""
+    """Finds each key's and item's line. Refuses a duplicate key, which PyYAML would let win, and runaway aliases."""
     origins: dict[str, str] = {}
     size = 0
 
@@ -83,6 +83,7 @@ def _survey(root: yaml.Node, name: str) -> dict[str, str]:
             raise ConfigError(f"{place(node)}: values are nested more than {MAX_DEPTH} deep, or contain themselves.")
         if isinstance(node, yaml.SequenceNode):
             for index, item in enumerate(node.value):
+                origins[".".join((*path, str(index)))] = place(item)
                 visit(item, (*path, str(index)))
         elif isinstance(node, yaml.MappingNode):
             seen = set()

@@ -172,3 +172,8 @@ def test_any_argument_is_accepted_or_blamed(overrides):
         load_config("any", overrides=overrides)
     except ConfigError as error:
         assert str(error).startswith("an argument: ")
+
+
+def test_a_quoted_switch_of_a_transform_is_a_boolean_for_every_reader():
+    config = load_config("any/model", None, {"transforms.quantize_fp8.enabled": "false"})
+    assert config.transforms["quantize_fp8"] == {"enabled": False}

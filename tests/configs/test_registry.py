@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from autodeploy import ConfigError
 from autodeploy.configs import registry
 from autodeploy.configs.layers import load_config
 
@@ -23,3 +24,20 @@ def test_every_file_belongs_to_a_model():
 def test_a_model_is_found_in_any_letter_case_and_needs_no_entry():
     assert registry.files_for("Google/Gemma-3-1B-it") == ["gemma3_1b.yaml"]
     assert registry.files_for("someone/else") == []
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", r"models\.yaml: .*models"),
+        ("models:\n- name: a/b\n- name:", r"models\.yaml:3: models\.1\.name"),
+        ("models:\n- name: a/b\n  yaml_extras: []", r"models\.yaml:3: .*yaml_extras"),
+        ("models:\n- name: a/b\n  references:\n  - {task: t, samples: 1, source: s}", r"models\.yaml:4: .*scores"),
+        ("models:\n- name: a/b\n- name: A/B", r"models\.yaml:3: A/B .*models\.yaml:2"),
+    ],
+)
+def test_a_mistake_in_the_registry_is_given_with_its_line(tmp_path, monkeypatch, text, message):
+    (tmp_path / "models.yaml").write_text(text)
+    monkeypatch.setattr(registry, "FOLDER", tmp_path)
+    with pytest.raises(ConfigError, match=message):
+        registry.entries()
