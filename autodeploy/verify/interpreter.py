@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
@@ -24,7 +25,7 @@ from autodeploy.verify.sample import Sample, Served
 Piece = list[Node]
 Read = Callable[[str], Tensor]
 
-_STALE = 448.0  # what a cache holds where nothing was written: the most that FP8 can
+_STALE = torch.finfo(FP8).max  # what a cache holds where nothing was written: large, yet finite in every dtype
 
 
 class Interpreter:
