@@ -1,15 +1,12 @@
 """How one request is sampled and when it ends."""
 
-import json
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from difflib import get_close_matches
-from numbers import Integral, Real
-from reprlib import repr as brief
 from typing import Any, Self
 
+from autodeploy import value_checks as checks
 from autodeploy.errors import RequestError
 
 
@@ -27,7 +24,7 @@ class StructuredOutputsParams:
         values = vars(self)
         given = [name for name, value in values.items() if value is not None and value is not False]
         if len(given) != 1:
-            raise _invalid("structured_outputs", f"given exactly one of {', '.join(values)}", given)
+            raise checks.invalid("structured_outputs", f"given exactly one of {', '.join(values)}", given)
         for name, value in values.items():
             values[name] = _STRUCTURE_CHECKS[name](f"structured_outputs.{name}", value) if name in given else None
 
@@ -95,124 +92,41 @@ class SamplingParams:
         return replace(self, **filled)
 
 
-Check = Callable[[str, Any], Any]  # takes a value's name and the value; returns it as a plain Python value
-
-
-def _invalid(name: str, wanted: str, value: Any) -> RequestError:
-    return RequestError(f"{name} must be {wanted}, not {brief(value)}.")
-
-
-def _integer(least: int | None = None) -> Check:
-    def check(name: str, value: Any) -> int:
-        is_integer = type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
-        if not is_integer or (least is not None and value < least):
-            raise _invalid(name, "an integer" if least is None else f"an integer of at least {least}", value)
-        return int(value)
-
-    return check
-
-
-def _number(least: float, most: float, wanted: str = "") -> Check:
-    def check(name: str, value: Any) -> float:
-        is_number = type(value) is float or (isinstance(value, Real) and not isinstance(value, bool))
-        # As a Python number, since numpy would round the bounds to the value's own precision.
-        if not is_number or not least <= (value if isinstance(value, int) else float(value)) <= most:
-            raise _invalid(name, wanted or f"a number from {least} to {most}", value)
-        return float(value)
-
-    return check
-
-
-def _flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool) and getattr(value, "dtype", None) != "bool":  # the latter is numpy's
-        raise _invalid(name, "True or False", value)
-    return bool(value)
-
-
-def _items(name: str, value: Any, wanted: str) -> tuple[Any, ...]:
-    if not isinstance(value, str | bytes | Mapping):
-        with suppress(TypeError):
-            return tuple(value)
-    raise _invalid(name, wanted, value)
-
-
-def _strings(name: str, value: Any) -> tuple[str, ...]:
-    wanted = "a non-empty string or a list of them"
-    strings = (value,) if isinstance(value, str) else _items(name, value, wanted)
-    if not all(isinstance(string, str) and string for string in strings):
-        raise _invalid(name, wanted, value)
-    return strings
-
-
-def _token_ids(name: str, value: Any) -> tuple[int, ...]:
-    return tuple(_count(f"Each id in {name}", token) for token in _items(name, value, "a list of token ids"))
-
-
-def _biases(name: str, value: Any) -> dict[int, float]:
-    if not isinstance(value, Mapping):
-        raise _invalid(name, "a mapping from token id to bias", value)
-    # JSON can only spell a key as a string.
-    keys = [int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key for key in value]
-    biases = [_bias(f"Each value in {name}", bias) for bias in value.values()]
-    return dict(zip(_token_ids(name, keys), biases, strict=True))
-
-
-def _text(name: str, value: Any) -> str:
-    if not isinstance(value, str) or any("\ud800" <= character <= "\udfff" for character in value):
-        raise _invalid(name, "a string of valid Unicode", value)
-    return value
-
-
-def _schema(name: str, value: Any) -> str:
-    with suppress(TypeError, ValueError, RecursionError):
-        if isinstance(schema := json.loads(value) if isinstance(value, str) else value, Mapping):
-            return json.dumps(dict(schema), allow_nan=False)
-    raise _invalid(name, "a JSON schema, as a dict or as text", value)
-
-
-def _choices(name: str, value: Any) -> tuple[str, ...]:
-    wanted = "a non-empty list of strings"
-    if not (choices := _items(name, value, wanted)):
-        raise _invalid(name, wanted, value)
-    return tuple(_text(f"Each of {name}", choice) for choice in choices)
-
-
 def _structure(name: str, value: Any) -> StructuredOutputsParams:
     if isinstance(value, Mapping) and value.keys() <= _STRUCTURE_CHECKS.keys():
         return StructuredOutputsParams(**value)
     if not isinstance(value, StructuredOutputsParams):
-        raise _invalid(name, f"StructuredOutputsParams or a dict with one of {', '.join(_STRUCTURE_CHECKS)}", value)
+        wanted = f"StructuredOutputsParams or a dict with one of {', '.join(_STRUCTURE_CHECKS)}"
+        raise checks.invalid(name, wanted, value)
     return value
 
 
-_STRUCTURE_CHECKS: dict[str, Check] = {
-    "json": _schema,
-    "json_object": _flag,
-    "regex": _text,
-    "choice": _choices,
-    "grammar": _text,
+_STRUCTURE_CHECKS: dict[str, checks.Check] = {
+    "json": checks.schema,
+    "json_object": checks.flag,
+    "regex": checks.text,
+    "choice": checks.choices,
+    "grammar": checks.text,
 }
-_count = _integer(0)
-_bias = _number(-100, 100)
-_CHECKS: dict[str, Check] = {
-    "max_tokens": _integer(1),
-    "min_tokens": _count,
-    "temperature": _number(0, sys.float_info.max, "a finite number of at least 0"),
-    "top_p": _number(0, 1),
-    "top_k": _integer(-1),
-    "min_p": _number(0, 1),
-    "seed": _integer(),
-    "n": _integer(1),
-    "stop": _strings,
-    "stop_token_ids": _token_ids,
-    "ignore_eos": _flag,
-    "logprobs": _count,
-    "prompt_logprobs": _count,
-    "repetition_penalty": _number(sys.float_info.min, sys.float_info.max, "a finite number above 0"),
-    "presence_penalty": _number(-2, 2),
-    "frequency_penalty": _number(-2, 2),
-    "logit_bias": _biases,
-    "skip_special_tokens": _flag,
+_CHECKS: dict[str, checks.Check] = {
+    "max_tokens": checks.integer(1),
+    "min_tokens": checks.count,
+    "temperature": checks.number(0, sys.float_info.max, "a finite number of at least 0"),
+    "top_p": checks.number(0, 1),
+    "top_k": checks.integer(-1),
+    "min_p": checks.number(0, 1),
+    "seed": checks.integer(),
+    "n": checks.integer(1),
+    "stop": checks.strings,
+    "stop_token_ids": checks.token_ids,
+    "ignore_eos": checks.flag,
+    "logprobs": checks.count,
+    "prompt_logprobs": checks.count,
+    "repetition_penalty": checks.number(sys.float_info.min, sys.float_info.max, "a finite number above 0"),
+    "presence_penalty": checks.number(-2, 2),
+    "frequency_penalty": checks.number(-2, 2),
+    "logit_bias": checks.biases,
+    "skip_special_tokens": checks.flag,
     "structured_outputs": _structure,
 }
 _DEFAULTS = {field.name: field.default for field in fields(SamplingParams)}

@@ -1,4 +1,5 @@
 import dataclasses
+import enum
 import math
 import pickle
 
@@ -109,3 +110,9 @@ def test_a_bad_generation_config_is_named_and_can_be_overridden():
     with pytest.raises(RequestError, match=r"generation_config\.json, top_p must be .* Set top_p in the request"):
         SamplingParams().with_defaults({"top_p": 90})
     assert SamplingParams(top_p=0.9).with_defaults({"top_p": 90}).top_p == 0.9
+
+
+def test_an_enums_members_become_strings_that_any_process_can_read():
+    colors = list(enum.Enum("Color", {"RED": "red"}, type=str))
+    params = pickle.loads(pickle.dumps(SamplingParams(stop=colors, structured_outputs={"choice": colors})))
+    assert params.stop == params.structured_outputs.choice == ("red",)
