@@ -3,9 +3,11 @@
 A message is a pickled (name, value).
 """
 
+import io
 import json
 import logging
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -19,7 +21,7 @@ from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any
 
-from autodeploy.errors import AutoDeployError
+from autodeploy.errors import AutoDeployError, RequestError
 
 log = logging.getLogger("autodeploy")
 
@@ -39,6 +41,23 @@ def start(
         command = [sys.executable, "-P", "-c", _LAUNCH, module, str(theirs.fileno()), json.dumps([*map(str, sys.path)])]
         kept = [theirs.fileno(), *descriptors]
         return subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=kept, env=environment), ours
+
+
+class _Pickler(pickle.Pickler):
+    """A child does not import the user's script, and would end at a message that names one of its classes."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, str):  # a subclass, such as an enum's member
+            return str, (str.__str__(value),)
+        if isinstance(value, type) and value.__module__ == "__main__":
+            raise RequestError(f"The engine's process does not know your class {value.__name__}. Give plain values.")
+        return NotImplemented
+
+
+def pack(name: str, value: Any) -> bytes:
+    """A message for a child, for `Connection.send_bytes`."""
+    _Pickler(buffer := io.BytesIO()).dump((name, value))
+    return buffer.getvalue()
 
 
 def receive(process: subprocess.Popen[bytes], connection: Connection, whose: str) -> tuple[str, Any]:

@@ -1,7 +1,6 @@
 """Start the engine's process, send it jobs, and turn the tokens that come back into their outputs."""
 
 import asyncio
-import pickle
 import subprocess
 import threading
 import time
@@ -124,7 +123,7 @@ class EngineClient:
         return Intake(tokenizer, *limits)
 
     def _send(self, name: str, value: Any) -> None:
-        self._outbox.put(pickle.dumps((name, value)))
+        self._outbox.put(child.pack(name, value))
 
     def _write(self) -> None:
         with suppress(OSError):  # `_read` reports a dead engine

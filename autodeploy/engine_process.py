@@ -93,6 +93,8 @@ class _Worker:
             completion.matcher = self._deployment.intake.grammars.matcher(completion.request.params)
         except RequestError as error:
             job.error = error
+        except BaseException as error:  # llguidance's panics too. The pool would swallow it, and the request hang.
+            job.error = AutoDeployError(f"Compiling the grammar failed with {error!r}. Send the request again.")
         self._parent.inbox.put(("compiled", job))
 
     def _report(self, jobs: list[Job]) -> None:

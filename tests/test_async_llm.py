@@ -4,7 +4,11 @@ import random
 import subprocess
 import sys
 from contextlib import aclosing
+from enum import StrEnum
 from pathlib import Path
+from queue import SimpleQueue
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -12,6 +16,8 @@ import torch
 from transformers import AutoTokenizer
 
 from autodeploy import LLM, AsyncLLM, AutoDeployError, CheckpointError, RequestError, SamplingParams
+from autodeploy.engine_process import _Worker
+from autodeploy.scheduling.request import Request
 from tests.helpers import save_tiny
 from tests.server.running import PARIS, SMOLLM2, eventually
 
@@ -113,6 +119,29 @@ def test_a_bad_request_harms_no_other(llm):
     assert good.finished
     with pytest.raises(RequestError, match="Scoring needs"):
         asyncio.run(llm.score("a", ["b"]))
+
+
+def test_a_scripts_own_classes_do_not_end_the_engine(llm, monkeypatch):
+    """The engine's process cannot import the script."""
+    color, thing = StrEnum("Color", ["red"], module="__main__"), type("Thing", (), {"__module__": "__main__"})
+    for kind in color, thing:
+        monkeypatch.setattr(sys.modules["__main__"], kind.__name__, kind, raising=False)
+    with pytest.raises(RequestError, match="Thing"):
+        asyncio.run(llm.encode([thing()]))
+    assert asyncio.run(llm.encode(color.red))[0].prompt == "red"
+    params = SamplingParams(structured_outputs={"choice": list(color)})
+    assert asyncio.run(last(llm.generate("Hello", params))).outputs[0].text == "red"
+
+
+def test_a_grammar_that_fails_in_the_engines_process_is_answered():
+    deployment, parent = Mock(), SimpleNamespace(inbox=SimpleQueue(), send=Mock())
+    deployment.intake.grammars.matcher.side_effect = OSError("Cannot allocate memory")
+    worker = _Worker(deployment, parent)
+    worker.add([Request(7, [1], SamplingParams(structured_outputs={"regex": "a"}), 2)])
+    worker.compiled(parent.inbox.get(timeout=20)[1])
+    name, (number, error) = parent.send.call_args_list[0].args
+    assert (name, number) == ("error", 7)
+    assert "Cannot allocate memory" in str(error)
 
 
 def test_a_start_up_error_keeps_its_class_and_leaves_no_process(tmp_path):
