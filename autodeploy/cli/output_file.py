@@ -24,8 +24,7 @@ def results(path: Path | None) -> Iterator[Callable[[Record], None]]:
         with replacing(path) as stream:
             yield from _to_stream(stream)
     else:
-        with _explained(path):
-            yield from _to_file(path.resolve() if path.is_symlink() else path)
+        yield from _to_file(path.resolve() if path.is_symlink() else path)
 
 
 @contextmanager
@@ -72,12 +71,13 @@ def _to_stream(stream: TextIO) -> Iterator[Callable[[Record], None]]:
 
 def _to_file(path: Path) -> Iterator[Callable[[Record], None]]:
     """Records reach a .partial file as they come, to outlive any failure. `path` changes only at the very end."""
-    TemporaryFile(dir=path.parent).close()  # fail now, not after the model has started
     records: list[Record] = []
-    partial = _unused(path, "partial")
+    with _explained(path):
+        TemporaryFile(dir=path.parent).close()  # fail now, not after the model has started
+        partial = _unused(path, "partial")
 
     def add(record: Record) -> None:
-        with partial.open("a" if records else "x", encoding="utf-8") as journal:
+        with _explained(path), partial.open("a" if records else "x", encoding="utf-8") as journal:
             _write(journal, [record])
         records.append(record)
 

@@ -104,6 +104,11 @@ def test_an_unwritable_output_fails_before_any_work(tmp_path, name, cause):
         pytest.fail("the work began")
 
 
+def test_another_files_error_is_not_blamed_on_the_output(tmp_path):
+    with pytest.raises(FileNotFoundError, match="weights"), results(tmp_path / "out.jsonl"):
+        (tmp_path / "weights").read_bytes()
+
+
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 def test_a_full_disk_is_named():
     with pytest.raises(AutoDeployError, match="No space left"), results(Path("/dev/full")) as write:
