@@ -34,7 +34,8 @@ def bench(
     inputs, outputs = _lengths("--input-len", input_len), _lengths("--output-len", output_len)
     rng = random.Random(seed)
     # Spelt out, so that a model's generation_config.json cannot add work of its own.
-    sampling: dict[str, Any] = {"top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0, "ignore_eos": True}
+    sampling: dict[str, Any] = {"top_k": 0, "min_p": 0.0, "min_tokens": 0, "ignore_eos": True}
+    sampling |= {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
     params = [
         SamplingParams(max_tokens=rng.choice(outputs), temperature=temperature, top_p=top_p, **sampling)
         for _ in range(requests or 4 * concurrency)
