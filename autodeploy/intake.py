@@ -52,11 +52,11 @@ class Intake:
         messages: Sequence[Any],
         params: SamplingParams | None = None,
         tools: Sequence[Any] | None = None,
+        special_tokens: bool = False,  # the template writes any beginning-of-sequence token itself
         **template_options: Any,
     ) -> Job:
         text = render_chat(need_tokenizer(self.tokenizer, "A chat"), messages, tools, **template_options)
-        # The template writes any beginning-of-sequence token itself.
-        return self._job(text, self._encode_prompt(text, special_tokens=False), params)
+        return self._job(text, self._encode_prompt(text, special_tokens), params)
 
     @property
     def generates(self) -> bool:

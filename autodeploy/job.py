@@ -18,6 +18,7 @@ class Completion:
     detokenizer: Detokenizer | None
     named_stops: frozenset[int]  # the request's own stop tokens, as opposed to end-of-sequence
     matcher: Matcher | None = None  # for structured output
+    keeps_stop_token: bool = False  # in the text
 
     def append(self, token: int, logprobs: Logprobs | None, reason: str | None) -> None:
         """Take a committed token, and the reason why it is the last, if the engine has one."""
@@ -25,12 +26,11 @@ class Completion:
         output.token_ids.append(token)
         if logprobs and output.logprobs is not None:
             output.logprobs.append(logprobs)
-        if reason and token in self.request.stop_tokens:
-            self.finish(reason, token if token in self.named_stops else None)
-        elif self.detokenizer and (stop := self.detokenizer.push(token)):
+        in_text = not reason or self.keeps_stop_token or token not in self.request.stop_tokens
+        if self.detokenizer and in_text and (stop := self.detokenizer.push(token)):
             self.finish("stop", stop)
         elif reason:
-            self.finish(reason)
+            self.finish(reason, token if token in self.named_stops else None)
         elif self.detokenizer:
             output.text = self.detokenizer.text
 

@@ -1,7 +1,8 @@
 """The checks that every prompt passes, whether it is to be continued or encoded."""
 
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from numbers import Integral
 from reprlib import repr as brief
 from typing import Any
@@ -17,6 +18,15 @@ def as_list(prompts: Prompt | Sequence[Prompt]) -> list[Prompt]:
         raise RequestError(f"prompts must be a string, or a list of strings or of token ids, not {brief(prompts)}.")
     items: list[Any] = [prompts] if isinstance(prompts, str) else list(prompts)
     return [items] if items and isinstance(items[0], Integral) else items
+
+
+@contextmanager
+def numbered(index: int, count: int) -> Iterator[None]:
+    """Makes a refusal say which of several prompts it is about."""
+    try:
+        yield
+    except RequestError as error:
+        raise RequestError(f"Prompt {index}: {error}" if count > 1 else str(error)) from None
 
 
 def token_ids(prompt: Any, vocab_size: int) -> list[int]:

@@ -41,6 +41,7 @@ class Answer(ABC):
     id_prefix: str
     whole_object: str
     chunk_object: str
+    has_one_prompt = False  # vLLM then puts the prompt's fields beside the choices
 
     def __init__(self, service: Service, body: Generation, prompts: int = 1) -> None:
         self.service, self.speller = service, Speller(service.intake, body.return_tokens_as_token_ids)
@@ -74,6 +75,9 @@ class Answer(ABC):
                 message = f"This asks for up to {count} log-probabilities, and the limit is {limits.LOGPROBS_IN_ALL}."
                 raise ApiError(400, f"{message} Lower max_tokens or logprobs, or split the request.", "logprobs")
             self._prompt_tokens = sum(len(job.output.prompt_token_ids) for job in jobs)
+            for job in jobs:
+                for completion in job.completions:
+                    completion.keeps_stop_token = self._body.include_stop_str_in_output
             async with aclosing(self.service.run(jobs, self._arrived)) as updates:
                 last = await (self._stream if self._body.stream else self._whole)(updates, send)
             await send({"type": "http.response.body", "body": last})
@@ -85,7 +89,7 @@ class Answer(ABC):
 
         def render() -> bytes:  # in a thread, since many log-probabilities take long
             choices = self._choices(dict(sorted(latest.items())))
-            return to_json({**self._envelope, "choices": choices, "usage": self._usage()})
+            return to_json(self._enclose(choices) | {"usage": self._usage()})
 
         body = await asyncio.to_thread(render)
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
@@ -94,20 +98,26 @@ class Answer(ABC):
 
     async def _stream(self, updates: Updates, send: Send) -> bytes:
         options, last = self._body.stream_options, b""
-        envelope = {**self._envelope, "usage": None} if options.include_usage else self._envelope
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
             async for outputs in updates:
-                chunks = [{**envelope, "choices": [choice]} for choice in self._choices(outputs)]
-                if options.continuous_usage_stats:
-                    chunks = [{**chunk, "usage": self._usage()} for chunk in chunks]
+                chunks = [self._enclose([choice]) for choice in self._choices(outputs)]
+                if options.include_usage or options.continuous_usage_stats:
+                    for chunk in chunks:
+                        chunk["usage"] = self._usage() if options.continuous_usage_stats else None
                 # While a slow client keeps this waiting, the engine runs on, and the next update is a larger one.
                 await send({"type": "http.response.body", "body": b"".join(map(_event, chunks)), "more_body": True})
             if options.include_usage:
-                last = _event({**self._envelope, "choices": [], "usage": self._usage()})
+                last = _event(self._enclose([]) | {"usage": self._usage()})
         except AutoDeployError as error:
             return stream_error(as_api_error(error))
         return last + _DONE
+
+    def _enclose(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
+        answer = {**self._envelope, "choices": choices}
+        if self.has_one_prompt and choices:
+            answer |= {key: choices[0][key] for key in ("prompt_token_ids", "prompt_logprobs") if key in choices[0]}
+        return answer
 
     def _choices(self, outputs: dict[int, RequestOutput]) -> list[dict[str, Any]]:
         choices = []

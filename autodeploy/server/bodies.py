@@ -13,10 +13,10 @@ from autodeploy.server import limits
 from autodeploy.server.errors import ApiError
 from autodeploy.server.service import service_of
 
-# Bookkeeping for OpenAI's own service, which has no effect on an answer.
-_LABELS = {"user", "metadata", "store", "service_tier", "safety_identifier"}
+# Bookkeeping and hints for OpenAI's service or vLLM's log, which have no effect on an answer.
+_LABELS = {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "request_id"}
 _LABELS |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
-# Unsupported, but clients send them with the value that turns them off.
+# Unsupported, but clients send them with OpenAI's or vLLM's default, which asks for nothing.
 _OFF = {
     "best_of": 1,
     "suffix": "",
@@ -25,6 +25,15 @@ _OFF = {
     "use_beam_search": False,
     "length_penalty": 1,
     "include_obfuscation": False,
+    "functions": [],
+    "function_call": "none",
+    "verbosity": "medium",
+    "bad_words": [],
+    "priority": 0,
+    "spaces_between_special_tokens": True,
+    "include_reasoning": True,
+    "return_token_offsets": False,
+    "return_assistant_tokens_mask": False,
 }
 
 
@@ -79,7 +88,7 @@ class StreamOptions(Strict):
 class JsonSchema(Strict):
     name: str = ""
     description: str = ""
-    rules: Json = Field(alias="schema")
+    rules: Json = Field(default={"type": "object"}, alias="schema")
     strict: bool = True  # it is enforced either way
 
 

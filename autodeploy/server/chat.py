@@ -1,6 +1,6 @@
 """/v1/chat/completions"""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Request, Response
 from pydantic import AfterValidator, Field
@@ -49,8 +49,9 @@ class ChatBody(Generation, Conversation):
     max_completion_tokens: int | None = Field(default=None, ge=1)
     logprobs: bool = False
     top_logprobs: LogprobCount = 0
-    tool_choice: Literal["none", "auto", "required"] | Annotated[Json, AfterValidator(_function_tool)] = "auto"
+    tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
+    add_special_tokens: bool = False  # beside those that the template writes
 
 
 @router.post("/v1/chat/completions")
@@ -60,12 +61,13 @@ async def chat(request: Request) -> Response:
 
 class ChatAnswer(Answer):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    has_one_prompt = True
 
     def __init__(self, service: Service, body: ChatBody) -> None:
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
-        self.body, self._callable = body, _callable_tools(body)
-        self._several = body.parallel_tool_calls and isinstance(body.tool_choice, str)
+        self.body, (self._mode, self._callable) = body, _callable_tools(body)
+        self._several = body.parallel_tool_calls and self._mode != "named"
         super().__init__(service, body)
 
     def jobs(self) -> list[Job]:
@@ -74,7 +76,7 @@ class ChatAnswer(Answer):
             "max_tokens": body.max_completion_tokens or body.max_tokens,
             "logprobs": body.top_logprobs if body.logprobs else None,
         }
-        if tools and body.tool_choice != "auto":
+        if tools and self._mode != "auto":
             template = chat_template(tokenizer := need_tokenizer(intake.tokenizer, "A chat"), tools)
             if "tools" not in template:
                 tools = []  # only `auto` leaves the choice to the model; otherwise the grammar can show it the tools
@@ -84,7 +86,8 @@ class ChatAnswer(Answer):
                     raise ApiError(400, message, "tool_choice")
                 grammar = tool_calls.grammar(self._callable, self._several, template, tokenizer.get_added_vocab())
                 own["structured_outputs"] = {"grammar": grammar}
-        return [intake.prepare_chat(body.messages, body.params(**own), tools, **body.template_options())]
+        params, options = body.params(**own), body.template_options()
+        return [intake.prepare_chat(body.messages, params, tools, body.add_special_tokens, **options)]
 
     def choice(self, whole: RequestOutput, output: CompletionOutput, text: str, sent: Sent) -> dict[str, Any]:
         stream, calls = self.body.stream, list[dict[str, Any]]()
@@ -92,7 +95,7 @@ class ChatAnswer(Answer):
             text, calls = tool_calls.split(text, self._callable)
         elif self._callable:
             text = text[: tool_calls.plain_length(text)]
-        message: dict[str, Any] = {} if sent.tokens else {"role": "assistant"}
+        message: dict[str, Any] = {} if sent.tokens else {"role": "assistant", "refusal": None}
         message["content"], sent.characters = text[sent.characters :], len(text)
         choice: dict[str, Any] = {"delta" if stream else "message": message, "logprobs": None}
         if calls:
@@ -106,14 +109,23 @@ class ChatAnswer(Answer):
         return choice
 
 
-def _callable_tools(body: ChatBody) -> dict[str, Any]:
-    """The schema of each tool that the answer may call."""
-    functions, wanted = [tool["function"] for tool in body.tools], body.tool_choice
-    schemas = {each["name"]: each.get("parameters") or {"additionalProperties": False} for each in functions}
-    if isinstance(wanted, dict):
-        if (name := wanted["function"]["name"]) not in schemas:
-            raise ApiError(400, f"tool_choice names {name!r}, which is not in tools.", "tool_choice")
-        return {name: schemas[name]}
-    if wanted == "required" and not schemas:
+def _callable_tools(body: ChatBody) -> tuple[str, dict[str, Any]]:
+    """The mode (none, auto, required or named), and the schema of each tool that the answer may call."""
+    match body.tool_choice:
+        case "none" | "auto" | "required" as mode:
+            chosen = [] if mode == "none" else body.tools
+        case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(chosen)}}:
+            pass
+        case other:
+            mode, chosen = "named", [other]
+    try:
+        names = [_function_tool(tool)["function"]["name"] for tool in chosen]
+    except ValueError:
+        wanted = 'none, auto, required, {"type": "function", "function": {"name": NAME}}, or allowed_tools of those'
+        raise ApiError(400, f"tool_choice must be {wanted}.", "tool_choice") from None
+    functions = {tool["function"]["name"]: tool["function"] for tool in body.tools}
+    for name in set(names) - functions.keys():
+        raise ApiError(400, f"tool_choice names {name!r}, which is not in tools.", "tool_choice")
+    if mode == "required" and not names:
         raise ApiError(400, "tool_choice is required, but there are no tools.", "tool_choice")
-    return {} if wanted == "none" else schemas
+    return mode, {name: functions[name].get("parameters") or {"additionalProperties": False} for name in names}

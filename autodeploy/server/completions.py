@@ -7,6 +7,7 @@ from fastapi import APIRouter, Request, Response
 from autodeploy.errors import RequestError
 from autodeploy.job import Job
 from autodeploy.outputs import CompletionOutput, RequestOutput
+from autodeploy.prompts import numbered
 from autodeploy.server import limits
 from autodeploy.server.answer import Answer, Sent
 from autodeploy.server.bodies import Generation, LogprobCount
@@ -50,10 +51,8 @@ class CompletionAnswer(Answer):
             own["prompt_logprobs"] = body.logprobs
         params = body.params(**own)
         for index, prompt in enumerate(self._prompts):
-            try:
+            with numbered(index, len(self._prompts)):
                 job = intake.prepare(prompt, params, body.add_special_tokens)
-            except RequestError as error:
-                raise RequestError(f"Prompt {index}: {error}" if len(self._prompts) > 1 else str(error)) from None
             if body.echo and job.output.prompt is None and intake.tokenizer is not None:
                 job.output.prompt = intake.decode(job.output.prompt_token_ids)
             jobs.append(job)
@@ -70,5 +69,7 @@ class CompletionAnswer(Answer):
             scores: list[Any] = (output.logprobs or [])[sent.tokens :]
             if echo:
                 tokens, scores = whole.prompt_token_ids + tokens, (whole.prompt_logprobs or []) + scores
+                # The tokenizer may have put a token or a space in front, which the echoed text lacks.
+                sent.offset = len(whole.prompt or "") - sum(map(self.speller.length, whole.prompt_token_ids))
             logprobs, sent.offset = self.speller.for_completion(tokens, scores, sent.offset)
         return {"text": (whole.prompt or "") + piece if echo else piece, "logprobs": logprobs}

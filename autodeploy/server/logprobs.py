@@ -22,7 +22,7 @@ class Speller:
             entries = {token: self._entry(token, score) for token, score in scores.items()}
             likeliest = sorted(scores, key=lambda token: scores[token].rank)[:top]
             content.append(entries[next(iter(scores))] | {"top_logprobs": [entries[token] for token in likeliest]})
-        return {"content": content}
+        return {"content": content, "refusal": None}
 
     def for_completion(
         self, tokens: Sequence[int], positions: Sequence[Logprobs | None], offset: int
@@ -30,8 +30,8 @@ class Speller:
         """`offset` is where the first token starts in the text. Also gives where the last one ends."""
         offsets = []
         for token in tokens:
-            offsets.append(offset)
-            offset += sum(byte & 0xC0 != 0x80 for byte in self._bytes(token))  # the bytes that start a character
+            offsets.append(max(offset, 0))
+            offset += self.length(token)
         actual = [scores and _number(scores[token]) for token, scores in zip(tokens, positions, strict=True)]
         return {
             "tokens": list(map(self._name, tokens)),
@@ -45,6 +45,10 @@ class Speller:
             return {"logprob": _number(score), "rank": score.rank, "decoded_token": self._name(token)}
 
         return [scores and {str(token): entry(token, scores[token]) for token in scores} for scores in positions]
+
+    def length(self, token: int) -> int:
+        """How many characters start in a token."""
+        return sum(byte & 0xC0 != 0x80 for byte in self._bytes(token))
 
     def _entry(self, token: int, score: Logprob) -> dict[str, Any]:
         return {"token": self._name(token), "logprob": _number(score), "bytes": list(self._bytes(token))}

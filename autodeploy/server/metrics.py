@@ -1,4 +1,4 @@
-"""Prometheus metrics. The names are vLLM's, so that its dashboards need only another prefix."""
+"""Prometheus metrics. Where vLLM has the same one, the name is vLLM's under another prefix."""
 
 import time
 from collections.abc import Callable, Iterator

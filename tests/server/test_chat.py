@@ -7,6 +7,7 @@ import pydantic
 import pytest
 from huggingface_hub import snapshot_download
 from openai.lib.streaming.chat import ChatCompletionStreamState
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from transformers import AutoTokenizer
 
 from tests.server.running import PARIS, SMOLLM2, serving
@@ -31,9 +32,10 @@ TOOLS = [
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    """SmolLM2, with a place for tools in front of its own template."""
+    """SmolLM2, with a place for tools in front of its own template, and a tokenizer that adds BOS."""
     folder = tmp_path_factory.mktemp("model")
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM2)
+    tokenizer.add_bos_token = True
     tokenizer.chat_template = TOOLS_PROMPT + tokenizer.chat_template
     tokenizer.save_pretrained(folder)
     names = ["config.json", "generation_config.json", "model.safetensors"]
@@ -103,6 +105,38 @@ def test_logprobs(server):
         assert values[0] == entry.logprob
 
 
+def test_answers_have_openais_types(server):
+    body = {"messages": PARIS, "tools": TOOLS[1:], "tool_choice": TOOLS[1], "logprobs": True, "top_logprobs": 1}
+    whole = server.http.post("/v1/chat/completions", json=body).json()
+    assert ChatCompletion.model_validate(whole, strict=True).choices[0].message.tool_calls
+    assert whole["choices"][0]["message"]["refusal"] is whole["choices"][0]["logprobs"]["refusal"] is None
+    stream = server.http.post("/v1/chat/completions", json=body | {"stream": True}).text
+    *events, done = stream.removesuffix("\n\n").split("\n\n")
+    chunks = [ChatCompletionChunk.model_validate_json(event.removeprefix("data: "), strict=True) for event in events]
+    assert (len({(chunk.id, chunk.created) for chunk in chunks}), done) == (1, "data: [DONE]")
+
+
+def test_defaults_of_unsupported_fields_are_accepted(server):
+    vllms = {"bad_words": [], "priority": 0, "spaces_between_special_tokens": True, "include_reasoning": True}
+    vllms |= {"return_token_offsets": False, "return_assistant_tokens_mask": False, "request_id": "a"}
+    hints = {"verbosity": "medium", "prediction": {"type": "content", "content": "Rome"}}
+    answer = server.chat(max_tokens=1, extra=vllms | {"functions": [], "function_call": "none"}, **hints)
+    assert answer.choices[0].message.content == "The"
+
+
+def test_the_prompts_fields_are_where_vllm_puts_them(server):
+    fields = {"max_tokens": 1, "extra": {"return_token_ids": True, "prompt_logprobs": 0}}
+    for answer in server.chat(**fields), *server.chat(stream=True, **fields):
+        assert len(answer.prompt_token_ids) == len(answer.prompt_logprobs) == 37
+    assert server.chat(max_tokens=1, extra={"add_special_tokens": True}).usage.prompt_tokens == 38
+
+
+def test_offsets_point_into_an_echoed_text_that_lacks_bos(server):
+    [choice] = server.complete("The capital of", echo=True, logprobs=0, max_tokens=1).choices
+    assert choice.logprobs.tokens[:2] == ["<|im_start|>", "The"]
+    assert choice.logprobs.text_offset == [0, 0, 3, 11, 14]
+
+
 def test_an_answer_can_be_continued(server):
     messages = [*PARIS, {"role": "assistant", "content": "The capital of France is"}]
     answer = server.chat(messages, extra={"continue_final_message": True})
@@ -117,9 +151,10 @@ def test_a_pydantic_model_as_response_format(server):
     assert answer.choices[0].message.parsed == Capital(city="Paris")
 
 
-def test_json_object(server):
-    [braces] = server.http.post("/tokenize", json={"prompt": "{}"}).json()["tokens"]
-    answer = server.chat(response_format={"type": "json_object"}, logit_bias={str(braces): 100}, max_tokens=4)
+@pytest.mark.parametrize("wanted", [{"type": "json_object"}, {"type": "json_schema", "json_schema": {"name": "any"}}])
+def test_json_object(server, wanted):
+    [_, braces] = server.http.post("/tokenize", json={"prompt": "{}"}).json()["tokens"]
+    answer = server.chat(response_format=wanted, logit_bias={str(braces): 100}, max_tokens=4)
     assert answer.choices[0].message.content == "{}"  # left free, it would write that four times
 
 
@@ -132,6 +167,18 @@ def test_a_required_call_fits_its_schema(server):
     [choice] = server.chat(tools=TOOLS[1:], tool_choice="required", parallel_tool_calls=False).choices
     assert choice.message.content is None
     assert [(call.function.name, call.function.arguments) for call in choice.message.tool_calls] == [("time", "{}")]
+
+
+def test_only_allowed_tools_are_called(server):
+    def allowing(mode):
+        allowed = {"mode": mode, "tools": TOOLS[1:]}
+        return {"tools": TOOLS, "tool_choice": {"type": "allowed_tools", "allowed_tools": allowed}}
+
+    [call] = server.chat(parallel_tool_calls=False, **allowing("required")).choices[0].message.tool_calls
+    assert call.function.name == "time"
+    for name, finish_reason in ("time", "tool_calls"), ("weather", "stop"):
+        forced = {"structured_outputs": {"choice": [json.dumps({"name": name})]}}
+        assert server.chat(extra=forced, **allowing("auto")).choices[0].finish_reason == finish_reason
 
 
 def test_auto_finds_calls_and_none_does_not(server):
@@ -161,6 +208,9 @@ def test_tools_calls_and_variables_reach_the_template(server):
         ({"reasoning_effort": "low"}, "reasoning_effort is not supported"),
         ({"top_logprobs": 2}, "needs logprobs"),
         ({"tools": [{"type": "function"}]}, "tools.0"),
+        ({"extra": {"priority": 1}}, "priority is not supported"),
+        ({"tool_choice": "any"}, "tool_choice must be"),
+        ({"tool_choice": {"type": "custom", "custom": {"name": "time"}}}, "tool_choice must be"),
         ({"tool_choice": "required"}, "no tools"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "other"}}}, "not in tools"),
         ({"tools": TOOLS, "tool_choice": "required", "response_format": {"type": "json_object"}}, "Drop one"),

@@ -34,6 +34,8 @@ def test_a_completion_has_text_and_usage(server):
         (ABC, {"stop": "F, G"}, " E, "),
         (ABC, {"stop": [*"qwxyz", "F, X"], "max_tokens": 4}, " E, F,"),
         (ABC, {"stop": "F, G", "extra": {"include_stop_str_in_output": True}}, " E, F, G"),
+        (ABC, {"extra": {"stop_token_ids": [376], "include_stop_str_in_output": True}}, " E, F"),
+        (ABC, {"stop": "F", "extra": {"stop_token_ids": [376], "include_stop_str_in_output": True}}, " E, F"),
         (ABC_IDS, {"echo": True, "max_tokens": 2}, ABC + " E,"),
         (ABC, {"echo": True, "max_tokens": 0}, ABC),
         ("\N{GRINNING FACE}" * 4, {"max_tokens": 8}, "\N{GRINNING FACE}" * 4),
