@@ -1,6 +1,5 @@
 """Start a model: plan it, load it, warm it up."""
 
-import gc
 import logging
 import time
 import weakref
@@ -43,8 +42,6 @@ class Deployment:
         except BaseException:
             self.close()
             raise
-        if self.plan.program.device.type == "cuda":
-            gc.collect()  # start-up has made a full collection due, which would stall traffic for a quarter second
         self._compiles_when_ready = self._compiles()
         place = f"{config.world_size} ranks of {self.plan.program.device.type}" if self._ranks else self.device
         log.info("%s is ready on %s in %s after %.1f s.", model, place, self.plan.dtype, time.perf_counter() - started)

@@ -17,7 +17,7 @@ from autodeploy.devices import running_on
 from autodeploy.errors import AutoDeployError, RequestError
 from autodeploy.job import Job
 from autodeploy.outputs import EncodeOutput, RequestOutput
-from autodeploy.prompts import Prompt, as_list, need_tokenizer
+from autodeploy.prompts import Prompt, as_list, need_tokenizer, numbered
 from autodeploy.sampling_params import SamplingParams
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -30,6 +30,8 @@ class LLM:
         name = os.fspath(model)
         self._open: Deployment | None = Deployment(name, load_config(name, config, settings))
         self._turn = threading.RLock()  # calls from several threads run one after another
+        if self._deployment.plan.program.device.type == "cuda":
+            gc.collect()  # start-up has made a full collection due, which would stall traffic for a quarter second
 
     def generate(
         self, prompts: Prompt | Sequence[Prompt], params: Params = None, use_tqdm: bool = True
@@ -137,10 +139,8 @@ class LLM:
             raise RequestError(f"{len(items)} prompts have {len(each)} SamplingParams. Give one, or one for each.")
         jobs = []
         for index, (item, own) in enumerate(zip(items, each, strict=True)):
-            try:
+            with numbered(index, len(items)):
                 jobs.append(prepare(item, own))
-            except RequestError as error:
-                raise RequestError(f"Prompt {index}: {error}" if len(items) > 1 else str(error)) from None
         with tqdm(total=len(jobs), unit="prompt", disable=not use_tqdm) as bar, closing(self.stream(jobs)) as outputs:
             for output in outputs:
                 if output.finished:
