@@ -124,8 +124,8 @@ def _callable_tools(body: ChatBody) -> tuple[str, dict[str, Any]]:
         wanted = 'none, auto, required, {"type": "function", "function": {"name": NAME}}, or allowed_tools of those'
         raise ApiError(400, f"tool_choice must be {wanted}.", "tool_choice") from None
     functions = {tool["function"]["name"]: tool["function"] for tool in body.tools}
-    for name in set(names) - functions.keys():
-        raise ApiError(400, f"tool_choice names {name!r}, which is not in tools.", "tool_choice")
+    if unknown := [name for name in names if name not in functions]:
+        raise ApiError(400, f"tool_choice names {unknown[0]!r}, which is not in tools.", "tool_choice")
     if mode == "required" and not names:
         raise ApiError(400, "tool_choice is required, but there are no tools.", "tool_choice")
     return mode, {name: functions[name].get("parameters") or {"additionalProperties": False} for name in names}
