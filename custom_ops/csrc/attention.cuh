@@ -20,7 +20,6 @@ constexpr int COLUMN_WARPS = LATENT ? 4 : 1;  // one warp's registers cannot hol
 constexpr int WARP_DIM = ceil_div(HEAD_DIM, 32 * COLUMN_WARPS) * 32, DIM = COLUMN_WARPS * WARP_DIM;  // padded
 constexpr int PANELS = ceil_div(KEY_DIM > DIM ? KEY_DIM : DIM, 64);
 constexpr int TILE_BYTES = KEYS * PANELS * 128;
-constexpr float LOG2E = 1.4426950408889634f;
 constexpr float LOWEST = -1e30f;  // the top score of a row that has seen no key: -INF would give INF - INF
 
 struct Batch {  // mirrored in attention_kernels.py
@@ -33,11 +32,6 @@ struct Batch {  // mirrored in attention_kernels.py
   int window;  // longer than any sequence for full attention
   float scale, softcap;
 };
-
-DEVICE float fast_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
 
 // base + index * STRIDE in one instruction, where the compiler would spend four or five.
 template <int STRIDE, class T>

@@ -8,8 +8,10 @@ typedef unsigned long long u64;
 typedef long long i64;
 
 #define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
 #define INF __int_as_float(0x7f800000)
 constexpr u32 ALL_LANES = 0xffffffffu;
+constexpr float LOG2E = 1.4426950408889634f;
 
 #if BF16
 #define HALF_PTX "bf16"
@@ -25,6 +27,8 @@ DEVICE float to_float(half_t bits) {
 DEVICE float2 unpack(u32 pair) { return {to_float(half_t(pair)), to_float(half_t(pair >> 16))}; }
 #endif
 
+DEVICE float to_float(float value) { return value; }
+
 DEVICE u32 pack(float low, float high) {
   u32 pair;
   asm("cvt.rn." HALF_PTX "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -32,6 +36,11 @@ DEVICE u32 pack(float low, float high) {
 }
 
 DEVICE half_t to_half(float value) { return half_t(pack(value, 0.f)); }
+
+DEVICE float fast_exp2(float value) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
 
 DEVICE float warp_sum(float value) {
   for (int offset = 16; offset; offset /= 2) value += __shfl_xor_sync(ALL_LANES, value, offset);
@@ -43,9 +52,21 @@ DEVICE float warp_max(float value) {
   return value;
 }
 
+// Every thread of the block must call it, and gets the result. Zero must be neutral.
+template <float IN_WARP(float)>
+DEVICE float block_reduce(float value) {
+  __shared__ float by_warp[32];
+  const int lane = threadIdx.x % 32;
+  value = IN_WARP(value);
+  __syncthreads();  // the previous call has read its values
+  if (lane == 0) by_warp[threadIdx.x / 32] = value;
+  __syncthreads();
+  return IN_WARP(lane < blockDim.x / 32 ? by_warp[lane] : 0.f);
+}
+
 // Programmatic dependent launch. Until wait_for_inputs() returns, any number of earlier kernels may still be
-// running: a kernel may read only weights and the batch's metadata, and may write nothing. Every block must call
-// it, even one with no work, or the kernel could finish before its predecessor and break the chain.
+// running: a kernel may read only weights and the batch's metadata, and may write nothing. Some block must call
+// it even if there is no work, or the kernel could finish before its predecessor and break the chain.
 DEVICE void wait_for_inputs() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

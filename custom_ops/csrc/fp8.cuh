@@ -17,16 +17,8 @@ DEVICE uint2 to_fp8(const Vector& v, float inverse) {
   return {pairs[0] | u32(pairs[1]) << 16, pairs[2] | u32(pairs[3]) << 16};
 }
 
-// Of values that are not negative. Every thread of the block must call it.
-DEVICE float block_max(float value) {
-  __shared__ float largest[32];
-  const int lane = threadIdx.x % 32;
-  value = warp_max(value);
-  __syncthreads();  // the previous call has read its values
-  if (lane == 0) largest[threadIdx.x / 32] = value;
-  __syncthreads();
-  return warp_max(lane < blockDim.x / 32 ? largest[lane] : 0.f);
-}
+// Of values that are not negative.
+DEVICE float block_max(float value) { return block_reduce<warp_max>(value); }
 
 // c[16 x 8] += a[16 x 32] b[32 x 8]. Byte for byte, the operands lie as those of half precision's m16n8k16 do.
 DEVICE void mma_fp8(float* c, const u32* a, const u32* b) {

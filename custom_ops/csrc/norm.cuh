@@ -2,15 +2,9 @@
 //   VECTORS       how many Vectors of the row a thread holds
 //   INNER, OUTER  whether each of the two norms is there
 //   CENTER, BIAS  whether the outer one is a LayerNorm, and has a bias
-//   WIDE          whether their weights are float32
 #pragma once
 #include "vector.cuh"
-
-#if WIDE
-typedef float norm_weight_t;
-#else
-typedef half_t norm_weight_t;
-#endif
+#include "widths.cuh"
 
 struct NormArguments {  // norm.py has its twin
   const half_t *x, *residual;
@@ -21,19 +15,11 @@ struct NormArguments {  // norm.py has its twin
   float eps;
 };
 
-DEVICE float block_sum(float value) {
-  __shared__ float sums[32];
-  const int lane = threadIdx.x % 32;
-  value = warp_sum(value);
-  __syncthreads();  // the previous call has read its sums
-  if (lane == 0) sums[threadIdx.x / 32] = value;
-  __syncthreads();
-  return warp_sum(lane < blockDim.x / 32 ? sums[lane] : 0.f);
-}
+DEVICE float block_sum(float value) { return block_reduce<warp_sum>(value); }
 
 // Over the thread's Vectors that lie inside the row.
 #define EACH_VECTOR(v, column) \
-  _Pragma("unroll") for (int v = 0, column = 8 * threadIdx.x; v < VECTORS; ++v, column += 8 * blockDim.x) \
+  UNROLL for (int v = 0, column = 8 * threadIdx.x; v < VECTORS; ++v, column += 8 * blockDim.x) \
     if (column < args.width)
 
 struct Norm {

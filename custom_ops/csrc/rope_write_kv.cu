@@ -3,21 +3,9 @@
 //   HEAD_DIM, ROTARY  the size of a head, and how much of it is rotated
 //   LANES             how many lanes share a head: a power of two with at least HEAD_DIM / 8
 //   NORM              whether heads pass through an RMSNorm first
-//   WIDE, WIDE_ANGLES whether the norm's weights, and cos and sin, are float32
 #include "cache.cuh"
 #include "vector.cuh"
-
-#if WIDE
-typedef float norm_weight_t;
-#else
-typedef half_t norm_weight_t;
-#endif
-#if WIDE_ANGLES
-typedef float angle_t;
-DEVICE float to_float(float value) { return value; }
-#else
-typedef half_t angle_t;
-#endif
+#include "widths.cuh"
 
 constexpr int HALF = ROTARY / 2;
 

@@ -2,21 +2,10 @@
 // The grid is (tokens, groups of warps). The first warp takes the cache's row, and each other one a query head.
 //   RANK, OWN, SHARED the widths of the latent, of a query's part that stays, and of what is rotated
 //   INTERLEAVED       whether neighbours turn together, rather than the first half with the second
-//   NORM, WIDE        whether the latent passes through an RMSNorm first, and whether its weight is float32
-//   WIDE_ANGLES       whether cos and sin are float32
+//   NORM              whether the latent passes through an RMSNorm first
 #include "cache.cuh"
 #include "vector.cuh"
-
-#if WIDE
-typedef float norm_weight_t;
-#else
-typedef half_t norm_weight_t;
-#endif
-#if WIDE_ANGLES
-typedef float angle_t;
-#else
-typedef half_t angle_t;
-#endif
+#include "widths.cuh"
 
 constexpr int HALF = SHARED / 2, LATENT_VECTORS = (RANK + 255) / 256;
 

@@ -10,7 +10,7 @@ constexpr int WARPS = THREADS / 32;
 constexpr int GROUP = 8;      // neighbouring tokens that a thread loads at once
 constexpr int IN_FLIGHT = 4;  // groups that it loads before it uses the first
 constexpr int DIGITS = 4, BINS = 256;
-constexpr float LOWEST = -3.402823466e38f, LOG2_E = 1.442695041f;
+constexpr float LOWEST = -3.402823466e38f;
 
 struct alignas(16) Settings {
   u64 seed;
@@ -228,11 +228,6 @@ DEVICE float fast_log2(float value) {
   return value;
 }
 
-DEVICE float fast_exp2(float value) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
-  return value;
-}
-
 DEVICE u64 mix(u64 bits) {
   bits += 0x9e3779b97f4a7c15;
   bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
@@ -248,13 +243,13 @@ DEVICE float gumbel_noise(u64 key, int token) {
   const float u = (float(bits ^ bits >> 16) + 0.5f) * 0x1.fffffep-33f;
   // -log(1 - u). Winners mostly have a tiny u, of which 1 - u keeps too few bits: those take the series.
   const float series = u * (1.f + u * (1.f / 2 + u * (1.f / 3)));
-  const float direct = fast_log2(1.f - u) * (-1.f / LOG2_E);
+  const float direct = fast_log2(1.f - u) * (-1.f / LOG2E);
   return -fast_log2(u < 1.f / 32 ? series : direct);
 }
 
 DEVICE int draw(Row& row, const Settings& settings, float top) {
   const float kept_from = 0 < settings.top_k && settings.top_k < row.vocab ? top_k_floor(row, settings.top_k) : LOWEST;
-  const float scale = LOG2_E / settings.temperature;
+  const float scale = LOG2E / settings.temperature;
   const u64 key = mix(mix(settings.seed) + row.position);
   // Gumbel noise is between -3 and 23, so even without min_p a token 27 below the top can never win.
   float floor = fmaxf(kept_from, top + fmaxf(logf(settings.min_p), -27.f) * settings.temperature);

@@ -15,7 +15,6 @@ struct alignas(16) Quad {
   float at[4];
 };
 
-#define UNROLL _Pragma("unroll")
 #define EACH_VALUE(quad, i) UNROLL for (int quad = 0; quad < QUADS; ++quad) UNROLL for (int i = 0; i < 4; ++i)
 
 // This lane's part of a vector of `size` values.
@@ -47,8 +46,7 @@ struct Strided {
   DEVICE void read(const Scalar* from) {
     UNROLL for (int i = 0; i < QUADS; ++i) {
       const int index = 32 * i + threadIdx.x % 32;
-      if constexpr (sizeof(Scalar) == 4) at[i] = index < KEY_DIM ? from[index] : 0.f;
-      else at[i] = index < KEY_DIM ? to_float(from[index]) : 0.f;
+      at[i] = index < KEY_DIM ? to_float(from[index]) : 0.f;
     }
   }
 

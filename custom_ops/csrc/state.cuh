@@ -4,7 +4,6 @@
 
 #if FLOAT32
 typedef float scalar_t;
-DEVICE float to_float(float value) { return value; }
 DEVICE float to_scalar(float value) { return value; }
 #else
 typedef half_t scalar_t;

@@ -27,4 +27,4 @@ DEVICE void store_vector(half_t* to, const Vector& v) { *reinterpret_cast<uint4*
 // Rounds to half precision where the unfused ops would have stored a result.
 DEVICE Vector rounded(const Vector& v) { return to_vector(to_bits(v)); }
 
-#define EACH(i) _Pragma("unroll") for (int i = 0; i < 8; ++i)
+#define EACH(i) UNROLL for (int i = 0; i < 8; ++i)
