@@ -6,6 +6,7 @@ import torch
 
 from autodeploy.custom_ops.cached_attention import cached_attention
 from autodeploy.custom_ops.fp8 import FP8
+from tests.custom_ops.fusion_checks import launching
 
 SLOTS = 300
 
@@ -103,3 +104,20 @@ class Batch:
         # A sink can take nearly all the weight, and leave a result that float16 holds only as a subnormal.
         error = (result[: len(exact)] - exact).norm(dim=-1) / exact.norm(dim=-1).clamp(min=1e-2)
         assert error.max() <= max(roundings * torch.finfo(result.dtype).eps / 2, 2e-5)
+
+
+def check_replays(make_batch, traffic, names, **second_options):
+    """One graph of two calls, which each launch `names`, serves every batch of `traffic`."""
+    static = make_batch([])
+    static.run()
+    graph = torch.cuda.CUDAGraph()
+    with launching(*names, *names), torch.cuda.graph(graph):
+        results = static.run(), static.run(**second_options)
+    for seed, sequences in enumerate(traffic):
+        batch = make_batch(sequences, seed=seed)
+        for target, source in zip(static.tensors, batch.tensors, strict=True):
+            target.copy_(source)
+        graph.replay()
+        batch.check(results[0])
+        rows = sum(count for count, _ in sequences)
+        assert torch.equal(results[0][:rows], results[1][:rows])

@@ -2,6 +2,7 @@ import gc
 import random
 import weakref
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from autodeploy.custom_ops import attention_kernels, kernel
 from autodeploy.custom_ops.cached_attention import cached_attention, unsupported
 from autodeploy.custom_ops.fp8 import FP8
 from autodeploy.custom_ops.library import cuda_paths
-from tests.custom_ops.attention_cases import Batch, Layer
+from tests.custom_ops.attention_cases import Batch, Layer, check_replays
 from tests.custom_ops.fusion_checks import launching
 
 CUDA_PATH = cuda_paths[cached_attention]
@@ -203,19 +204,7 @@ def test_graph_replays_with_other_lengths(layer, names):
         [(4000, 4100), (1, 9000)],
         [(1, 400)],
     ]
-    static = Batch(layer, [], "cuda", room)
-    static.run()
-    graph = torch.cuda.CUDAGraph()
-    with launching(*names, *names), torch.cuda.graph(graph):
-        results = static.run(), static.run(max_kv_len=20000)
-    for seed, sequences in enumerate(traffic):
-        batch = Batch(layer, sequences, "cuda", room, seed)
-        for target, source in zip(static.tensors, batch.tensors, strict=True):
-            target.copy_(source)
-        graph.replay()
-        batch.check(results[0])
-        rows = sum(count for count, _ in sequences)
-        assert torch.equal(results[0][:rows], results[1][:rows])
+    check_replays(partial(Batch, layer, device="cuda", room=room), traffic, names, max_kv_len=20000)
 
 
 @pytest.mark.gpu

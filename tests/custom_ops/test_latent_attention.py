@@ -1,5 +1,6 @@
 import random
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 from autodeploy.custom_ops import kernel, latent_kernels
 from autodeploy.custom_ops.latent_attention import latent_attention
 from autodeploy.custom_ops.library import cuda_paths
-from tests.custom_ops.attention_cases import Batch, Layer
+from tests.custom_ops.attention_cases import Batch, Layer, check_replays
 from tests.custom_ops.fusion_checks import launching
 from tests.custom_ops.test_attention_kernels import A100, H100, LATENT, LATENTS, MIXED, RTX_4090, launched, pretend
 
@@ -135,16 +136,4 @@ def test_graph_replays_with_other_lengths(monkeypatch):
         [(9, 6000), (500, 3900), (2, 2)],
         [(1, rng.randint(1, 100)) for _ in range(200)],
     ]
-    static = LatentBatch(LITE, [], "cuda", room)
-    static.run()
-    graph = torch.cuda.CUDAGraph()
-    with launching(*names(), *names()), torch.cuda.graph(graph):
-        results = static.run(), static.run()
-    for seed, sequences in enumerate(traffic):
-        batch = LatentBatch(LITE, sequences, "cuda", room, seed)
-        for target, source in zip(static.tensors, batch.tensors, strict=True):
-            target.copy_(source)
-        graph.replay()
-        batch.check(results[0])
-        rows = sum(count for count, _ in sequences)
-        assert torch.equal(results[0][:rows], results[1][:rows])
+    check_replays(partial(LatentBatch, LITE, device="cuda", room=room), traffic, names())
