@@ -110,9 +110,10 @@ DEVICE bool deal_prefill(const Batch& batch, int round, Work& work) {
   return true;
 }
 
-// copy_chunk. With READ_ONCE, L2 evicts these bytes before any that may be needed again.
+// copy_chunk. With READ_ONCE, L2 evicts these bytes before any that may be needed again. Only Hopper gets that hint:
+// for sm_100, the assembler of CUDA 13.0 turns some hinted copies into illegal instructions.
 DEVICE void copy_cached(u32 target, const void* source, bool real) {
-#if READ_ONCE
+#if READ_ONCE && __CUDA_ARCH__ == 900
   u64 policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;"

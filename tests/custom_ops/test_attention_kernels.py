@@ -1,5 +1,6 @@
 import gc
 import random
+import struct
 import weakref
 from dataclasses import replace
 from functools import partial
@@ -106,6 +107,16 @@ def test_meta_tensors_compile_the_kernels(gpu, layer, monkeypatch):
     assert result.shape == (4, layer.heads, layer.value_dim or layer.head_dim)
     assert tuple(cubins) == kernel_names(gpu, layer)
     assert all(cubin.result().startswith(b"\x7fELF") for cubin in cubins.values())
+
+
+@pytest.mark.parametrize("gpu", [H100, B200])
+def test_no_copy_is_assembled_into_an_illegal_instruction(gpu, launched, monkeypatch):
+    """The assembler can give a copy with a cache hint (opcode DAE) uniform registers 0 and 1, which nothing sets."""
+    pretend(monkeypatch, gpu)
+    Batch(LATENT, [(1, 5)] * 20, "meta").run(path=CUDA_PATH)
+    cubin = kernel._start_compiling(launched[0][0], gpu.arch).result()
+    instructions = struct.iter_unpack("<2Q", cubin[: len(cubin) // 16 * 16])
+    assert (0xDAE, 0) not in {(low & 0xFFF, high & 0x3F) for low, high in instructions}
 
 
 @pytest.mark.parametrize("gpu", [A100, H100])
