@@ -1,14 +1,15 @@
 """The activation and multiply of a gated MLP."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._ops import OpOverload
 
 from autodeploy.custom_ops.kernel import kernel
-from autodeploy.custom_ops.library import cuda, fake, op, torch_path
+from autodeploy.custom_ops.library import cuda, fake, op, references, torch_path
 from autodeploy.custom_ops.vectors import VECTOR, as_rows, ceil_div, obstacle
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -34,7 +35,7 @@ def _empty_result(x: Tensor, activation: str) -> Tensor:
 
 
 @cuda(gated_activation)
-def gated_activation_cuda(x: Tensor, activation: str) -> Tensor:
+def _(x: Tensor, activation: str) -> Tensor:
     width, odd = divmod(x.shape[-1], 2)
     if odd:
         raise ValueError(f"gated_activation needs gate and up of one size, but got {x.shape[-1]} columns.")
@@ -45,3 +46,10 @@ def gated_activation_cuda(x: Tensor, activation: str) -> Tensor:
         variant = kernel("gated_activation", BF16=x.dtype == torch.bfloat16, ACTIVATION=ACTIVATION_NUMBERS[activation])
         variant.launch((len(rows), ceil_div(width, VECTOR * THREADS)), THREADS, out, rows, rows.stride(0), width)
     return out
+
+
+def activate(
+    x: Tensor, activation: str, gated: bool, paths: Mapping[OpOverload, Callable[..., Tensor]] = references
+) -> Tensor:
+    """gated_activation by one of its `paths` if `gated`, or else the plain activation."""
+    return paths[gated_activation](x, activation) if gated else ACTIVATIONS[activation](x)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch._ops import OpOverload
 
-from autodeploy.custom_ops.activation import ACTIVATIONS, gated_activation
+from autodeploy.custom_ops.activation import activate
 from autodeploy.custom_ops.cached_attention import cached_attention
 from autodeploy.custom_ops.fused_linear import fused_linear
 from autodeploy.custom_ops.library import references
@@ -100,8 +100,7 @@ def _fused_linear(
         return references[fused_linear](x, weight, bias, activation, gated, *norms)
     x, total = Norms(*norms).reference(x)
     y = (weight @ x.reshape(-1, x.shape[-1]).T).T.contiguous().view(*x.shape[:-1], -1)
-    y = y if bias is None else y.add_(bias)
-    y = references[gated_activation](y, activation) if gated else ACTIVATIONS[activation](y)
+    y = activate(y if bias is None else y.add_(bias), activation, gated)
     return y, y.new_empty(0) if norms[0] is None else total
 
 

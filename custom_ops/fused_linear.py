@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
-from autodeploy.custom_ops.activation import ACTIVATION_NUMBERS, ACTIVATIONS, gated_activation, gated_activation_cuda
+from autodeploy.custom_ops.activation import ACTIVATION_NUMBERS, activate
 from autodeploy.custom_ops.kernel import current_gpu, kernel
-from autodeploy.custom_ops.library import cuda, fake, op, references, torch_path
+from autodeploy.custom_ops.library import cuda, cuda_paths, fake, op, torch_path
 from autodeploy.custom_ops.norm import Norms
 from autodeploy.custom_ops.tiled_linear import tiling_for
 from autodeploy.custom_ops.vectors import VECTOR, as_rows, ceil_div, next_power_of_two, obstacle
@@ -72,8 +72,7 @@ def fused_linear(
     Returns the result and add_norm's total. Without a residual the total is empty.
     """
     x, total = Norms(residual, inner_weight, norm_weight, norm_bias, eps, center).reference(x)
-    x = F.linear(x, weight, bias)
-    x = references[gated_activation](x, activation) if gated else ACTIVATIONS[activation](x)
+    x = activate(F.linear(x, weight, bias), activation, gated)
     return x, x.new_empty(0) if residual is None else total
 
 
@@ -107,8 +106,7 @@ def _(
         tiling.launch(out, as_rows(x), weight, bias, activation)
         x = out
     else:
-        x = F.linear(x, weight, bias)
-        x = gated_activation_cuda(x, activation) if gated else ACTIVATIONS[activation](x)
+        x = activate(F.linear(x, weight, bias), activation, gated, cuda_paths)
     return x, x.new_empty(0) if norms.residual is None else total
 
 

@@ -144,7 +144,7 @@ def _(x: Tensor, *args: object) -> tuple[Tensor, Tensor]:
 
 
 @cuda(add_norm)
-def add_norm_cuda(x: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
+def _(x: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
     norms = Norms(*args)
     if reason := norms.obstacle(x):
         return torch_path(add_norm, reason)(x, *args)
