@@ -1,24 +1,17 @@
 """Choose and launch the attention kernels. Only shapes and the GPU decide; the kernels read the real lengths."""
 
 import ctypes
-from collections.abc import Callable, Hashable
-from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
+from autodeploy.custom_ops import attention_tilings as tilings
 from autodeploy.custom_ops import kernel as kernels
 from autodeploy.custom_ops.fp8 import FP8
-from autodeploy.custom_ops.kv_cache import check_cache
+from autodeploy.custom_ops.kv_cache import check_cache, kept_with
 from autodeploy.custom_ops.vectors import aligned, ceil_div, next_power_of_two
 
 NO_WINDOW = 1 << 30
-_BLOCKS_PER_MULTIPROCESSOR = 2
-_DECODE_BYTES = 132 * 1024  # of keys and values in flight for one block; more gains nothing
-_COLUMN_WARPS = 4  # that share a latent head
-
-_kept: WeakKeyDictionary[torch.UntypedStorage, dict[Hashable, Tensor]] = WeakKeyDictionary()
 
 
 class _Batch(ctypes.Structure):
@@ -29,30 +22,6 @@ class _Batch(ctypes.Structure):
         *((name, ctypes.c_int) for name in ("span_count", "table_stride", "token_stride", "head_stride", "window")),
         *((name, ctypes.c_float) for name in ("scale", "softcap")),
     )
-
-
-class _Tiling(NamedTuple):
-    """The definitions of csrc/attention_mma.cuh."""
-
-    KEYS: int
-    STAGES: int
-    ROW_WARPS: int
-    KEY_WARPS: int
-
-    def threads(self, defines: dict[str, int]) -> int:
-        return 32 * self.ROW_WARPS * self.KEY_WARPS * (_COLUMN_WARPS if defines["LATENT"] else 1)
-
-    def shared_memory(self, defines: dict[str, int]) -> int:
-        scores = _COLUMN_WARPS * 16 * self.ROW_WARPS * 4 if defines["LATENT"] else 0
-        return self.KEYS * (self.STAGES * _staged_bytes(defines) + scores)
-
-
-class _Sharing(NamedTuple):
-    """The definitions of csrc/decode_attention.cu."""
-
-    LIVE_ROWS: int
-    UNSPLIT_TILES: int = 3
-    MERGES_PER_TILE: int = 8
 
 
 def run(
@@ -114,17 +83,6 @@ def run_expanded(
     _prefill_wgmma(gpu, result, batch, defines)
 
 
-def kept_with(cache: Tensor, name: Hashable, make: Callable[[], Tensor]) -> Tensor:
-    """A buffer that is made once for all caches in one allocation, and lives as long as they do."""
-    buffers = _kept.setdefault(cache.untyped_storage(), {})
-    if name in buffers:
-        return buffers[name]
-    # Other graphs may overwrite a graph's memory, so one captured before any eager call makes its own each time.
-    if cache.is_cuda and torch.cuda.is_current_stream_capturing():
-        return make()
-    return buffers.setdefault(name, make())
-
-
 def _readable(sinks: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     return None if sinks is None else (sinks if sinks.dtype == dtype else sinks.float()).contiguous()
 
@@ -163,101 +121,36 @@ def _batch(
     return _Batch(*pointers, len(spans), *strides, window or NO_WINDOW, scale, softcap)
 
 
-def _decode_tiling(gpu: kernels.Gpu, defines: dict[str, int]) -> _Tiling:
-    head_dim, group = defines["HEAD_DIM"], defines["GROUP"]
-    if defines["LATENT"]:
-        deep = _Tiling(64, 2, 1, 1 if defines["FP8_CACHE"] else 2)  # FP8 leaves room for two blocks of half the size
-        fits = group <= 16 and deep.shared_memory(defines) < gpu.shared_memory
-        return deep if fits else _Tiling(32, 2, min(ceil_div(group, 16), 2), 1)
-    wide = head_dim > 128  # such a head takes most of a thread's registers
-    row_warps = min(ceil_div(group, 16), 4 if wide else 8)
-    key_warps = max(1, 4 // row_warps)
-    keys = min(128 if head_dim <= 64 else 64, key_warps * (32 if wide else 64))
-    if defines["FP8_CACHE"]:
-        keys = max(keys, 32 * key_warps)
-    stages = min(3, min(gpu.shared_memory, _DECODE_BYTES) // (keys * _staged_bytes(defines)))
-    return _Tiling(keys, stages, row_warps, key_warps)
-
-
-def _decode_sharing(tiling: _Tiling, defines: dict[str, int], spans: int) -> _Sharing:
-    rows = min(defines["GROUP"], 16 * tiling.ROW_WARPS)
-    if not defines["LATENT"]:
-        return _Sharing(rows)
-    # Latent heads are slow to merge. A few spans leave enough blocks idle for each to take fewer heads.
-    return _Sharing(min(rows, 4), 2) if spans * defines["GROUP"] <= 64 else _Sharing(rows, MERGES_PER_TILE=2)
-
-
 def _decode(gpu: kernels.Gpu, result: Tensor, batch: _Batch, defines: dict[str, int], arrivals: Tensor) -> None:
-    tiling, group = _decode_tiling(gpu, defines), defines["GROUP"]
-    sharing = _decode_sharing(tiling, defines, next_power_of_two(batch.span_count))
-    rows, partial_floats = sharing.LIVE_ROWS, _padded_dim(defines) + 4  # see `Partial`
+    tiling, group = tilings.decode_tiling(gpu, defines), defines["GROUP"]
+    sharing = tilings.decode_sharing(tiling, defines, next_power_of_two(batch.span_count))
+    rows, partial_floats = sharing.LIVE_ROWS, tilings.padded_dim(defines) + 4  # see `Partial`
     shared = max(tiling.shared_memory(defines), tiling.KEY_WARPS * rows * partial_floats * 4)
 
     row_tiles = defines["KV_HEADS"] * ceil_div(group, rows)
-    workers = max(1, _resident_blocks(gpu, shared) // row_tiles)
+    workers = max(1, tilings.resident_blocks(gpu, shared) // row_tiles)
     partials = result.new_empty((row_tiles, workers + batch.span_count, rows, partial_floats), dtype=torch.float32)
     kernels.kernel("decode_attention", **defines, **tiling._asdict(), **sharing._asdict()).launch(
         (row_tiles, workers), tiling.threads(defines), result, partials, arrivals, batch, shared=shared
     )
 
 
-def _prefill_tiling(defines: dict[str, int]) -> _Tiling:
-    if defines["LATENT"]:
-        return _Tiling(32, 2, 2, 1)
-    return _Tiling(32 if defines["HEAD_DIM"] > 128 else 64, 2, 4, 1)
-
-
 def _prefill(gpu: kernels.Gpu, result: Tensor, batch: _Batch, defines: dict[str, int]) -> None:
-    tiling = _prefill_tiling(defines)
+    tiling = tilings.prefill_tiling(defines)
     shared = tiling.shared_memory(defines)
     kernels.kernel("prefill_attention", **defines, **tiling._asdict()).launch(
-        (_resident_blocks(gpu, shared),), tiling.threads(defines), result, batch, shared=shared
+        (tilings.resident_blocks(gpu, shared),), tiling.threads(defines), result, batch, shared=shared
     )
 
 
 def _prefill_wgmma(gpu: kernels.Gpu, result: Tensor, batch: _Batch, defines: dict[str, int]) -> None:
-    key_bytes, value_bytes = _row_bytes(defines["EXPANDED"] or defines["HEAD_DIM"]), _row_bytes(defines["HEAD_DIM"])
-    key_bytes = max(key_bytes, value_bytes)
-    # Narrow heads spend most of their time on the softmax, and leave the registers for a third consumer, unless the
-    # producer needs them to widen FP8.
-    consumers = 3 if key_bytes == 128 and not defines["FP8_CACHE"] else 2
-    keys, stages = 64 if value_bytes > 256 or key_bytes > 384 else 128, 4 if key_bytes == 128 else 2
-
-    def shared(query_stages: int) -> int:
-        tiles = 64 * consumers * query_stages * key_bytes + keys * stages * (key_bytes + value_bytes)
-        return tiles + 16 * (query_stages + 2 * stages)  # and their barriers
-
-    query_stages = 2 if shared(2) <= gpu.shared_memory else 1
-    tiling = {"KEYS": keys, "STAGES": stages, "QUERY_STAGES": query_stages, "CONSUMERS": consumers}
-    kernels.kernel("prefill_attention_wgmma", **defines, **tiling).launch(
-        (gpu.multiprocessors,), 128 * (1 + consumers), result, batch, shared=shared(query_stages)
+    tiling = tilings.wgmma_tiling(gpu, defines)
+    kernels.kernel("prefill_attention_wgmma", **defines, **tiling._asdict()).launch(
+        (gpu.multiprocessors,), 128 * (1 + tiling.CONSUMERS), result, batch, shared=tiling.shared_memory(defines)
     )
-
-
-def _resident_blocks(gpu: kernels.Gpu, shared: int) -> int:
-    return min(_BLOCKS_PER_MULTIPROCESSOR, gpu.shared_memory // shared) * gpu.multiprocessors
 
 
 def _arrivals(gpu: kernels.Gpu, cache: Tensor) -> Tensor:
     """Zeroed counters, which the decode kernel leaves zeroed."""
-    count = _BLOCKS_PER_MULTIPROCESSOR * gpu.multiprocessors
+    count = tilings.BLOCKS_PER_MULTIPROCESSOR * gpu.multiprocessors
     return kept_with(cache, "arrivals", lambda: cache.new_zeros(count, dtype=torch.int32))
-
-
-def _staged_bytes(defines: dict[str, int]) -> int:
-    """Of one token's key and value in the shared memory of csrc/attention_tiles.cuh or its FP8 twin."""
-    if defines["LATENT"]:
-        half = _row_bytes(max(defines["LATENT"], _padded_dim(defines)))
-    else:
-        half = 2 * (2 * _padded_dim(defines) if defines["FP8_CACHE"] else _row_bytes(defines["HEAD_DIM"]))
-    return half // 2 + 16 if defines["FP8_CACHE"] else half
-
-
-def _padded_dim(defines: dict[str, int]) -> int:
-    """`DIM` of csrc/attention.cuh."""
-    unit = 32 * (_COLUMN_WARPS if defines["LATENT"] else 1)
-    return ceil_div(defines["HEAD_DIM"], unit) * unit
-
-
-def _row_bytes(head_dim: int) -> int:
-    return ceil_div(head_dim, 64) * 128

@@ -1,4 +1,7 @@
-"""What the ops that read and write a KV cache ask of it."""
+"""What the ops that read and write a KV cache ask of it, and keep with it."""
+
+from collections.abc import Callable, Hashable
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -7,6 +10,8 @@ from autodeploy.custom_ops import kernel
 from autodeploy.custom_ops.fp8 import CAPABILITY, FP8
 
 _FP8_MAX = torch.finfo(FP8).max
+
+_kept: WeakKeyDictionary[torch.UntypedStorage, dict[Hashable, Tensor]] = WeakKeyDictionary()
 
 
 def as_stored(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -34,3 +39,14 @@ def check_cache(cache: Tensor, table: Tensor, *indices: Tensor) -> None:
     packed = table[0].is_contiguous() and all(index.is_contiguous() for index in indices)
     if not packed or any(index.dtype != torch.int32 or index.device != cache.device for index in (table, *indices)):
         raise ValueError("Block tables, spans, slots and positions must be contiguous int32 on the cache's device.")
+
+
+def kept_with(cache: Tensor, name: Hashable, make: Callable[[], Tensor]) -> Tensor:
+    """A buffer that is made once for all caches in one allocation, and lives as long as they do."""
+    buffers = _kept.setdefault(cache.untyped_storage(), {})
+    if name in buffers:
+        return buffers[name]
+    # Other graphs may overwrite a graph's memory, so one captured before any eager call makes its own each time.
+    if cache.is_cuda and torch.cuda.is_current_stream_capturing():
+        return make()
+    return buffers.setdefault(name, make())

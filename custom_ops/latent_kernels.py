@@ -7,9 +7,9 @@ from torch import Tensor
 
 from autodeploy.custom_ops import attention_kernels
 from autodeploy.custom_ops import kernel as kernels
-from autodeploy.custom_ops.attention_kernels import NO_WINDOW, kept_with
+from autodeploy.custom_ops.attention_kernels import NO_WINDOW
 from autodeploy.custom_ops.fp8 import FP8
-from autodeploy.custom_ops.kv_cache import check_cache
+from autodeploy.custom_ops.kv_cache import check_cache, kept_with
 from autodeploy.custom_ops.vectors import VECTOR, aligned, ceil_div
 
 EXPANDED_TOKENS = 65_536  # the most that one step expands, earlier tokens included
