@@ -16,7 +16,7 @@ from autodeploy.errors import ConfigError
 
 File = str | os.PathLike[str]
 
-_GROUPS = ("model_kwargs", "kv_cache_config", "scheduler_config", "transforms")
+_GROUPS = ("model_kwargs", "kv_cache_config", "block_reuse_config", "scheduler_config", "transforms")
 
 
 def load_config(
@@ -67,7 +67,9 @@ def _beside(file: Path, plugin: Any) -> Any:
 
 def _spelt_out(layer: dict[str, Any]) -> dict[str, Any]:
     """Expands the short forms. It precedes the merge, so that `name: false` keeps a transform's options."""
-    layer = {key: value for key, value in layer.items() if value is not None or key not in _GROUPS}
+    layer = _without_empty_groups(layer)
+    if isinstance(cache := layer.get("kv_cache_config"), Mapping):
+        layer["kv_cache_config"] = _without_empty_groups(cache)
     if isinstance(graphs := layer.get("cuda_graph_config"), bool):
         layer["cuda_graph_config"] = {} if graphs else None
     if isinstance(plugins := layer.get("plugins", []), str | os.PathLike | None):
@@ -78,6 +80,11 @@ def _spelt_out(layer: dict[str, Any]) -> dict[str, Any]:
             for name, options in transforms.items()
         }
     return layer
+
+
+def _without_empty_groups(layer: Mapping[str, Any]) -> dict[str, Any]:
+    """A heading whose lines are all commented out reads as null."""
+    return {key: value for key, value in layer.items() if value is not None or key not in _GROUPS}
 
 
 def _merge(

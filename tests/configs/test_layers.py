@@ -177,3 +177,8 @@ def test_any_argument_is_accepted_or_blamed(overrides):
 def test_a_quoted_switch_of_a_transform_is_a_boolean_for_every_reader():
     config = load_config("any/model", None, {"transforms.quantize_fp8.enabled": "false"})
     assert config.transforms["quantize_fp8"] == {"enabled": False}
+
+
+def test_an_empty_section_within_another_changes_nothing(tmp_path):
+    (tmp_path / "my.yaml").write_text("kv_cache_config:\n  block_reuse_config:\n    # snapshot_interval: 64\n")
+    assert load_config("any/model", tmp_path / "my.yaml").model_dump() == load_config("any/model").model_dump()
