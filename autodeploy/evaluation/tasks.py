@@ -53,7 +53,13 @@ class Tasks:
             results = evaluate(Backend(llm), self._loaded, limit, bootstrap_iters=_RESAMPLES, log_samples=False)
         scores = list(_scores(results))
         for reference in references:
-            if any(score.task == reference.task for score in scores) and self._is_comparable(reference):
+            metrics = [score.metric for score in scores if score.task == reference.task]
+            if metrics and self._is_comparable(reference):
+                if unknown := sorted(reference.scores.keys() - metrics):
+                    raise ConfigError(
+                        f"The registry's reference for {reference.task} has the metric {unknown[0]}, "
+                        f"which the task does not give. Name one of: {', '.join(metrics)}."
+                    )
                 scores = [judged(score, reference) if score.task == reference.task else score for score in scores]
         return scores
 

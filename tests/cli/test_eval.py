@@ -110,6 +110,14 @@ def test_a_score_below_its_reference_exits_1_unless_the_data_is_other(autodeploy
     assert (status, "measured on other data" in err) == (0, True)
 
 
+def test_a_reference_that_names_no_metric_of_the_task_does_not_pass(autodeploy, checkpoint, passages, monkeypatch):
+    known = entry(checkpoint[0], passages[0], 0.95)
+    known.references[0].scores["accuracy"] = known.references[0].scores.pop("acc")
+    monkeypatch.setattr(registry, "entries", lambda: [known])
+    status, _, err = autodeploy("eval", checkpoint[0], "--data", passages[0], "--limit", 2)
+    assert (status, "the metric accuracy" in err) == (2, True)
+
+
 def test_the_registry_run_says_what_it_skipped(autodeploy, checkpoint, passages, monkeypatch):
     folder, path = checkpoint[0], passages[0]
     known = [registry.Entry(name="./unscored"), entry("./missing", path, 0.5), entry(folder, path, 0.55)]
