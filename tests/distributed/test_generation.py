@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -66,6 +67,14 @@ def test_seeds_grammars_reuse_and_preemption_give_what_one_process_gives(pair, o
     assert len(set(answers)) == 5
     assert all(re.fullmatch("[0-9]{3}/[a-z]{2,4}", answer) for answer in answers[3:])
     assert all(split.stats()[count] > before[count] for count in ("preemptions", "prefix_hit_tokens"))
+
+
+def test_evaluation_scores_as_on_one_process(pair):
+    backend = pytest.importorskip("autodeploy.evaluation.backend")
+    context = "Once upon a time there was a small house by the"
+    requests = [SimpleNamespace(args=(context, ending)) for ending in (" road", " sea, far away")]
+    whole, split = ([score for score, _ in backend.Backend(llm).loglikelihood(requests)] for llm in pair)
+    assert split == pytest.approx(whole, abs=1e-3)
 
 
 def test_encoding_is_refused(pair):
