@@ -9,7 +9,7 @@ from torch import Tensor
 from autodeploy.custom_ops.kernel import kernel
 from autodeploy.custom_ops.library import cuda, fake, op, references
 from autodeploy.custom_ops.state import dense_rows, kernel_arguments, over_sequences, over_spans, part, scalar_defines
-from autodeploy.custom_ops.vectors import ceil_div
+from autodeploy.custom_ops.vectors import ceil_div, dense_weight
 
 _THREADS, _TILE, _MAX_HISTORY = 256, 16, 32
 
@@ -81,6 +81,9 @@ def _(*args: Any, **options: Any) -> Tensor:
     x, weight, bias, slots, states, table, decodes, prefills = args
     if obstacle := unsupported(weight, options["dilation"]):
         raise ValueError(f"The convolution kernel cannot run: {obstacle}.")
+    if x.shape[1] != len(weight) or any(it is not None and it.dtype != x.dtype for it in (weight, bias)):
+        raise ValueError(f"The convolution kernel needs a weight and bias of {x.dtype} for {x.shape[1]} channels.")
+    weight, bias = dense_weight(weight), None if bias is None else dense_weight(bias)
     x, result = dense_rows(x), x.new_empty(x.shape)
     own = part(states, options["offset"], state_shape(weight, options["dilation"]))
     tiles = ceil_div(len(x), _TILE) if len(prefills) else 0
@@ -97,7 +100,7 @@ def _(*args: Any, **options: Any) -> Tensor:
     ).launch(
         (ceil_div(len(weight), _THREADS), len(decodes) + len(prefills) + tiles),
         _THREADS,
-        *(result, x, x.stride(0), len(x), weight.contiguous(), bias, slots),
+        *(result, x, x.stride(0), len(x), weight, bias, slots),
         *kernel_arguments(own, table, decodes, prefills),
     )
     return result

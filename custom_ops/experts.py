@@ -12,7 +12,7 @@ from torch import Tensor
 from autodeploy.custom_ops.expert_kernels import Groups, Operand, Product
 from autodeploy.custom_ops.kernel import kernel
 from autodeploy.custom_ops.library import cuda, fake, op, torch_path
-from autodeploy.custom_ops.vectors import VECTOR, aligned, ceil_div, obstacle
+from autodeploy.custom_ops.vectors import VECTOR, aligned, ceil_div, dense_weight, obstacle
 
 _MIX_THREADS = 128
 
@@ -55,7 +55,7 @@ def _(x: Tensor, weight: Tensor, bias: Tensor | None, choices: Tensor) -> Tensor
 def _(x: Tensor, weight: Tensor, bias: Tensor | None, choices: Tensor) -> Tensor:
     if reason := obstacle(x, weight.shape[2]) or obstacle(x, weight.shape[1]):
         return torch_path(expert_linear, reason)(x, weight, bias, choices)
-    return launch_linear(Operand(aligned(x)), Operand(aligned(weight.contiguous())), x.dtype, bias, choices)
+    return launch_linear(Operand(aligned(x)), Operand(dense_weight(weight)), x.dtype, bias, choices)
 
 
 def launch_linear(x: Operand, weight: Operand, dtype: torch.dtype, bias: Tensor | None, choices: Tensor) -> Tensor:
@@ -67,7 +67,7 @@ def launch_linear(x: Operand, weight: Operand, dtype: torch.dtype, bias: Tensor 
             f"Rows of {rows.dtype} {tuple(rows.shape)} do not fit experts of {matrices.dtype} {tuple(matrices.shape)} "
             f"and choices of {tuple(choices.shape)}."
         )
-    bias = None if bias is None else aligned(bias.to(dtype).contiguous())
+    bias = None if bias is None else dense_weight(bias, dtype)
     return Groups(choices.long().contiguous(), experts).multiply(Product(x, weight, dtype, bias))
 
 

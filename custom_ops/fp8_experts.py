@@ -1,5 +1,6 @@
 """expert_linear and fused_experts in FP8. Scales are [experts, outputs], and each product quantises its rows."""
 
+import torch
 from torch import Tensor
 
 from autodeploy.custom_ops import fp8
@@ -8,6 +9,7 @@ from autodeploy.custom_ops.expert_kernels import Operand
 from autodeploy.custom_ops.experts import by_expert, launch_linear, mix_experts
 from autodeploy.custom_ops.fused_experts import launch
 from autodeploy.custom_ops.library import cuda, fake, op, references, torch_path
+from autodeploy.custom_ops.vectors import dense_weight
 
 _QUANTIZER = fp8.Quantizer()
 
@@ -89,4 +91,4 @@ def _quantized(rows: Tensor) -> Operand:
 def _matrix(weight: Tensor, scales: Tensor) -> Operand:
     if scales.shape != weight.shape[:2]:
         raise ValueError(f"Scales of {tuple(scales.shape)} do not fit experts of {tuple(weight.shape)}.")
-    return Operand(weight.contiguous(), scales.float().contiguous())
+    return Operand(dense_weight(weight), dense_weight(scales, torch.float32))

@@ -9,7 +9,7 @@ from autodeploy.custom_ops.activation import gated_activation
 from autodeploy.custom_ops.expert_kernels import Groups, Operand, Product, multiply_vectors
 from autodeploy.custom_ops.experts import expert_linear, mix_experts
 from autodeploy.custom_ops.library import cuda, cuda_paths, fake, op, references, torch_path
-from autodeploy.custom_ops.vectors import aligned, obstacle
+from autodeploy.custom_ops.vectors import aligned, dense_weight, obstacle
 
 VECTOR_CHOICES = 16  # a warp for each must fit in a block
 _VECTOR_TOKENS = 4  # more are likely to share experts, whose weights a tile reads only once
@@ -34,7 +34,7 @@ def _(x: Tensor, *args: object) -> Tensor:
 def _(x: Tensor, up: Tensor, down: Tensor, choices: Tensor, weights: Tensor, activation: str) -> Tensor:
     if reason := obstacle(x, x.shape[1]) or obstacle(x, down.shape[2]):
         return torch_path(fused_experts, reason)(x, up, down, choices, weights, activation)
-    matrices = [Operand(aligned(weight.contiguous())) for weight in (up, down)]
+    matrices = [Operand(dense_weight(weight)) for weight in (up, down)]
     return launch(Operand, aligned(x), matrices, x.dtype, choices, weights, activation)
 
 

@@ -14,7 +14,7 @@ from autodeploy.custom_ops.library import cuda, cuda_paths, fake, op, references
 from autodeploy.custom_ops.norm import rms_norm
 from autodeploy.custom_ops.scan import cached_scan
 from autodeploy.custom_ops.state import dense_rows, kernel_arguments, part, scalar_defines, with_strides
-from autodeploy.custom_ops.vectors import VECTOR, aligned, ceil_div
+from autodeploy.custom_ops.vectors import VECTOR, aligned, ceil_div, dense_weight
 
 _THREADS, _NORM_THREADS = 512, 128
 _HEAD_SIZES = 64, 128, 256
@@ -102,7 +102,7 @@ def _(*args: Any, **given: Any) -> Tensor:
         return references[cached_gated_delta](*args, **given)
     _check(args, options)
     x, gate, b, a = map(dense_rows, args[:4])
-    taps, decay_bias, rate, norm_weight = (aligned(weight.contiguous()) for weight in args[4:8])
+    taps, decay_bias, rate, norm_weight = map(dense_weight, args[4:8])
     slots, states, table, decodes, prefills = args[8:]
     heads, value_dim, eps = len(rate), len(norm_weight), float(options.eps)
 

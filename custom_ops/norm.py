@@ -9,7 +9,7 @@ from torch import Tensor
 
 from autodeploy.custom_ops.kernel import kernel
 from autodeploy.custom_ops.library import cuda, fake, op, torch_path
-from autodeploy.custom_ops.vectors import VECTOR, aligned, as_rows, ceil_div, obstacle
+from autodeploy.custom_ops.vectors import VECTOR, as_rows, ceil_div, dense_weight, obstacle
 
 THREADS = 256  # at most
 MAX_WIDTH = 16384  # a row stays in registers
@@ -71,7 +71,7 @@ class Norms(NamedTuple):
 
     def arguments(self, x: Tensor, total: Tensor) -> "NormArguments":
         x, residual = as_rows(x), None if self.residual is None else as_rows(self.residual)
-        weights = (None if w is None else aligned(w) for w in (self.inner_weight, self.weight, self.bias))
+        weights = (None if w is None else dense_weight(w) for w in (self.inner_weight, self.weight, self.bias))
         tensors = (x, residual, *weights, total)
         pointers = (None if tensor is None else tensor.data_ptr() for tensor in tensors)
         strides = x.stride(0), 0 if residual is None else residual.stride(0)

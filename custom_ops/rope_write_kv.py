@@ -11,7 +11,7 @@ from autodeploy.custom_ops.kernel import kernel
 from autodeploy.custom_ops.kv_cache import check_cache, fp8_obstacle
 from autodeploy.custom_ops.library import cuda, fake, op, references, torch_path
 from autodeploy.custom_ops.norm import rms_norm
-from autodeploy.custom_ops.vectors import VECTOR, aligned, ceil_div, next_power_of_two, obstacle
+from autodeploy.custom_ops.vectors import VECTOR, aligned, ceil_div, dense_weight, next_power_of_two, obstacle
 from autodeploy.custom_ops.write_kv import write_kv
 
 THREADS = 128
@@ -82,7 +82,7 @@ def _(*args: Any) -> Tensor:
     )
     inputs = [aligned(x) for x in (query, key, value)]
     angles = [aligned(x.contiguous().view(-1)) for x in (cos, sin)]
-    weights = [None if w is None else aligned(w) for w in (query_weight, key_weight)]
+    weights = [None if w is None else dense_weight(w) for w in (query_weight, key_weight)]
     if tokens:
         variant.launch(
             (tokens, ceil_div((heads + 2 * kv_heads) * lanes, THREADS)),

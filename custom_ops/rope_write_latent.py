@@ -11,7 +11,7 @@ from autodeploy.custom_ops.kernel import kernel
 from autodeploy.custom_ops.kv_cache import check_cache, fp8_obstacle
 from autodeploy.custom_ops.library import cuda, fake, op, references, torch_path
 from autodeploy.custom_ops.norm import rms_norm
-from autodeploy.custom_ops.vectors import aligned, ceil_div, obstacle
+from autodeploy.custom_ops.vectors import aligned, ceil_div, dense_weight, obstacle
 from autodeploy.custom_ops.write_kv import write_kv
 
 _WARPS = 6
@@ -85,7 +85,7 @@ def _(*args: Any) -> Tensor:
         variant.launch(
             (tokens, ceil_div(1 + heads, _WARPS)),
             32 * _WARPS,
-            *(out, query, latent, shared_key, *angles, None if weight is None else aligned(weight)),
+            *(out, query, latent, shared_key, *angles, None if weight is None else dense_weight(weight)),
             *(cache, table, slots, positions, heads, (ctypes.c_int * 2)(*query.stride()[:2])),
             *(latent.stride(0), shared_key.stride(0), table.stride(0), cache.shape[2], eps),
         )

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from autodeploy.custom_ops.kernel import current_gpu, kernel
 from autodeploy.custom_ops.library import cuda, fake, op, torch_path
-from autodeploy.custom_ops.vectors import aligned, ceil_div, obstacle
+from autodeploy.custom_ops.vectors import aligned, ceil_div, dense_weight, obstacle
 
 _WARPS = 4
 _LANES, _MAX_EXPERTS = 32, 1024  # a warp has a lane for each choice or group, and all scores in its registers
@@ -90,7 +90,7 @@ def _(
         return torch_path(route, reason)(x, weight, bias, choice_bias, *rule)
     if weight.shape[1:] != x.shape[1:] or len(weight) < rule.experts:
         raise ValueError(f"A router of {tuple(weight.shape)} does not fit {tuple(x.shape)} and {rule.experts} experts.")
-    biases = [None if vector is None else vector.float().contiguous() for vector in (bias, choice_bias)]
+    biases = [None if vector is None else dense_weight(vector, torch.float32) for vector in (bias, choice_bias)]
     logits, results = _logits(x, weight), _empty_results(x, weight, bias, choice_bias, *rule)
     kernel(
         "route",
@@ -127,6 +127,6 @@ def _logits(x: Tensor, weight: Tensor) -> Tensor:
         return torch.mm(x, weight.T, out_dtype=torch.float32)
     x, logits = aligned(x), x.new_empty((len(x), len(weight)), dtype=torch.float32)
     kernel("router_logits", BF16=x.dtype == torch.bfloat16, FP8=False, INPUTS=x.shape[1]).launch(
-        (ceil_div(len(weight), 2), len(x)), 32, logits, x, x.stride(0), aligned(weight.contiguous()), len(weight)
+        (ceil_div(len(weight), 2), len(x)), 32, logits, x, x.stride(0), dense_weight(weight), len(weight)
     )
     return logits

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from autodeploy.custom_ops.kernel import current_gpu, kernel
 from autodeploy.custom_ops.state import dense_rows, kernel_arguments, scalar_defines, with_strides
-from autodeploy.custom_ops.vectors import aligned, ceil_div
+from autodeploy.custom_ops.vectors import aligned, ceil_div, dense_weight
 
 MAX_KEY_DIM = 256
 _THREADS, _ROWS = 256, 32  # as in csrc/scan.cu
@@ -22,6 +22,8 @@ def run(
 ) -> Tensor:
     """`inputs` are cached_scan's arguments up to `skip`, and `states` is the op's own part."""
     query, key, value, step, decay, rate, skip = inputs
+    if {query.dtype, key.dtype} != {value.dtype} or {step.dtype, decay.dtype} != {torch.float32}:
+        raise ValueError(f"The scan kernels need queries and keys of {value.dtype}, and steps and decays of float32.")
     result = value.new_empty(value.shape)
     _, heads, value_dim, key_dim = states.shape
     defines = {
@@ -34,7 +36,7 @@ def run(
         "NORMALIZE": options["normalize"],
         "TOKENS_PER_BLOCK": options["tokens_per_block"],
     }
-    rate, skip = (None if weight is None else weight.contiguous() for weight in (rate, skip))
+    rate, skip = (None if weight is None else dense_weight(weight, torch.float32) for weight in (rate, skip))
     rates, scale = 0 if rate is None else rate.shape[1], float(options["scale"])
     rows = [dense_rows(x) for x in (query, key, value, step, decay)]
     # A state is rounded for the tensor cores, and could overflow float16.

@@ -29,6 +29,15 @@ def aligned(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
+def dense_weight(weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """`weight`, contiguous and starting on 16 bytes, for a kernel that may read it before wait_for_inputs()."""
+    if dtype in (None, weight.dtype) and weight.is_contiguous() and weight.storage_offset() * weight.itemsize % 16 == 0:
+        return weight
+    copy = weight.to(dtype or weight.dtype, memory_format=torch.contiguous_format, copy=True)
+    copy.new_zeros(1)  # ours may overlap the kernel before them, but this one of torch's waits for the copy
+    return copy
+
+
 def as_rows(x: Tensor) -> Tensor:
     return aligned(x.reshape(-1, x.shape[-1]))
 

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from autodeploy.custom_ops import kernel
 from autodeploy.custom_ops.library import cuda_paths, references
@@ -71,3 +72,19 @@ def compiling(capability):
         patch.setattr(kernel, "_describe", lambda index: kernel.Gpu(capability, 108, 163 * 1024))
         patch.setattr(kernel, "_start_compiling", lambda k, arch: variants.setdefault(k, start_compiling(k, arch)))
         yield take
+
+
+@contextmanager
+def device_work():
+    """Pretends to be an H100. Gives a list of what would run on it: our kernels' names, and torch's ops."""
+    work = []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, target, types, args=(), kwargs=None):
+            if not target.is_view and "empty" not in target.name():
+                work.append(target.name())
+            return target(*args, **kwargs or {})
+
+    with compiling(90), pytest.MonkeyPatch.context() as patch, Recorder():
+        patch.setattr(kernel.Kernel, "launch", lambda self, *args, shared=0: work.append(self.name))
+        yield work

@@ -3,8 +3,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from autodeploy.custom_ops.library import cuda_paths
 from autodeploy.custom_ops.route import Rule, route
-from tests.custom_ops.fusion_checks import CAPABILITIES, compiling, in_float32, launching, random
+from tests.custom_ops.fusion_checks import CAPABILITIES, compiling, device_work, in_float32, launching, random
 
 RULES = {
     "softmax": Rule(64, 6, scale=2.0, shared=2),
@@ -42,6 +43,14 @@ def test_one_token_compiles_all_that_any_batch_needs(capability):
         warm = take(route, *router(RULES["groups"], 1, device="meta"))
         assert {variant.name for variant in warm} == {"route", "router_logits"}
         assert [take(route, *router(RULES["groups"], tokens, device="meta")) for tokens in (3, 16, 17)][-1] == warm
+
+
+def test_no_kernel_overlaps_the_copy_of_a_weight_that_it_reads_early():
+    x, weight, *rest = router(RULES["groups"], 1)
+    for matrix, copying in (weight, []), (weight.T.contiguous().T, ["aten::_to_copy", "aten::new_zeros"]):
+        with device_work() as work:
+            cuda_paths[route](x, matrix, *rest)
+        assert work == [*copying, "router_logits", "route"]
 
 
 def test_too_many_choices_take_the_torch_path(caplog):

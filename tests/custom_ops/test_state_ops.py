@@ -16,7 +16,7 @@ from autodeploy.custom_ops.library import cuda_paths
 from autodeploy.custom_ops.scan import cached_scan, scan
 from autodeploy.runtime.batch import Layout, decode_shape, mixed_shape
 from autodeploy.step import Step
-from tests.custom_ops.fusion_checks import CAPABILITIES, assert_rounded, compiling
+from tests.custom_ops.fusion_checks import CAPABILITIES, assert_rounded, compiling, device_work
 
 OFFSET, SLOTS = 32, 80
 
@@ -233,3 +233,23 @@ def test_gated_delta_refuses_what_it_would_misread():
     for wrong in x[:, 8:], x.half():
         with compiling(90), pytest.raises(ValueError, match="cannot take"):
             run_step(case, weights, [wrong, *rest], step, states, table, 32)
+
+
+@pytest.mark.parametrize(("name", "spoiled"), [("wide conv", 0), ("wide ssm", 1), ("wide ssm", 3)])
+def test_a_dtype_that_would_be_misread_is_refused(name, spoiled):
+    case, step = REAL[name], Step([0], [0], [1], [0])
+    states, table = torch.empty(2, OFFSET + case.size, device="meta"), torch.zeros(2, 4, dtype=torch.int32)
+    inputs = case.inputs(1, torch.bfloat16)
+    inputs[spoiled] = inputs[spoiled].half()
+    with compiling(90), pytest.raises(ValueError, match="need"):
+        run_step(case, case.weights(torch.bfloat16), inputs, step, states, table, 32)
+
+
+def test_a_gated_delta_decode_is_one_kernel_and_no_copy():
+    case, spans = REAL["wide gated delta"], torch.zeros(1, 4, dtype=torch.int32)
+    tensors = *case.inputs(1, torch.bfloat16), *case.weights(torch.bfloat16)
+    batch = spans[0, :1], torch.empty(2, OFFSET + case.size), spans, spans, spans[:0]
+    options = {**case.options, **dict(case.offsets), "tokens_per_block": 32, "backend": "cuda"}
+    with device_work() as work:
+        cuda_paths[cached_gated_delta](*tensors, *batch, **options)
+    assert work == ["gated_delta_step"]
