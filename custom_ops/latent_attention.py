@@ -16,6 +16,8 @@ def latent_unsupported(query: Tensor, cache: Tensor, weight: Tensor) -> str | No
     sizes = latent_kernels.Sizes.of(query, cache, weight)
     if reason := unsupported(query.dtype, cache.shape[-1], cache.shape[2], sizes.RANK, cache.dtype):
         return reason
+    if not sizes.OWN or not sizes.SHARED:
+        return "the latent attention kernels take keys with both a part of their own and a shared one"
     if any(size % VECTOR or size > 256 for size in (query.shape[2], sizes.VALUE)):
         return (
             "the latent attention kernels take keys and values that are multiples of 8 up to 256, "

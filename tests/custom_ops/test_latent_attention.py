@@ -91,11 +91,16 @@ def test_one_set_of_kernels_serves_every_batch_and_fits_in_shared_memory(gpu, la
         assert all(min(grid) >= 1 and shared <= gpu.shared_memory for _, grid, _, shared in launched)
 
 
-def test_an_odd_size_takes_the_torch_path(monkeypatch, caplog):
+@pytest.mark.parametrize(
+    ("case", "notice"),
+    [((LATENTS[3], 8, 44), "not 16 and 44"), ((Layer(4, 1, 32, value_dim=32), 8, 40), "a shared one")],
+    ids=["odd", "nothing shared"],
+)
+def test_other_sizes_take_the_torch_path(case, notice, monkeypatch, caplog):
     pretend(monkeypatch, H100)
-    batch = LatentBatch((LATENTS[3], 8, 44), [(1, 5), (3, 3)])
+    batch = LatentBatch(case, [(1, 5), (3, 3)])
     batch.check(batch.run(path=CUDA_PATH))
-    assert "not 16 and 44" in caplog.text
+    assert notice in caplog.text
 
 
 @pytest.mark.parametrize("spoil", [torch.Tensor.float, lambda w: w[1:], lambda w: w.mT.contiguous().mT])
