@@ -4,6 +4,7 @@
 // Definitions: those of expert_product.cuh.
 #include "expert_product.cuh"
 #include "tma.cuh"
+#include "wgmma_heights.cuh"
 
 constexpr int ROWS = 128, BOX = 128, DEPTH = 64, STAGES = 4;  // a stage has two boxes of weights
 constexpr int RESULTS = 2 * BOX >> GATED;                     // if gated, one box is the gate's
@@ -13,24 +14,6 @@ constexpr int STAGING = STAGES * STAGE_BYTES, WARP_STAGING = 16 * BOX * 2, BARRI
 DEVICE u32 stage(u32 use) { return shared_base() + use % STAGES * STAGE_BYTES; }
 DEVICE Barrier filled(u32 use) { return {shared_base() + BARRIERS + use % STAGES * 16}; }
 DEVICE Barrier drained(u32 use) { return {filled(use).address + 8}; }
-
-#define SLOTS_128                                                                                           \
-  SLOTS_64 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, " \
-           "%83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, " \
-           "%102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117, "  \
-           "%118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-
-// c[64 x 256] += a b^T, over 32 bytes of each row.
-DEVICE void multiply_tile(float* c, u64 a, u64 b) {
-  asm volatile(
-#if FP8
-      "wgmma.mma_async.sync.aligned.m64n256k32.f32.e4m3.e4m3 {" SLOTS_128 "}, %128, %129, 1, 1, 1;"
-#else
-      WGMMA(256) " {" SLOTS_128 "}, %128, %129, 1, 1, 1, 0, 0;"
-#endif
-      : FLOATS_64(c), FLOATS_64((c + 64))
-      : "l"(a), "l"(b));
-}
 
 // Calls visit(tile, first column, steps) for this block's share. Neighbouring blocks meet the same weights in L2.
 template <class Visit>
@@ -100,7 +83,7 @@ DEVICE void consume(const Product& product, const int* order, const Tile* tiles,
       const u64 rows = describe(stage(use) + group_row * 128, 16), weights = describe(stage(use) + ROWS * 128, 16);
       pin(sums);
       wgmma_begin();
-      UNROLL for (int d = 0; d < DEPTH / 16; d++) multiply_tile(sums, rows + 2 * d, weights + 2 * d);
+      UNROLL for (int d = 0; d < DEPTH / 16; d++) add_product<2 * BOX>(sums, rows + 2 * d, weights + 2 * d);
       wgmma_commit();
       wgmma_wait<1>(sums);
       if (step) release(use - 1);

@@ -1,4 +1,4 @@
-// One wgmma for each height that tiled_linear.cu gives its right operand, in half precision or FP8.
+// One wgmma for each height of its right operand, in half precision or FP8.
 #pragma once
 #include "wgmma.cuh"
 
