@@ -1,9 +1,11 @@
 """Faults that no structural check sees are caught when the engine starts."""
 
 import pytest
+import torch
 from transformers.models.llama import modeling_llama
 
 from autodeploy import UnsupportedModelError
+from autodeploy.custom_ops import fp8, fp8_linear
 from autodeploy.runtime.kv_memory import KvMemory
 from tests.helpers import deploy
 
@@ -20,15 +22,21 @@ def test_a_reshape_that_shuffles_tokens_is_named(tiny, monkeypatch, tmp_path, se
         deploy(folder, **settings)
 
 
-def test_a_fault_in_the_cache_is_caught(tiny, monkeypatch):
+@pytest.mark.parametrize("quantization", [None, "fp8"])
+def test_a_fault_in_the_cache_is_caught(tiny, monkeypatch, quantization):
     monkeypatch.setattr(KvMemory, "assign", lambda *_: None)  # every sequence then shares the null block
     with pytest.raises(UnsupportedModelError, match="cached steps do not give"):
-        deploy(tiny("llama")[0])
+        deploy(tiny("llama")[0], quantization=quantization)
 
 
-def test_with_fp8_a_difference_that_rounding_may_explain_is_a_notice(tiny, monkeypatch, caplog):
+@pytest.mark.parametrize(("noise", "chaotic"), [(0.004, False), (0.5, True)])
+def test_a_correct_fp8_model_starts_however_much_it_amplifies_rounding(tiny, monkeypatch, caplog, noise, chaotic):
+    generator = torch.Generator().manual_seed(0)
+
+    def product(*operands):  # no two passes round alike, and a deep model amplifies that
+        exact = fp8.product(*operands)
+        return exact * (1 + noise * torch.randn(exact.shape, generator=generator))
+
+    monkeypatch.setattr(fp8_linear, "product", product)
     deploy(tiny("llama")[0], quantization="fp8")
-    assert "far from one whole pass" not in caplog.text
-    monkeypatch.setattr(KvMemory, "assign", lambda *_: None)
-    deploy(tiny("llama")[0], quantization="fp8")
-    assert "far from one whole pass" in caplog.text
+    assert ("self-test can miss a fault" in caplog.text) == chaotic
