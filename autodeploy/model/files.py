@@ -2,15 +2,16 @@
 
 import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import HfApi, snapshot_download
 from huggingface_hub import errors as hub
-from huggingface_hub import model_info, snapshot_download
 from huggingface_hub.utils import disable_progress_bars
 
 from autodeploy.errors import CheckpointError
@@ -19,9 +20,19 @@ log = logging.getLogger("autodeploy")
 
 _NetworkError: Any = hub.HTTPError  # of whichever HTTP library this version of the hub's client uses
 _PATIENCE_SECONDS = 10
-_SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt", "bpe.codes"]
+# Those whose absence would change results unnoticed. A copy that transformers cached may lack the others.
+_DECISIVE_FILES = [
+    *("config.json", "*/config.json", "adapter_config.json", "generation_config.json", "*.jinja"),
+    *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "modules.json", "sentence_bert_config.json"),
+    "config_sentence_transformers.json",
+]
 _OTHER_FORMATS = ["onnx/*", "openvino/*", "coreml/*", "original/*"]
 _SINGLE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_ONLY_SAFETENSORS = (
+    "Only safetensors are read: convert other formats with transformers' save_pretrained, "
+    "or set load_format: dummy for random weights."
+)
 
 
 @dataclass(frozen=True)
@@ -42,14 +53,30 @@ class ModelFiles:
         return contents
 
     def weights(self) -> list[Path]:
-        if (self.folder / _INDEX).exists() and not (self.folder / _SINGLE_FILE).exists():
-            shards = sorted(set(self.read_json(_INDEX).get("weight_map", {}).values()))
-            return self.fetch(shards or ["shards"], f"{_INDEX} lists it. Download the model again.")
-        return self.fetch(
-            [_SINGLE_FILE],
-            "Only safetensors are read: convert other formats with transformers' save_pretrained, "
-            "or set load_format: dummy for random weights.",
-        )
+        """The files that transformers would read."""
+        name = self.read_json("config.json").get("transformers_weights")
+        if name and not str(name).endswith((".safetensors", ".safetensors.index.json")):
+            raise CheckpointError(f"The config of {self.name} names {name} as its weights. {_ONLY_SAFETENSORS}")
+        if name and name.endswith(".json"):
+            return self._fetch_shards(name)
+        if not name and (self.folder / _INDEX).exists() and not self._has_single_file():
+            return self._fetch_shards(_INDEX)
+        return self.fetch([name or _SINGLE_FILE], _ONLY_SAFETENSORS)
+
+    def _has_single_file(self) -> bool:
+        """It wins over shards, which an earlier upload may have left behind."""
+        if (self.folder / _SINGLE_FILE).exists():
+            return True
+        if not self.commit or any(self.folder.glob("*.safetensors")):  # the hub was asked when those were fetched
+            return False
+        with _explaining(self.name, self.commit):
+            return _SINGLE_FILE in HfApi().list_repo_files(self.name, revision=self.commit)
+
+    def _fetch_shards(self, index: str) -> list[Path]:
+        shards = self.read_json(index).get("weight_map")
+        if not shards or not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
+            raise CheckpointError(f"{self.folder / index} lists no shards. Download the model again.")
+        return self.fetch(sorted(set(shards.values())), f"{index} lists it. Download the model again.")
 
     def fetch(self, names: list[str], remedy: str) -> list[Path]:
         """The files, downloaded if need be. `remedy` is the advice for one that does not exist."""
@@ -71,21 +98,22 @@ def locate(model: str, revision: str | None, with_code: bool) -> ModelFiles:
         raise CheckpointError(f"{model} is not a folder. Give the folder that holds config.json, or a hub id.")
     else:
         with disable_progress_bars():  # or a bar would flash at every start
-            folder = _snapshot(model, revision, _SMALL_FILES + ["*.py"] * with_code)
+            folder = _snapshot(model, revision, code=["*.py"] * with_code)
         files = ModelFiles(model, folder, folder.name)
     if not (files.folder / "config.json").is_file():
         raise CheckpointError(f"{model} has no config.json. Give a model in the transformers format.")
     return files
 
 
-def _snapshot(model: str, revision: str | None, patterns: list[str]) -> Path:
+def _snapshot(model: str, revision: str | None, code: list[str]) -> Path:
     """The hub's client waits for ever on a silent network, and gives up at a proxy, so a cached model asks first."""
+    patterns = _SMALL_FILES + code
     try:
-        cached = _download(model, revision, patterns, offline=True)
+        cached = _download(model, revision, _DECISIVE_FILES + code, offline=True)
     except CheckpointError:
         return _download(model, revision, patterns)
     try:
-        model_info(model, revision=revision, timeout=_PATIENCE_SECONDS)
+        HfApi().model_info(model, revision=revision, timeout=_PATIENCE_SECONDS)
     except hub.RevisionNotFoundError:
         pass
     except (OSError, _NetworkError) as error:
@@ -97,8 +125,14 @@ def _snapshot(model: str, revision: str | None, patterns: list[str]) -> Path:
 
 def _download(model: str, revision: str | None, patterns: list[str], offline: bool = False) -> Path:
     options = {"allow_patterns": patterns, "ignore_patterns": _OTHER_FORMATS, "local_files_only": offline}
-    try:
+    with _explaining(model, revision):
         return Path(_interruptibly(partial(snapshot_download, model, revision=revision, **options)))
+
+
+@contextmanager
+def _explaining(model: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
     except (OSError, _NetworkError, hub.HFValidationError) as error:
         raise CheckpointError(_explain(model, revision, error)) from error
 

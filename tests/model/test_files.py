@@ -1,10 +1,12 @@
 """Hub faults, from a stand-in hub on loopback, so that huggingface_hub's own client classifies them."""
 
 import errno
+import json
 import socket
+from pathlib import Path
 
 import pytest
-from huggingface_hub import constants, file_download
+from huggingface_hub import constants, file_download, snapshot_download
 
 from autodeploy import CheckpointError
 from autodeploy.model import files
@@ -68,10 +70,59 @@ def test_weights_come_on_request_and_code_and_pickles_never(hub):
 @pytest.mark.parametrize("fault", ["silent", "hangs up", "down"])
 def test_a_cached_model_needs_no_hub(hub, fault, monkeypatch, caplog):
     weights = locate().weights()
+    assert locate().weights() == weights
+    assert "the cached copy is used" not in caplog.text
     hub.fault = fault
     monkeypatch.setattr(files, "_PATIENCE_SECONDS", 0.2)
     assert locate().weights() == weights
     assert "the cached copy is used" in caplog.text
+
+
+def index(*shards):
+    return json.dumps({"weight_map": dict(enumerate(shards))}).encode()
+
+
+SHARDED = {"config.json": b"{}", "model.safetensors.index.json": index("a.safetensors"), "a.safetensors": b"shard"}
+
+
+@pytest.mark.parametrize(
+    ("more", "expected"),
+    [
+        ({}, b"shard"),
+        ({"model.safetensors": b"single"}, b"single"),
+        ({"config.json": b'{"transformers_weights": "b.safetensors"}', "b.safetensors": b"named"}, b"named"),
+        (
+            {
+                "config.json": b'{"transformers_weights": "b.safetensors.index.json"}',
+                "b.safetensors.index.json": index("b.safetensors"),
+                "b.safetensors": b"named",
+            },
+            b"named",
+        ),
+    ],
+)
+def test_the_weights_are_those_that_transformers_picks(hub, more, expected):
+    hub.files = SHARDED | more
+    assert [file.read_bytes() for file in locate().weights()] == [expected]
+    hub.fault = "down"
+    assert [file.read_bytes() for file in locate().weights()] == [expected]
+
+
+@pytest.mark.parametrize("listed", [None, [], {}, {"weight": None}])
+def test_a_broken_index_is_named(tmp_path, listed):
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": listed}))
+    with pytest.raises(CheckpointError, match=r"index\.json lists no shards"):
+        files.ModelFiles("model", tmp_path, None).weights()
+
+
+def test_a_copy_that_transformers_cached_works_offline_unless_it_lacks_a_file_that_matters(hub, monkeypatch):
+    hub.files = SHARDED | {"trainer_state.json": b"{}", "generation_config.json": b"{}"}
+    folder = snapshot_download("org/model", ignore_patterns="trainer_state.json")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert [file.read_bytes() for file in locate().weights()] == [b"shard"]
+    Path(folder, "generation_config.json").unlink()
+    with pytest.raises(CheckpointError, match="not wholly in the local cache"):
+        locate()
 
 
 def test_a_download_that_is_cut_off_is_explained(hub, monkeypatch):
