@@ -19,6 +19,7 @@ ENCODERS = {
     "xlm-roberta": {"is_decoder": False},
     "distilbert": {"dim": 64, "hidden_dim": 96},
     "modernbert": {},
+    "esm": {"is_decoder": False, "vocab_size": 256, "pad_token_id": 1},
 }
 
 
@@ -53,7 +54,11 @@ def test_every_pooling_of_packed_sequences(tmp_path, model_type):
 
 @pytest.mark.parametrize(
     ("model_type", "overrides"),
-    [*((name, {}) for name in ENCODERS), ("modernbert", {"classifier_pooling": "mean"}), ("llama", {})],
+    [
+        *((name, {}) for name in ENCODERS if name != "esm"),
+        ("modernbert", {"classifier_pooling": "mean"}),
+        ("llama", {}),
+    ],
 )
 def test_classifiers(tmp_path, model_type, overrides):
     model = save(tmp_path, model_type, AutoModelForSequenceClassification, num_labels=3, **overrides)

@@ -8,9 +8,12 @@ _LENGTH_FIELDS = ("max_position_embeddings", "max_seq_len", "seq_length", "max_t
 
 
 def first_position(model: Any) -> int:
-    """The RoBERTa family counts from just past its padding id, and every other model from 0."""
-    counters = (module for module in model.modules() if hasattr(module, "create_position_ids_from_input_ids"))
-    return next((module.padding_idx + 1 for module in counters), 0)
+    """The RoBERTa family and ESM's learnt positions count from just past the padding id, and all others from 0."""
+    for module in model.modules():
+        like_esm = hasattr(module, "create_position_ids_from_inputs_embeds") and hasattr(module, "position_embeddings")
+        if like_esm or hasattr(module, "create_position_ids_from_input_ids"):
+            return module.padding_idx + 1
+    return 0
 
 
 def context_length(model: Any) -> int | None:
