@@ -120,8 +120,9 @@ class Checkpoint:
 
     def _convert(self, name: str, experts: list[int] | None = None) -> Tensor:
         first, converter = self._converted[name]
-        once, keys = copy.copy(converter), []  # converting uses up the list of sources
+        once = copy.copy(converter)  # converting uses up the list of sources
         once.collected_tensors = {}
+        keys: list[str] = []
         for pattern, sources in converter.collected_tensors.items():
             wanted = [sources[index] for index in experts] if experts else sources
             once.collected_tensors[pattern] = [partial(self._load, key) for key in wanted]

@@ -49,9 +49,11 @@ class Fp8Format:
 
 def read_format(config: dict[str, Any]) -> Fp8Format | None:
     """From config.json. None if the checkpoint is not FP8 but can be loaded, and an error if it cannot."""
-    quantization = config.get("quantization_config") or {}
+    quantization = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
+    if not quantization:
+        return None
     method = quantization.get("quant_method", "an unnamed method")
-    if not quantization or method == "mxfp4":
+    if method == "mxfp4":
         return None
     if method not in ("fp8", "compressed-tensors"):
         raise _refusal(method)

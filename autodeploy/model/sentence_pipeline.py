@@ -21,6 +21,8 @@ _UNSUPPORTED_KEYS = ("processing_kwargs", "query_length", "document_length", "qu
 def sentence_readout(files: ModelFiles, device: torch.device) -> Readout:
     """Without those files it is the mean, as in sentence-transformers."""
     modules = files.read_json("modules.json", list)
+    if not all(isinstance(module, dict) and {"type", "path"} <= module.keys() for module in modules):
+        raise CheckpointError(f"A module in the modules.json of {files.name} lacks its type or path. Repair the file.")
     kinds = [module["type"].rpartition(".")[2] for module in modules]
     normalize = kinds[-1:] == ["Normalize"]
     dense = modules[2 : len(modules) - normalize]

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AutoConfig
 
@@ -68,11 +68,14 @@ def build_skeleton(config: Any, task: Task, dtype: torch.dtype, trust_remote_cod
             f"transformers cannot build {config.model_type} with {task.value.__name__}: {cause}"
         ) from error
 
-    kept_precise = model._get_dtype_plan(dtype)
-    stand_ins: dict[nn.Parameter, nn.Parameter] = {}  # tied weights stay one object
-    for name, parameter in list(model.named_parameters(remove_duplicate=False)):
-        wanted = next((to for pattern, to in kept_precise.items() if re.search(pattern, name)), parameter.dtype)
-        data = torch.zeros((), dtype=wanted).expand(parameter.shape) if parameter.is_meta else parameter.data.to(wanted)
+    kept_precise = model._get_dtype_plan(dtype)  # from_pretrained follows it, and from_config does not
+    stand_ins: dict[Tensor, Tensor] = {}  # tied weights stay one object
+    stored = model.state_dict().keys()
+    buffers = [(name, buffer) for name, buffer in model.named_buffers(remove_duplicate=False) if name in stored]
+    for name, tensor in [*model.named_parameters(remove_duplicate=False), *buffers]:
+        wanted = next((to for pattern, to in kept_precise.items() if re.search(pattern, name)), tensor.dtype)
+        data = torch.zeros((), dtype=wanted).expand(tensor.shape) if tensor.is_meta else tensor.data.to(wanted)
+        stand_in = nn.Parameter(data, False) if isinstance(tensor, nn.Parameter) else data
         owner, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(owner), attribute, stand_ins.setdefault(parameter, nn.Parameter(data, False)))
+        setattr(model.get_submodule(owner), attribute, stand_ins.setdefault(tensor, stand_in))
     return model.eval()

@@ -1,5 +1,6 @@
 """A model as the rest of the system sees it: files, a trace, and weights on request."""
 
+import copy
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -36,6 +37,8 @@ class Source:
         self._config, self.device = config, device
         self.files = locate(name, config.revision, with_code=config.trust_remote_code)
         self.task = read_task(self.files)
+        if (self.files.folder / "adapter_config.json").exists():
+            log.warning("The PEFT adapter in %s is not applied. To use it, merge it into the weights first.", name)
         self._fp8_format = read_format(self.files.read_json("config.json"))
         self.model_config = read_config(self.files, config.model_kwargs, config.trust_remote_code)
         self.stored_dtype = _stored_dtype(self.model_config)
@@ -138,8 +141,12 @@ class Source:
         # Given no files, transformers makes an empty tokenizer rather than fail.
         if not any(any(self.files.folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
             raise CheckpointError(f"{self.files.name} has no tokenizer. {remedy}")
+        named = copy.copy(self.model_config)
+        named.name_or_path = self.files.name  # transformers corrects some models' tokenizer class by their hub id
         try:
-            return AutoTokenizer.from_pretrained(self.files.folder, trust_remote_code=self._config.trust_remote_code)
+            return AutoTokenizer.from_pretrained(
+                self.files.folder, config=named, trust_remote_code=self._config.trust_remote_code
+            )
         except Exception as error:
             raise CheckpointError(f"The tokenizer of {self.files.name} cannot be loaded ({error}). {remedy}") from error
 

@@ -1,12 +1,19 @@
 import json
 import shutil
+from copy import deepcopy
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoModelForCausalLM
 
 from autodeploy import AutoDeployError, CheckpointError, ConfigError, UnsupportedModelError
-from tests.helpers import assert_matches, deploy, greedy, random_tokens, save_model
+from autodeploy.model import source
+from autodeploy.model.files import ModelFiles
+from autodeploy.model.skeleton import build_skeleton
+from autodeploy.model.task import Task
+from tests.helpers import assert_matches, compiled, deploy, greedy, random_tokens, save_model
 from tests.tiny import tiny_config
 
 PROMPTS = [random_tokens(9)]
@@ -123,6 +130,30 @@ def test_configs_that_cannot_be_served(copy, changes, error, cause):
 def test_a_folder_without_a_tokenizer(copy):
     with pytest.raises(CheckpointError, match="no tokenizer"):
         deploy(copy, skip_tokenizer_init=False)
+
+
+def test_a_tokenizer_that_transformers_corrects_by_hub_id(copy, monkeypatch):
+    """These models name LlamaTokenizer, which would replace their pre-tokenizer with its own."""
+    stored = Tokenizer(models.BPE({"a": 0, "b": 1, "Ġ": 2}, []))
+    stored.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    stored.save(str(copy / "tokenizer.json"))
+    (copy / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizerFast"}')
+    monkeypatch.setattr(source, "locate", lambda *_, **__: ModelFiles("deepseek-ai/deepseek-coder-1b", copy, None))
+    assert compiled(copy)[0].tokenizer().encode("a b") == [0, 2, 1]
+
+
+def test_an_adapter_beside_the_weights_gets_a_notice(copy, caplog):
+    (copy / "adapter_config.json").write_text("{}")
+    compiled(copy)
+    assert "adapter in" in caplog.text
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v3", "nemotron_h"])
+def test_buffers_that_transformers_keeps_in_float32_stay_so(tiny, model_type):
+    folder, model = tiny(model_type)
+    ours = build_skeleton(deepcopy(model.config), Task.GENERATE, torch.bfloat16, False).state_dict()
+    theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).state_dict()
+    assert {name: each.dtype for name, each in ours.items()} == {name: each.dtype for name, each in theirs.items()}
 
 
 def test_float16_overflow_is_an_error_that_names_bfloat16(tmp_path, caplog):

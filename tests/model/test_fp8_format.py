@@ -134,6 +134,8 @@ def compressed(weights=FLOAT8, inputs=FLOAT8, **fields):
 def test_other_formats_are_refused_by_name(quantization, name):
     with pytest.raises(UnsupportedModelError, match=name):
         read_format({"quantization_config": quantization})
+    with pytest.raises(UnsupportedModelError, match=name):
+        read_format({"text_config": {"quantization_config": quantization}})
 
 
 @pytest.mark.parametrize("quantization", [compressed({"type": "float"}), compressed(ignore=["re:("])])
