@@ -28,7 +28,7 @@ from autodeploy.errors import CheckpointError
 from autodeploy.model import mxfp4
 from autodeploy.model.fp8_format import SCALE_SUFFIXES, Fp8Format
 
-_PAGING_THREADS = 4
+_PAGING_THREADS = 2  # one would only keep pace with the copies
 
 
 class Checkpoint:
@@ -141,14 +141,11 @@ class Checkpoint:
     @contextmanager
     def _paging_in(self, keys: list[str]) -> Iterator[None]:
         """Page faults are half the cost of copying from a mapped file, so other threads take them first."""
-
-        def touch(share: list[str]) -> None:
-            for key in filter(self._files.__contains__, share):
-                self._files[key].get_tensor(key).view(-1).view(torch.uint8)[:: mmap.PAGESIZE].sum()
-
+        mapped = (self._files[key].get_tensor(key) for key in keys if key in self._files)
+        pages = [tensor.view(-1).view(torch.uint8)[:: mmap.PAGESIZE] for tensor in mapped]
         with ThreadPoolExecutor(_PAGING_THREADS) as pool:
-            for start in range(_PAGING_THREADS):
-                pool.submit(touch, keys[start::_PAGING_THREADS])
+            for start in range(min(_PAGING_THREADS, len(pages))):
+                pool.submit(torch.cat, pages[start::_PAGING_THREADS])  # one call, so as not to contend for the GIL
             yield
 
     def _load(self, key: str) -> Tensor:
