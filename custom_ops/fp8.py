@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from autodeploy.custom_ops.activation import ACTIVATION_NUMBERS, ACTIVATIONS, gated_activation
+from autodeploy.custom_ops.activation import ACTIVATION_NUMBERS, activate
 from autodeploy.custom_ops.fused_linear import NO_NORMS
 from autodeploy.custom_ops.kernel import current_gpu, kernel
-from autodeploy.custom_ops.library import cuda, fake, op, references, torch_path
+from autodeploy.custom_ops.library import cuda, fake, op, torch_path
 from autodeploy.custom_ops.norm import NormArguments, Norms
 from autodeploy.custom_ops.vectors import VECTOR, ceil_div, obstacle
 
@@ -18,7 +18,7 @@ CAPABILITY = 89  # the first with FP8 instructions
 MULTIPLE = 16  # of a matrix's sizes, for the tensor cores
 MAX_WIDTH = 32768  # a row stays in registers
 
-_LARGEST, _FLOOR = 448.0, 1e-20  # as in csrc/fp8.cuh
+_LARGEST, _FLOOR = torch.finfo(FP8).max, 1e-20  # as in csrc/fp8.cuh
 _PEAKS = 448, 416, 384, 352, 320, 288, 256, 240  # the largest code with each mantissa
 _SAMPLED_COLUMNS = 128
 _ON_GRID = 2.0**-7  # the relative error that 16 bits explain. Values off the grid are three times as far from it
@@ -84,7 +84,7 @@ class Quantizer(NamedTuple):
         wide = Norms(*(field.float() if isinstance(field, Tensor) else field for field in self.norms))  # type: ignore[arg-type]
         total = wide._replace(weight=None).reference(x.float())[1].to(x.dtype)
         rows, _ = wide._replace(residual=None, inner_weight=None).reference(total.float())
-        rows = references[gated_activation](rows, self.activation) if self.gated else ACTIVATIONS[self.activation](rows)
+        rows = activate(rows, self.activation, self.gated)
         return *quantize(rows), x.new_empty(0) if wide.residual is None else total
 
     def obstacle(self, x: Tensor) -> str | None:
