@@ -34,12 +34,14 @@ def load(graph: Graph, read: Callable[..., Tensor]) -> GraphModule:
     def compute(node: Node) -> Any:
         """The node's value, for one of its readers."""
         if node not in values:
+            sources = {} if node in parts else {source: compute(source) for source in node.all_input_nodes}
+            # Or torch would cut this value out of a larger freed block, whose remainder the KV cache could never use.
+            torch.cuda.empty_cache()
             if node.op == "get_attr":
                 values[node] = read(str(node.target))
             elif node in parts:
                 values[node] = read(str(node.all_input_nodes[0].target), Take(*node.args[1:]))  # type: ignore[arg-type]
             else:
-                sources = {source: compute(source) for source in node.all_input_nodes}
                 args, kwargs = map_arg((node.args, node.kwargs), sources.__getitem__)
                 values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
         readers[node] -= 1
