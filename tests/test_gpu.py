@@ -27,6 +27,7 @@ MODELS = {
     "full": ("llama", {"head_dim": 128, "num_attention_heads": 4, "num_key_value_heads": 2}),
     "sliding": ("gemma3_text", {"head_dim": 256, "num_key_value_heads": 1, "sliding_window": 100}),
 }
+UNUSED_HEAD_SIZES = iter([40, 56])  # one for each model, since a process compiles each variant only once
 PROMPTS = [random_tokens(length, length, 4096) for length in (1, 2, 45, 300, 130)]
 TEXT = (
     "There was a small house at the end of the road, and in it a man who made things out of wood. "
@@ -118,9 +119,10 @@ def test_traffic_of_every_length_compiles_nothing(checkpoint):
         llm.generate(prompts, mixed, use_tqdm=False)
         assert llm.stats()["compiles_after_warmup"] == 0
 
-        key = torch.zeros(1, 3, 40, dtype=torch.bfloat16, device="cuda")  # a head size that no other test has
+        size = next(UNUSED_HEAD_SIZES)
+        key = torch.zeros(1, 3, size, dtype=torch.bfloat16, device="cuda")
         zero = torch.zeros(1, dtype=torch.int32, device="cuda")
-        write_kv(key, key, key.new_zeros(2, 1, 32, 3, 40), zero[None], zero, zero)
+        write_kv(key, key, key.new_zeros(2, 1, 32, 3, size), zero[None], zero, zero)
         assert llm.stats()["compiles_after_warmup"] > 0
 
 
