@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModel, AutoModelForSequenceClassification
 
-from autodeploy import LLM, RequestError, UnsupportedModelError
+from autodeploy import LLM, CheckpointError, RequestError, UnsupportedModelError
 from tests.helpers import deploy, greedy, random_tokens, save_model
 from tests.tiny import tiny_config
 
@@ -157,10 +157,16 @@ def test_a_reranker_saved_by_todays_sentence_transformers(tmp_path, activation):
         ("1_Pooling/config.json", {"pooling_mode": "weightedmean"}, "weightedmean"),
         ("sentence_bert_config.json", {"modality_config": {"message": {}}}, "chat template"),
         ("sentence_bert_config.json", {"processing_kwargs": {"text": {"max_length": 8}}}, "processing_kwargs"),
-        ("modules.json", [{"type": "a.Transformer"}, {"type": "a.SpladePooling"}], "SpladePooling"),
+        ("modules.json", [{"type": f"a.{kind}", "path": ""} for kind in ("Transformer", "SpladePooling")], "Splade"),
     ],
 )
 def test_a_pipeline_that_we_cannot_follow_is_refused(minilm_files, file, contents, cause):
     (minilm_files / file).write_text(json.dumps(contents))
     with pytest.raises(UnsupportedModelError, match=cause):
+        LLM(minilm_files, device="cpu")
+
+
+def test_a_module_without_a_path_is_reported(minilm_files):
+    (minilm_files / "modules.json").write_text(json.dumps([{"type": "a.Transformer"}, {"type": "a.Pooling"}]))
+    with pytest.raises(CheckpointError, match="lacks its type or path"):
         LLM(minilm_files, device="cpu")
