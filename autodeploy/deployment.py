@@ -23,6 +23,7 @@ from autodeploy.intake import Intake
 from autodeploy.loading import load_network, warm_runner
 from autodeploy.model.task import Task
 from autodeploy.planner import plan
+from autodeploy.sampling_params import not_applied
 from autodeploy.scheduling.settings import schedulers
 from autodeploy.self_test import self_test
 
@@ -76,6 +77,8 @@ class Deployment:
     @cached_property
     def intake(self) -> Intake:
         program, generation_config = self.plan.program, self.plan.source.generation_config()
+        if keys := not_applied(generation_config):
+            log.warning("generation_config.json sets %s, which transformers applies and we do not.", ", ".join(keys))
         return Intake(
             self._tokenizer, generation_config, program.vocab_size, program.max_seq_len, self.engine.scheduler
         )
