@@ -72,6 +72,6 @@ def test_every_choice_is_one_that_the_kernel_has(rows, channels, width, kind):
         assert tiling.tokens in (16, 32, 64, 128, 256)
         assert tiling.tokens < max(2 * rows, 17)
         assert tiling.consumers == 2 or kind != "gated"
-        assert tiling.tokens < 256 or tiling.blocks == 1  # more would not fit in registers
+        assert tiling.tokens < 256 or tiling[1:] in ((2, 1, 1), (1, 2, 1))  # more would not fit in registers
     else:
         assert rows > (64 if kind == "plain" else 256)
