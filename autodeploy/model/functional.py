@@ -15,9 +15,11 @@ _KEEP_THEIR_DTYPE = {aten.scatter_, aten.masked_fill_}
 
 
 def functional(program: ExportedProgram) -> ExportedProgram:
-    """torch's own pass takes twice as long as the export, so the usual `x /= y` is rewritten here."""
+    """torch's own pass takes twice as long as the export, so `x /= y` and `x[:n].copy_(y)` are rewritten here."""
     for node in program.graph.nodes:
-        if _writes(node) and _is_private_update(node):
+        if node.target == aten.copy_.default and _fills_private_slice(node):
+            _scatter(node)
+        elif _writes(node) and _is_private_update(node):
             name, _, overload = node.target.__name__.partition(".")
             node.target = getattr(getattr(aten, name.removesuffix("_")), overload)
     if not any(_writes(node) or isinstance(node.target, HigherOrderOperator) for node in program.graph.nodes):
@@ -41,6 +43,25 @@ def _is_private_update(node: Node) -> bool:
     return (
         has_twin and _makes_a_new_tensor(target) and all(user < node and _makes_a_new_tensor(user) for user in others)
     )
+
+
+def _fills_private_slice(copy: Node) -> bool:
+    """Whether later nodes can see the write only through the whole tensor."""
+    view = copy.all_input_nodes[0]
+    if view.target != aten.slice.Tensor or copy.users or len(view.users) > 1:
+        return False
+    whole = view.all_input_nodes[0]
+    earlier = [user for user in whole.users if user < copy and user is not view]
+    return all(map(_makes_a_new_tensor, (whole, *earlier)))
+
+
+def _scatter(copy: Node) -> None:
+    view = copy.all_input_nodes[0]
+    whole, copy.target = view.all_input_nodes[0], aten.copy.default
+    with copy.graph.inserting_after(copy):
+        filled = copy.graph.call_function(aten.slice_scatter.default, (whole, copy, *view.args[1:]), view.kwargs)
+    filled.meta = copy.meta | {"val": whole.meta["val"]}
+    whole.replace_all_uses_with(filled, delete_user_cb=lambda user: user > filled)
 
 
 def _makes_a_new_tensor(node: Node) -> bool:
