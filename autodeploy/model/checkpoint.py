@@ -2,6 +2,7 @@
 
 import copy
 import mmap
+import re
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
@@ -29,6 +30,7 @@ from autodeploy.model import mxfp4
 from autodeploy.model.fp8_format import SCALE_SUFFIXES, Fp8Format
 
 _PAGING_THREADS = 2  # one would only keep pace with the copies
+_NOT_WEIGHTS = r"rotary_emb\.inv_freq", r"_(scale|scale_inv|zero_point|blocks|scales)$"
 
 
 class Checkpoint:
@@ -76,6 +78,14 @@ class Checkpoint:
                 f"The weights in {self._folder} lack {missing[0]}{more}. "
                 "Download them again, or check that config.json belongs to them."
             )
+
+    def unused(self) -> list[str]:
+        """Weights for the model's layers that it has no place for. Heads and towers for other tasks do not count."""
+        modules = self._model.named_modules()
+        stacks = tuple(f"{name}." for name, module in modules if isinstance(module, torch.nn.ModuleList))
+        ignored = re.compile("|".join((*_NOT_WEIGHTS, *(self._model._keys_to_ignore_on_load_unexpected or ()))))
+        names = sorted({*self._keys, *self._converted} - self._expected.keys(), key=dot_natural_key)
+        return [name for name in names if name.startswith(stacks) and not ignored.search(name)]
 
     def read(self, name: str, part: Take | None = None) -> Tensor | None:
         if not (stored := self._stored_as(name)):

@@ -37,6 +37,7 @@ class Source:
         self._config, self.device = config, device
         self.files = locate(name, config.revision, with_code=config.trust_remote_code)
         self.task = read_task(self.files)
+        self._unused: list[str] = []
         if (self.files.folder / "adapter_config.json").exists():
             log.warning("The PEFT adapter in %s is not applied. To use it, merge it into the weights first.", name)
         self._fp8_format = read_format(self.files.read_json("config.json"))
@@ -90,6 +91,7 @@ class Source:
         else:
             store = Checkpoint(self._skeleton, self.files.weights(), self.device, self._fp8_format)
             store.require(names)
+            self._note_unused(store)
         built: dict[str, Tensor] = {
             **self.trace.constants,
             **dict(self._skeleton.named_buffers(remove_duplicate=False)),
@@ -101,6 +103,15 @@ class Source:
             return cut(built[name].detach(), part).to(self.device) if stored is None else stored
 
         return read
+
+    def _note_unused(self, checkpoint: Checkpoint) -> None:
+        if not self._unused and (unused := checkpoint.unused()):
+            self._unused = unused
+            log.warning(
+                "The config has no place for %d of the checkpoint's weights, such as %s. They are not used; "
+                "if that is not what you meant, check config.json and model_kwargs.",
+                *(len(unused), unused[0]),
+            )
 
     def reference(self, dtype: torch.dtype) -> Any:
         """The plain transformers model with eager attention. It loads a checkpoint in its own way.

@@ -102,9 +102,25 @@ def test_dummy_weights_are_seeded_and_need_no_file(copy):
     assert first._deployment.plan.source.weights([])("lm_head.weight").std() == pytest.approx(0.2, rel=0.05)
 
 
-def test_fewer_layers_by_model_kwargs(tiny):
+def test_fewer_layers_by_model_kwargs(tiny, caplog):
     llm = deploy(tiny("qwen3")[0], model_kwargs={"num_hidden_layers": 2})
     assert llm.stats()["kv_pools"][0]["layers"] == 2
+    assert caplog.text.count("such as model.layers.2.") == 1
+
+
+@pytest.mark.parametrize(
+    ("extra", "notices"),
+    [
+        ("model.layers.1.self_attn.q_proj.bias", 1),
+        ("model.layers.1.self_attn.rotary_emb.inv_freq", 0),
+        ("model.layers.1.self_attn.k_scale", 0),
+        ("vision_tower.layers.0.weight", 0),
+    ],
+)
+def test_a_layers_weight_is_never_dropped_silently(copy, caplog, extra, notices):
+    edit_weights(copy, lambda weights: weights.update({extra: torch.ones(4)}))
+    deploy(copy)
+    assert caplog.text.count(f"no place for 1 of the checkpoint's weights, such as {extra}") == notices
 
 
 def test_a_misspelt_model_kwarg_is_refused(copy):
