@@ -21,8 +21,7 @@ def results(path: Path | None) -> Iterator[Callable[[Record], None]]:
     if path is None or str(path) == "-":
         yield from _to_stream(sys.stdout)
     elif _is_special(path):
-        with replacing(path) as stream:
-            yield from _to_stream(stream)
+        yield from _to_special(path)
     else:
         yield from _to_file(path.resolve() if path.is_symlink() else path)
 
@@ -67,6 +66,18 @@ def _to_stream(stream: TextIO) -> Iterator[Callable[[Record], None]]:
         yield records.append
     finally:
         _write(stream, records)
+
+
+def _to_special(path: Path) -> Iterator[Callable[[Record], None]]:
+    """Only opening and writing are blamed on `path`, not what fails in between."""
+    records: list[Record] = []
+    with _explained(path):
+        stream = path.open("w", encoding="utf-8")
+    try:
+        yield records.append
+    finally:
+        with _explained(path), stream:
+            _write(stream, records)
 
 
 def _to_file(path: Path) -> Iterator[Callable[[Record], None]]:

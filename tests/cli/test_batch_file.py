@@ -113,3 +113,8 @@ def test_another_files_error_is_not_blamed_on_the_output(tmp_path):
 def test_a_full_disk_is_named():
     with pytest.raises(AutoDeployError, match="No space left"), results(Path("/dev/full")) as write:
         write({"line": 1})
+
+
+def test_another_failure_is_not_blamed_on_a_device():
+    with pytest.raises(FileNotFoundError), results(Path(os.devnull)):
+        raise FileNotFoundError
