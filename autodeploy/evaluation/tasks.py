@@ -91,6 +91,11 @@ def _spec(name: str, documents: list[dict[str, Any]] | None) -> dict[str, Any] |
     if not _is_file(name) and name not in (known := _manager(built_in=True).all_tasks):
         nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
         raise ConfigError(f"lm-eval has no task {name}. Did you mean {nearest}? A file of documents goes to --data.")
+    if _is_file(name):
+        with _explained(f"lm-eval cannot read {name}", "Check the file"):
+            is_group = "group" in load_yaml(Path(name), resolve_func=False)
+        if is_group:  # lm-eval loads those only from its own folders
+            raise ConfigError(f"{name} is a group of tasks. Give each task's name or file a --task of its own.")
     if not documents:
         return name
     if not _is_file(name) and name not in _manager(built_in=True).all_subtasks:

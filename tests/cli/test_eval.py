@@ -155,11 +155,13 @@ def test_a_task_may_be_a_yaml_file(autodeploy, checkpoint, tmp_path):
         ('{"text": "a b"}', ["--task", "lambada_opnai"], "Did you mean lambada_openai"),
         ('{"text": "a b"}', ["--task", "lambada"], "a group of tasks"),
         ('{"text": "a b"}', ["--task", "none.yaml"], "none.yaml"),
+        ('{"text": "a b"}', ["--task", "group.yaml"], "a --task of its own"),
         ('{"text": "a b"}', ["--registry"], "either a MODEL or --registry"),
     ],
 )
 def test_mistakes_show_before_the_model_is_looked_for(autodeploy, tmp_path, content, flags, message):
     (tmp_path / "data.jsonl").write_text(content)
+    (tmp_path / "group.yaml").write_text("{group: mine, task: [lambada_openai]}")
     status, out, err = autodeploy("eval", "./no-such-model", "--data", "data.jsonl", *flags)
     assert (status, out) == (2, "")
     assert message in err
