@@ -11,6 +11,7 @@ from autodeploy.custom_ops.library import cuda, fake, op, torch_path
 from autodeploy.custom_ops.vectors import aligned, ceil_div, dense_weight, obstacle
 
 _WARPS = 4
+_THREADS = 256  # that share a row of float32 weights
 _LANES, _MAX_EXPERTS = 32, 1024  # a warp has a lane for each choice or group, and all scores in its registers
 _VECTOR_TOKENS = 16  # beyond this, cuBLAS
 
@@ -121,12 +122,16 @@ def _obstacle(rule: Rule) -> str | None:
 
 def _logits(x: Tensor, weight: Tensor) -> Tensor:
     """In float32. Products of half-precision values are exact in it, so they need no cast first."""
-    if weight.dtype != x.dtype or obstacle(x, x.shape[1]):
+    wide, few = weight.dtype != x.dtype, len(x) <= _VECTOR_TOKENS
+    if obstacle(x, x.shape[1]) or (wide and not (few and weight.dtype == torch.float32)):
         return F.linear(x.float(), weight.float())
-    if len(x) > _VECTOR_TOKENS:
+    if not few:
         return torch.mm(x, weight.T, out_dtype=torch.float32)
     x, logits = aligned(x), x.new_empty((len(x), len(weight)), dtype=torch.float32)
-    kernel("router_logits", BF16=x.dtype == torch.bfloat16, FP8=False, INPUTS=x.shape[1]).launch(
-        (ceil_div(len(weight), 2), len(x)), 32, logits, x, x.stride(0), dense_weight(weight), len(weight)
-    )
+    defines = {"BF16": x.dtype == torch.bfloat16, "INPUTS": x.shape[1]}
+    operands = logits, x, x.stride(0), dense_weight(weight), len(weight)
+    if wide:
+        kernel("wide_router_logits", THREADS=_THREADS, **defines).launch((len(weight), len(x)), _THREADS, *operands)
+    else:
+        kernel("router_logits", FP8=False, **defines).launch((ceil_div(len(weight), 2), len(x)), 32, *operands)
     return logits

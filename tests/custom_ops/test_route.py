@@ -38,11 +38,16 @@ def test_choices_differ_and_end_with_the_shared_experts(rule, tokens):
 
 
 @CAPABILITIES
-def test_one_token_compiles_all_that_any_batch_needs(capability):
+@pytest.mark.parametrize(("dtype", "name"), [(torch.bfloat16, "router_logits"), (torch.float32, "wide_router_logits")])
+def test_one_token_compiles_all_that_any_batch_needs(capability, dtype, name):
+    def variants(tokens):
+        x, weight, *rest = router(RULES["groups"], tokens, device="meta")
+        return take(route, x, weight.to(dtype), *rest)
+
     with compiling(capability) as take:
-        warm = take(route, *router(RULES["groups"], 1, device="meta"))
-        assert {variant.name for variant in warm} == {"route", "router_logits"}
-        assert [take(route, *router(RULES["groups"], tokens, device="meta")) for tokens in (3, 16, 17)][-1] == warm
+        warm = variants(1)
+        assert {variant.name for variant in warm} == {"route", name}
+        assert [variants(tokens) for tokens in (3, 16, 17)][-1] == warm
 
 
 def test_no_kernel_overlaps_the_copy_of_a_weight_that_it_reads_early():
@@ -69,6 +74,19 @@ def test_the_kernel(name, tokens, hidden, dtype):
     rule = RULES[name]
     args = router(rule, tokens, hidden, "cuda", dtype)
     with launching("route", *["router_logits"] * (hidden > 72)):
+        result = route(*args)
+    torch.testing.assert_close(by_expert(*result, rule), by_expert(*in_float32(route, *args), rule))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "dtype"), [(1, 7168, torch.bfloat16), (16, 72, torch.float16), (17, 72, torch.bfloat16)]
+)
+def test_float32_weights_are_not_rounded(name, tokens, hidden, dtype):
+    x, *rest = router(rule := RULES[name], tokens, hidden, "cuda", torch.float32)
+    args = x.to(dtype), *rest
+    with launching("route", *["wide_router_logits"] * (tokens <= 16)):
         result = route(*args)
     torch.testing.assert_close(by_expert(*result, rule), by_expert(*in_float32(route, *args), rule))
 
