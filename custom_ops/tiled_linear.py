@@ -13,6 +13,8 @@ from autodeploy.custom_ops.vectors import VECTOR, ceil_div, next_power_of_two
 MAX_ROWS = 256
 _MAX_STAGES = 16  # see csrc/tiled_linear.cu
 _LAG_STAGES = 6  # a shorter ring cannot spare one
+# Past so many rows FP8 does not wait for memory, and a head start of more stages only slows the kernel before it.
+_BUSY_ROWS, _EARLY_STAGES = 160, 2
 _SPLIT_PANELS = 96  # a shorter row saves less than adding up across blocks costs
 
 
@@ -39,13 +41,14 @@ class Tiling(NamedTuple):
         height = self.height(len(x))
         room = current_gpu().shared_memory // self.blocks - 3072  # for the block's static share and the driver's
         stages, fewest = (min(_MAX_STAGES, room // ((channels + rows) * PANEL)) for rows in (height, self.tokens))
+        early = min(stages, _EARLY_STAGES) if scales and len(x) > _BUSY_ROWS else stages
         shape = {"TOKENS": self.tokens, "CONSUMERS": self.consumers, "SPLIT": self.split, "LAG": fewest >= _LAG_STAGES}
         epilogue = {"ACTIVATION": ACTIVATION_NUMBERS[activation], "GATED": len(weight) > outputs}
         kernel("tiled_linear", BF16=out.dtype == torch.bfloat16, FP8=bool(scales), **shape, **epilogue).launch(
             (self.split, ceil_div(len(x), height), ceil_div(len(weight), channels)),
             128 * self.consumers + 32,
             *(tensor_map(x, height), tensor_map(weight, 64), out, bias, *(scales or (None, None))),
-            *(len(x), outputs, _panels(weight), height, stages),
+            *(len(x), outputs, _panels(weight), height, stages, early),
             shared=max(stages * (channels + height) * PANEL, 4 * height * (channels + 4)),
         )
 

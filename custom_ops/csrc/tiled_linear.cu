@@ -4,7 +4,7 @@
 // The weights are wgmma's left operand, 64 channels for each of CONSUMERS warpgroups, so that the other can be as few
 // as `height` rows of x. That is a multiple of HEIGHT_STEP, over TOKENS / 2 and at most TOKENS.
 // If GATED, one warpgroup has the gate's channels and the other the same ones of the up projection.
-// One more warp keeps a ring of panels filled, and starts on the weights before wait_for_inputs().
+// One more warp keeps a ring of panels filled, and starts on the weights of `early` of them before wait_for_inputs().
 // Where a layer has too few channels to occupy the GPU, the SPLIT blocks of a cluster take a part of the columns
 // each, and add up their sums through each other's shared memory.
 // LAG is 1 if a warpgroup starts on a panel before it has finished the last.
@@ -47,9 +47,17 @@ DEVICE void multiply(int height, int warp, int steps, int stages) {
   UNROLL for (int i = 0; i < HEIGHT / 2; ++i) mine[(i / 4 * 8 + i % 2) * PITCH + i / 2 % 2 * 8] = sums[i];
 }
 
-DEVICE void sync_cluster() {
-  if (SPLIT == 1) __syncthreads();
-  else asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+// Only waits. The usual barrier would also publish this thread's writes to the whole GPU, which takes 0.5 us.
+DEVICE void meet_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+
+DEVICE void share_sums() {
+  if (SPLIT == 1) return __syncthreads();
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+#else
+  asm volatile("fence.acq_rel.cluster;" ::: "memory");
+#endif
+  meet_cluster();
 }
 
 // Four neighbouring channels, which one thread finishes.
@@ -81,7 +89,7 @@ __cluster_dims__(SPLIT, 1, 1)
 #endif
 tiled_linear(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap weight, half_t* out,
              const half_t* bias, const float* x_scales, const float* weight_scales, int rows, int outputs, int panels,
-             int height, int stages) {
+             int height, int stages, int early) {
   __shared__ float token_scales[TOKENS];
   const int first_token = blockIdx.y * height, tokens = min(height, rows - first_token);
   const int first_output = blockIdx.z * OUTPUTS;
@@ -116,17 +124,18 @@ tiled_linear(const __grid_constant__ TensorMap x, const __grid_constant__ Tensor
                  first_output + i * (GATED ? outputs : 64), (first_step + step) * PANEL, filled(stage), READ_ONCE);
     };
     asm volatile("prefetch.tensormap [%0];" ::"l"(&x));
-    for (int step = 0; step < min(steps, stages); ++step) copy_weights(step, step);
+    for (int step = 0; step < min(steps, early); ++step) copy_weights(step, step);
     wait_for_inputs();
     for (int step = 0, stage = 0, round = 0; step < steps; ++step) {
-      if (round) drained(stage).wait(round - 1), copy_weights(step, stage);
+      if (round) drained(stage).wait(round - 1);
+      if (step >= early) copy_weights(step, stage);
       const u32 tile = shared_base() + stage * stage_bytes;
       copy_box(tile + WEIGHT_BYTES, x, first_token, (first_step + step) * PANEL, filled(stage));
       if (++stage == stages) stage = 0, ++round;
     }
   }
   __syncwarp();
-  sync_cluster();
+  share_sums();
   constexpr int AT_ONCE = 8 << GATED;  // tokens
   if (writes) {
 #pragma unroll 4
@@ -140,5 +149,5 @@ tiled_linear(const __grid_constant__ TensorMap x, const __grid_constant__ Tensor
           pack(activated(gate.z, ACTIVATION) * up.z, activated(gate.w, ACTIVATION) * up.w)};
     }
   }
-  if (SPLIT > 1) sync_cluster();  // the others are still reading this block's sums
+  if (SPLIT > 1) meet_cluster();  // the others are still reading this block's sums
 }

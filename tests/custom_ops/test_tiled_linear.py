@@ -13,6 +13,17 @@ from tests.custom_ops.fusion_checks import HALVES, assert_rounded, compiling, in
 from tests.custom_ops.test_fused_linear import arguments
 
 
+def check(dtype, tiling, rows, width, outputs, activation, gated):
+    if current_gpu().capability != 90:
+        pytest.skip("needs Hopper")
+    args = arguments(rows, width, outputs, "none", activation, gated, outputs % 64, dtype=dtype, device="cuda")
+    x, weight, bias = args[:3]
+    out = x.new_full((1, rows + 1, outputs), torch.nan)
+    tiling.launch(out, x[0], weight, bias, activation)
+    assert_rounded(out[:, :rows], in_float32(fused_linear, *args)[0])
+    assert out[:, rows].isnan().all()
+
+
 @pytest.mark.gpu
 @HALVES
 @pytest.mark.parametrize(
@@ -31,28 +42,14 @@ from tests.custom_ops.test_fused_linear import arguments
     ids=str,
 )
 def test_tilings(dtype, tiling, rows, width, outputs, activation, gated):
-    if current_gpu().capability != 90:
-        pytest.skip("needs Hopper")
-    args = arguments(rows, width, outputs, "none", activation, gated, outputs % 64, dtype=dtype, device="cuda")
-    x, weight, bias = args[:3]
-    out = x.new_full((1, rows + 1, outputs), torch.nan)
-    tiling.launch(out, x[0], weight, bias, activation)
-    assert_rounded(out[:, :rows], in_float32(fused_linear, *args)[0])
-    assert out[:, rows].isnan().all()
+    check(dtype, tiling, rows, width, outputs, activation, gated)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tiling", [Tiling(64, 1, 2), Tiling(128, 2, 1, 2), Tiling(256, 2)], ids=str)
 def test_every_height(tiling):
-    if current_gpu().capability != 90:
-        pytest.skip("needs Hopper")
     for rows in range(3, 257, 14):
-        args = arguments(rows, 1160, 200, "none", "identity", False, True, dtype=torch.bfloat16, device="cuda")
-        x, weight, bias = args[:3]
-        out = x.new_full((1, rows + 1, 200), torch.nan)
-        tiling.launch(out, x[0], weight, bias)
-        assert_rounded(out[:, :rows], in_float32(fused_linear, *args)[0])
-        assert out[:, rows].isnan().all()
+        check(torch.bfloat16, tiling, rows, 1160, 200, "identity", False)
 
 
 @given(st.sampled_from([16, 32, 64, 128, 256]), st.integers(1, 300))
