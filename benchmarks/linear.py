@@ -16,6 +16,7 @@ from torch import Tensor
 from autodeploy.custom_ops.cached_attention import cached_attention
 from autodeploy.custom_ops.fp8 import quantize_weight
 from autodeploy.custom_ops.fp8_linear import fp8_linear
+from autodeploy.custom_ops.fp8_mlp import fp8_mlp
 from autodeploy.custom_ops.fused_linear import NO_NORMS, fused_linear
 from autodeploy.custom_ops.rope_write_kv import rope_write_kv
 
@@ -49,9 +50,7 @@ class Decoder:
         caches = [random(2, table.numel(), 32, self.heads[1], self.head_dim) for _ in self.layers]
         options = {"scale": 1.0, "window": 0, "softcap": 0.0, "max_kv_len": CONTEXT, "backend": "cuda"}
 
-        # FP8 takes the activation into the layer after it, and half precision into the one before.
         op, plain, gated = self.op, ("identity", False), ("silu", True)
-        in_gate_up, in_down = (plain, gated) if op is fp8_linear else (gated, plain)
         norm = None, self.norm, None, 1e-5, False
 
         def run() -> object:
@@ -62,8 +61,11 @@ class Decoder:
                 x = rope_write_kv(*heads, *angles, None, None, 0.0, cache, table, slots, positions)
                 x = cached_attention(x, cache, table, spans, spans[:0], None, **options)
                 x, _ = op(x.flatten(1), *output, None, *plain, *NO_NORMS)
-                x, total = op(x, *gate_up, None, *in_gate_up, total, *norm)
-                x, _ = op(x, *down, None, *in_down, *NO_NORMS)
+                if op is fp8_linear:
+                    x, total = fp8_mlp(x, *gate_up, None, *down, None, *gated, total, *norm)
+                else:
+                    x, total = op(x, *gate_up, None, *gated, total, *norm)
+                    x, _ = op(x, *down, None, *plain, *NO_NORMS)
             return fused_linear(x, self.head, None, *plain, *NO_NORMS)
 
         return run

@@ -11,8 +11,6 @@ from autodeploy.custom_ops.fused_experts import launch
 from autodeploy.custom_ops.library import cuda, fake, op, references, torch_path
 from autodeploy.custom_ops.vectors import dense_weight
 
-_QUANTIZER = fp8.Quantizer()
-
 
 def _linear(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, choices: Tensor) -> Tensor:
     """In float32."""
@@ -80,11 +78,11 @@ def _(
 def _obstacle(x: Tensor, weight: Tensor) -> str | None:
     if any(size % fp8.MULTIPLE or size > fp8.MAX_WIDTH for size in weight.shape[1:]):
         return f"sizes of {tuple(weight.shape[1:])} are not multiples of {fp8.MULTIPLE} up to {fp8.MAX_WIDTH}"
-    return _QUANTIZER.obstacle(x)
+    return fp8.PLAIN.obstacle(x)
 
 
 def _quantized(rows: Tensor) -> Operand:
-    codes, scales, _ = _QUANTIZER.launch(rows)
+    codes, scales, _ = fp8.PLAIN.launch(rows)
     return Operand(codes, scales)
 
 

@@ -1,11 +1,12 @@
 """A linear layer in FP8, together with the norm or the activation before it."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from autodeploy.custom_ops.fp8 import FP8, MULTIPLE, Quantizer, product
+from autodeploy.custom_ops.activation import ACTIVATION_NUMBERS
+from autodeploy.custom_ops.fp8 import FP8, MULTIPLE, PLAIN, Quantizer, product
 from autodeploy.custom_ops.fused_linear import Layout
 from autodeploy.custom_ops.library import cuda, fake, op, torch_path
 from autodeploy.custom_ops.norm import Norms
@@ -48,33 +49,48 @@ def _empty_results(x: Tensor, weight: Tensor, *args: Any) -> tuple[Tensor, Tenso
 
 @cuda(fp8_linear)
 def _(x: Tensor, weight: Tensor, factors: Tensor, bias: Tensor | None, *steps: Any) -> tuple[Tensor, Tensor]:
-    quantizer = Quantizer(steps[0], steps[1], Norms(*steps[2:]))
-    if reason := quantizer.obstacle(x) or _obstacle(quantizer.inputs(x), weight, factors, bias):
-        return torch_path(fp8_linear, reason)(x, weight, factors, bias, *steps)
-    out, (outputs, width) = x.new_empty((*x.shape[:-1], len(weight))), weight.shape
-    rows = out.numel() // outputs
-    defines = quantizer.defines(x, _LAYOUT.threads)
-    if rows == 1 and _LAYOUT.fits(rows, width // 2) and defines["VECTORS"] <= _MAX_VECTORS:
-        arguments, total = quantizer.arguments(x)
-        _LAYOUT.launch(out, (arguments, weight, bias), width // 2, 0, False, factors, FP8=True, **defines)
-        return out, total
-    codes, scales, total = quantizer.launch(x)
-    codes, scales = codes.view(rows, width), scales.view(rows, 1)
-    if tiling := tiling_for(rows, weight, gated=False):
-        tiling.launch(out, codes, weight, bias, scales=(scales, factors))
-    elif rows and not x.is_meta:
-        result = out.view(rows, outputs)
-        torch._scaled_mm(codes, weight.T, scales, factors[None], bias, None, x.dtype, use_fast_accum=True, out=result)
-    return out, total
+    layer, quantizer = Layer(weight, factors, bias), Quantizer(steps[0], steps[1], Norms(*steps[2:]))
+    if reason := layer.obstacle(x, quantizer):
+        return torch_path(fp8_linear, reason)(x, *layer, *steps)
+    return layer.launch(x, quantizer)[:2]
 
 
-def _obstacle(x: Tensor, weight: Tensor, factors: Tensor, bias: Tensor | None) -> str | None:
-    vectors = [(factors, torch.float32), *([] if bias is None else [(bias, x.dtype)])]
-    fits = weight.shape[1:] == x.shape[-1:] and weight.dtype == FP8
-    if not fits or any((vector.shape, vector.dtype) != (weight.shape[:1], dtype) for vector, dtype in vectors):
-        return "the weights' shapes or dtypes do not fit the input"
-    if any(size % MULTIPLE for size in weight.shape):
-        return f"the sizes {list(weight.shape)} are not multiples of {MULTIPLE}"
-    tensors = weight, *(vector for vector, _ in vectors)
-    dense = all(tensor.is_contiguous() and tensor.storage_offset() % MULTIPLE == 0 for tensor in tensors)
-    return None if dense else "the weights are not contiguous and aligned"
+class Layer(NamedTuple):
+    weight: Tensor
+    factors: Tensor
+    bias: Tensor | None
+
+    def obstacle(self, x: Tensor, before: Quantizer) -> str | None:
+        if reason := before.obstacle(x):
+            return reason
+        weight, factors, bias = self
+        vectors = [(factors, torch.float32), *([] if bias is None else [(bias, x.dtype)])]
+        fits = weight.shape[1:] == before.inputs(x).shape[-1:] and weight.dtype == FP8
+        if not fits or any((vector.shape, vector.dtype) != (weight.shape[:1], dtype) for vector, dtype in vectors):
+            return "the weights' shapes or dtypes do not fit the input"
+        if any(size % MULTIPLE for size in weight.shape):
+            return f"the sizes {list(weight.shape)} are not multiples of {MULTIPLE}"
+        tensors = weight, *(vector for vector, _ in vectors)
+        dense = all(tensor.is_contiguous() and tensor.storage_offset() % MULTIPLE == 0 for tensor in tensors)
+        return None if dense else "the weights are not contiguous and aligned"
+
+    def launch(self, x: Tensor, before: Quantizer, after: Quantizer = PLAIN) -> tuple[Tensor, Tensor, Quantizer]:
+        """The result, the total, and what remains of `after`: our matmuls end with its activation, but not cuBLAS."""
+        weight, factors, bias = self
+        rows, (outputs, width) = x.numel() // x.shape[-1], weight.shape
+        activated, defines = (*x.shape[:-1], outputs // (1 + after.gated)), before.defines(x, _LAYOUT.threads)
+        if rows == 1 and _LAYOUT.fits(rows, width // 2) and defines["VECTORS"] <= _MAX_VECTORS:
+            out, (arguments, total) = x.new_empty(activated), before.arguments(x)
+            ending = ACTIVATION_NUMBERS[after.activation], after.gated
+            _LAYOUT.launch(out, (arguments, weight, bias), width // 2, *ending, factors, FP8=True, **defines)
+            return out, total, PLAIN
+        codes, scales, total = before.launch(x)
+        codes, scales = codes.view(rows, width), scales.view(rows, 1)
+        if tiling := tiling_for(rows, weight, after.gated):
+            out = x.new_empty(activated)
+            tiling.launch(out, codes, weight, bias, after.activation, (scales, factors))
+            return out, total, PLAIN
+        out = x.new_empty((rows, outputs))
+        if rows and not x.is_meta:
+            torch._scaled_mm(codes, weight.T, scales, factors[None], bias, None, x.dtype, use_fast_accum=True, out=out)
+        return out.view(*x.shape[:-1], outputs), total, after

@@ -37,7 +37,7 @@ def is_plain(linear: Node, constant: set[Node]) -> bool:
 
 def _fuse(linear: Node) -> None:
     first, x, norms = norms_before(linear)
-    last, activation, gated = _epilogue(linear)
+    last, activation, gated = activation_after(linear)
     weights = argument(linear, "weight"), argument(linear, "bias")
     fused = call(first, fused_linear, x, *weights, activation, gated, *norms)
     replace(last, call(first, operator.getitem, fused, 0))
@@ -64,7 +64,7 @@ def norms_before(linear: Node) -> tuple[Node, Any, tuple[Any, ...]]:
     return linear, x, NO_NORMS
 
 
-def _epilogue(linear: Node) -> tuple[Node, Any, bool]:
+def activation_after(linear: Node) -> tuple[Node, Any, bool]:
     """The last node to fuse, its activation, and whether that is gated."""
     user = only_user(linear)
     if user and is_call(user, gated_activation):

@@ -9,10 +9,11 @@ from autodeploy.custom_ops.experts import expert_linear
 from autodeploy.custom_ops.fp8 import quantize_weight
 from autodeploy.custom_ops.fp8_experts import fp8_expert_linear, fp8_experts
 from autodeploy.custom_ops.fp8_linear import fp8_linear
+from autodeploy.custom_ops.fp8_mlp import fp8_mlp
 from autodeploy.custom_ops.fused_experts import fused_experts
 from autodeploy.custom_ops.fused_linear import NO_NORMS
 from autodeploy.transforms.fuse_activations import activation_name
-from autodeploy.transforms.fuse_linears import is_plain, norms_before, replace_totals
+from autodeploy.transforms.fuse_linears import activation_after, is_plain, norms_before, replace_totals
 from autodeploy.transforms.graph import argument, call, is_call, replace
 from autodeploy.transforms.patterns import hoist_constants, only_user
 from autodeploy.transforms.pipeline import transform
@@ -34,8 +35,13 @@ def quantize_fp8(program: Program) -> int:
         for node in (*linears, *program.calls(*_EXPERT_OPS))
         if all(matrix in constant and in_fp8(program, matrix) for matrix in _matrices(node))
     ]
-    for layer in layers:
-        (_quantize_experts if layer.target in _EXPERT_OPS else _quantize_linear)(layer)
+    left = layers.copy()
+    while left:
+        layer = left.pop(0)
+        if layer.target in _EXPERT_OPS:
+            _quantize_experts(layer)
+        else:
+            _quantize_linear(layer, left)
     return len(layers)
 
 
@@ -65,14 +71,21 @@ def _quantize_experts(layer: Node) -> None:
     replace(layer, call(layer, _EXPERT_OPS[layer.target], layer.args[0], *stored, *layer.args[1 + len(matrices) :]))
 
 
-def _quantize_linear(linear: Node) -> None:
+def _quantize_linear(linear: Node, left: list[Node]) -> None:
+    """If only an activation lies between it and a linear layer that is `left` to do, it takes that one too."""
     first, x, norms = norms_before(linear)
     activation, gated = "identity", False
     if norms is NO_NORMS:
         x, activation, gated = _activation_before(x)
-    weights = _stored(first, argument(linear, "weight"))
-    fused = call(first, fp8_linear, x, *weights, argument(linear, "bias"), activation, gated, *norms)
-    replace(linear, call(first, operator.getitem, fused, 0))
+    op, layers = fp8_linear, [linear]
+    inner, name, is_gated = activation_after(linear)
+    down = only_user(inner) if inner is not linear and (activation, gated) == ("identity", False) else None
+    if down and down in left and is_call(down, aten.linear.default):
+        op, layers, activation, gated = fp8_mlp, [linear, down], name, is_gated
+        left.remove(down)
+    weights = [part for one in layers for part in (*_stored(first, argument(one, "weight")), argument(one, "bias"))]
+    fused = call(first, op, x, *weights, activation, gated, *norms)
+    replace(layers[-1], call(first, operator.getitem, fused, 0))
     replace_totals(first, fused)
 
 

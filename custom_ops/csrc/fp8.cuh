@@ -17,8 +17,9 @@ DEVICE uint2 to_fp8(const Vector& v, float inverse) {
   return {pairs[0] | u32(pairs[1]) << 16, pairs[2] | u32(pairs[3]) << 16};
 }
 
-// Of values that are not negative.
-DEVICE float block_max(float value) { return block_reduce<warp_max>(value); }
+// Of values that are not negative. Their bits are in the same order, and one instruction reduces integers.
+DEVICE float warp_peak(float value) { return __uint_as_float(__reduce_max_sync(ALL_LANES, __float_as_uint(value))); }
+DEVICE float block_max(float value) { return block_reduce<warp_peak>(value); }
 
 // c[16 x 8] += a[16 x 32] b[32 x 8]. Byte for byte, the operands lie as those of half precision's m16n8k16 do.
 DEVICE void mma_fp8(float* c, const u32* a, const u32* b) {

@@ -61,15 +61,19 @@ def test_powers_of_two_compile_all_that_any_row_count_needs(capability):
     assert variants([*range(1, 20), *range(20, 512, 11)]) == variants([2**n for n in range(10)]) != set()
 
 
+def assert_emulated(result, exact):
+    # Storing the result costs up to 0.4%, and Hopper's FP8 sums keep 14 bits. One rounding to FP8 would cost 2.6%.
+    error = (result.float() - exact.float()).norm(dim=-1) / exact.float().norm(dim=-1)
+    assert error.max() < 0.008
+
+
 def check(args, kernels):
     if kernels == OWN and current_gpu().capability != 90:
         kernels = TORCH
     with launching(*kernels):
         result, total = fp8_linear(*args)
     exact, exact_total = references[fp8_linear](*args)
-    # Storing the result costs up to 0.4%, and Hopper's FP8 sums keep 14 bits. One rounding to FP8 would cost 2.6%.
-    error = (result.float() - exact.float()).norm(dim=-1) / exact.float().norm(dim=-1)
-    assert error.max() < 0.008
+    assert_emulated(result, exact)
     assert total.shape == exact_total.shape
     if total.numel():
         assert_rounded(total, exact_total.float())

@@ -1,6 +1,7 @@
 """Checkpoints here are written by their formats' own libraries, which also say what their weights mean."""
 
 import json
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, CompressedTensorsConfig, FineGrainedFP8Config
 from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
+from autodeploy.check import check
 from autodeploy.errors import CheckpointError, UnsupportedModelError
 from autodeploy.model.fp8_format import read_format
 from autodeploy.model.load import load
@@ -78,8 +80,8 @@ def test_tensor_and_channel_scales_compute_with_the_stored_values(tmp_path, capl
     write_compressed(tmp_path, "llama", scheme)
     source, program = compiled(tmp_path, quantization="fp8")
     module, stored = load(program.graph, source.weights([])), load_file(tmp_path / "model.safetensors")
-    down = [node for node in module.graph.nodes if "fp8_linear" in str(node.target)][3]
-    codes, scales = (getattr(module, node.target) for node in down.args[1:3])
+    mlp = next(node for node in module.graph.nodes if "fp8_mlp" in str(node.target))
+    codes, scales = (getattr(module, node.target) for node in mlp.args[4:6])
     expected = stored[DOWN].float() * stored[f"{DOWN}_scale"]
     torch.testing.assert_close(codes.float() * scales[:, None], expected, rtol=1e-6, atol=0)
     assert ("static activation scales are not used" in caplog.text) == static
@@ -161,3 +163,13 @@ def test_codes_never_load_without_their_scales(tmp_path, spoil, message):
     (tmp_path / "spoilt").replace(tmp_path / "model.safetensors")
     with pytest.raises(CheckpointError, match=message):
         deploy(tmp_path)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model_type", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("write", [write_blocks, partial(write_compressed, scheme="FP8_DYNAMIC")], ids=["fp8", "ct"])
+def test_a_checkpoint_computes_in_fp8_on_a_gpu(tmp_path, write, model_type):
+    write(tmp_path, model_type)
+    llm = deploy(tmp_path, device="cuda", dtype="bfloat16", kv_cache_config={"max_tokens": 1024})
+    assert llm.stats()["transforms"]["quantize_fp8"] >= 6
+    assert check(llm, 40).passed

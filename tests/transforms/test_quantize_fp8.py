@@ -5,6 +5,7 @@ from autodeploy.check import check
 from autodeploy.configs.layers import load_config
 from autodeploy.custom_ops import kernel
 from autodeploy.custom_ops.fp8_linear import fp8_linear
+from autodeploy.custom_ops.fp8_mlp import fp8_mlp
 from autodeploy.model.fp8_format import read_format
 from autodeploy.model.fp8_layers import runs_in_fp8
 from autodeploy.model.fp8_reference import RoundedProducts
@@ -12,6 +13,7 @@ from autodeploy.planner import plan
 from autodeploy.transforms import quantize_fp8
 from autodeploy.transforms.graph import argument
 from tests.helpers import compiled, deploy, random_tokens, reference_logits, run_program
+from tests.model.test_fp8_format import write_compressed
 from tests.verify.test_verdict import verdicts
 
 FP8 = {"quantization": "fp8"}
@@ -31,10 +33,24 @@ def test_the_emulation_is_transformers_with_rounded_operands(tiny, caplog, model
     assert caplog.text.count("FP8 is emulated") == 1
 
 
-def test_each_layer_takes_in_the_step_before_it(tiny):
-    _, program = compiled(tiny("llama", **SHALLOW)[0], **FP8)
-    steps = [(bool(argument(node, "norm_weight")), argument(node, "gated")) for node in program.calls(fp8_linear)]
-    assert steps == 2 * [(True, False), (False, False), (True, False), (False, True)]
+def steps(program):
+    nodes = program.calls(fp8_linear, fp8_mlp)
+    return [(node.target, bool(argument(node, "norm_weight")), argument(node, "activation")) for node in nodes]
+
+
+@pytest.mark.parametrize(("model_type", "activation"), [("llama", "silu"), ("gpt2", "gelu_tanh")])
+def test_each_layer_takes_in_the_step_before_it(tiny, model_type, activation):
+    _, program = compiled(tiny(model_type, **SHALLOW)[0], **FP8)
+    layer = [(fp8_linear, True, "identity"), (fp8_linear, False, "identity"), (fp8_mlp, True, activation)]
+    assert steps(program) == 2 * layer
+
+
+@pytest.mark.parametrize(
+    ("kept", "last"), [("down_proj", (fp8_linear, True, "identity")), ("(gate|up)_proj", (fp8_linear, False, "silu"))]
+)
+def test_half_of_an_mlp_can_stay_out_of_fp8(tmp_path, kept, last):
+    write_compressed(tmp_path, "llama", "FP8_DYNAMIC", ignore=[f"re:.*{kept}"])
+    assert steps(compiled(tmp_path, **FP8)[1])[2] == last
 
 
 def test_routers_gates_and_the_head_stay_as_they_are(tiny):
@@ -78,8 +94,8 @@ def wrong_activation(monkeypatch):
         source, _, gated = found(x)
         return source, "identity", gated
 
-    found = quantize_fp8._activation_before
-    monkeypatch.setattr(quantize_fp8, "_activation_before", forgetful)
+    found = quantize_fp8.activation_after
+    monkeypatch.setattr(quantize_fp8, "activation_after", forgetful)
 
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen2_moe"])
