@@ -14,6 +14,7 @@ from autodeploy.compiler import compile_program
 from autodeploy.configs.schema import Config, KvCacheConfig
 from autodeploy.custom_ops.causal_conv import causal_conv
 from autodeploy.custom_ops.fp8_experts import fp8_experts
+from autodeploy.custom_ops.fp8_mlp import fp8_mlp
 from autodeploy.custom_ops.fused_experts import fused_experts
 from autodeploy.custom_ops.scan import scan
 from autodeploy.devices import choose_device, free_memory, running_on
@@ -183,8 +184,9 @@ def _working_bytes(program: Program, config: Config) -> int:
     [selection] = program.input("logit_rows").users
     varying = set(graph.nodes) - constants(graph)
     body = [node for node in varying if node < selection and token_axis(node) is not None]
-    pairs = [_pair_bytes(node) for node in program.calls(fused_experts, fp8_experts)]
-    activations = max(pairs + [value(node).nbytes for node in body]) // TOKENS * config.max_num_tokens
+    inside = [_pair_bytes(node) for node in program.calls(fused_experts, fp8_experts)]
+    inside += [TOKENS * len(value(argument(node, "up"))) * program.dtype.itemsize for node in program.calls(fp8_mlp)]
+    activations = max(inside + [value(node).nbytes for node in body]) // TOKENS * config.max_num_tokens
     logits = max(batch_size, SCORED_ROWS) * program.vocab_size * 4
     state = Sampler.memory(batch_size, program.vocab_size) + 4 * math.prod(table_shape(program, batch_size))
     scratch = scratch_bytes(program, config.max_num_tokens)

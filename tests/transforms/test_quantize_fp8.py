@@ -70,6 +70,16 @@ def test_the_plan_for_a_gpu_counts_a_byte_for_each_weight(tiny):
     assert half.weight_bytes - fp8.weight_bytes == sum(matrix.numel() - 4 * len(matrix) for matrix in matrices)
 
 
+def test_the_plan_has_room_for_the_inside_of_an_mlp(tiny):
+    folder = str(tiny("llama", **SHALLOW)[0])
+
+    def working(inner):
+        settings = {"dtype": "bfloat16", "max_num_tokens": 1000, "model_kwargs": {"intermediate_size": inner}, **FP8}
+        return plan(folder, load_config(folder, None, settings), 2**33).working_bytes
+
+    assert working(2048) - working(1024) >= 1000 * 1024 * (2 * 2 + 1)  # gate and up in 16 bits, and the codes
+
+
 @pytest.mark.parametrize(
     ("settings", "stored", "capability", "dtype", "notice"),
     [
