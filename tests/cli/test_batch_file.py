@@ -104,8 +104,9 @@ def test_an_unwritable_output_fails_before_any_work(tmp_path, name, cause):
         pytest.fail("the work began")
 
 
-def test_another_files_error_is_not_blamed_on_the_output(tmp_path):
-    with pytest.raises(FileNotFoundError, match="weights"), results(tmp_path / "out.jsonl"):
+@pytest.mark.parametrize("output", ["out.jsonl", os.devnull])
+def test_another_files_error_is_not_blamed_on_the_output(tmp_path, output):
+    with pytest.raises(FileNotFoundError, match="weights"), results(tmp_path / output):
         (tmp_path / "weights").read_bytes()
 
 
@@ -113,8 +114,3 @@ def test_another_files_error_is_not_blamed_on_the_output(tmp_path):
 def test_a_full_disk_is_named():
     with pytest.raises(AutoDeployError, match="No space left"), results(Path("/dev/full")) as write:
         write({"line": 1})
-
-
-def test_another_failure_is_not_blamed_on_a_device():
-    with pytest.raises(FileNotFoundError), results(Path(os.devnull)):
-        raise FileNotFoundError

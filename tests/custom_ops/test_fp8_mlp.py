@@ -63,7 +63,7 @@ def test_the_activation_never_takes_a_kernel_of_its_own(rows, kernels):
     ],
 )
 def test_each_half_is_the_emulation(dtype, rows, width, inner, activation, gated):
-    """Each from the same codes, since the least difference could move a value to the next. test_fp8.py checks those."""
+    """Each from the same codes, since the least difference could move a value to the next."""
     args = arguments(rows, width, inner, activation, gated, bool(inner % 128), dtype=dtype, device="cuda")
     x, up, down, before = args[0], Layer(*args[1:4]), args[4:7], Quantizer(norms=Norms(*args[9:]))
     first, total, left = up.launch(x, before, Quantizer(activation, gated))

@@ -34,19 +34,22 @@ def test_the_emulation_is_transformers_with_rounded_operands(tiny, caplog, model
 
 
 def steps(program):
-    nodes = program.calls(fp8_linear, fp8_mlp)
-    return [(node.target, bool(argument(node, "norm_weight")), argument(node, "activation")) for node in nodes]
+    return [
+        (node.target, bool(argument(node, "norm_weight")), argument(node, "activation"), argument(node, "gated"))
+        for node in program.calls(fp8_linear, fp8_mlp)
+    ]
 
 
-@pytest.mark.parametrize(("model_type", "activation"), [("llama", "silu"), ("gpt2", "gelu_tanh")])
-def test_each_layer_takes_in_the_step_before_it(tiny, model_type, activation):
+@pytest.mark.parametrize(("model_type", "activation", "gated"), [("llama", "silu", True), ("gpt2", "gelu_tanh", False)])
+def test_each_layer_takes_in_the_step_before_it(tiny, model_type, activation, gated):
     _, program = compiled(tiny(model_type, **SHALLOW)[0], **FP8)
-    layer = [(fp8_linear, True, "identity"), (fp8_linear, False, "identity"), (fp8_mlp, True, activation)]
-    assert steps(program) == 2 * layer
+    attention = [(fp8_linear, True, "identity", False), (fp8_linear, False, "identity", False)]
+    assert steps(program) == 2 * [*attention, (fp8_mlp, True, activation, gated)]
 
 
 @pytest.mark.parametrize(
-    ("kept", "last"), [("down_proj", (fp8_linear, True, "identity")), ("(gate|up)_proj", (fp8_linear, False, "silu"))]
+    ("kept", "last"),
+    [("down_proj", (fp8_linear, True, "identity", False)), ("(gate|up)_proj", (fp8_linear, False, "silu", True))],
 )
 def test_half_of_an_mlp_can_stay_out_of_fp8(tmp_path, kept, last):
     write_compressed(tmp_path, "llama", "FP8_DYNAMIC", ignore=[f"re:.*{kept}"])
