@@ -11,7 +11,6 @@ from autodeploy.custom_ops.fused_linear import NO_NORMS
 from autodeploy.custom_ops.kernel import current_gpu, kernel
 from autodeploy.custom_ops.library import cuda, fake, op, torch_path
 from autodeploy.custom_ops.norm import NormArguments, Norms
-from autodeploy.custom_ops.tiled_linear import MAX_ROWS
 from autodeploy.custom_ops.vectors import VECTOR, ceil_div, obstacle
 
 FP8 = torch.float8_e4m3fn
@@ -25,7 +24,7 @@ _SAMPLED_COLUMNS = 128
 _ON_GRID = 2.0**-7  # the relative error that 16 bits explain. Values off the grid are three times as far from it
 _CHUNK = 1 << 22  # values of a weight that are in float32 at once
 _THREADS = 512  # at most
-_NARROW = 4096  # half as many are quicker for a plain row up to this width, and for the norms of a large batch
+_NARROW = 4096  # half as many are quicker for a plain row up to this width, and leave room for a matmul beside a norm
 
 
 def quantize(x: Tensor, peak: Tensor | float = _LARGEST) -> tuple[Tensor, Tensor]:
@@ -112,7 +111,7 @@ class Quantizer(NamedTuple):
         """`reference` in one kernel."""
         (codes, scales), (arguments, total) = _empty_results(self.inputs(x)), self.arguments(x)
         if x.numel():
-            halved = scales.numel() > MAX_ROWS if self.norms.present else arguments.width <= _NARROW
+            halved = self.norms.present or arguments.width <= _NARROW
             defines = self.defines(x, _THREADS // (1 + halved))
             threads = 32 * ceil_div(arguments.width, 32 * VECTOR * defines["VECTORS"])
             kernel("quantize_tokens", **defines).launch((scales.numel(),), threads, codes, scales, arguments)

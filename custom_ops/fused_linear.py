@@ -98,7 +98,7 @@ def _(
     if layout and bucket <= MAX_NORM_ROWS:
         return _launch(layout, x, weight, bias, activation, gated, norms)
     x, total = norms.launch(x) if norms.present else (x, x)
-    tiling = tiling_for(rows, weight, gated) if bias is None or bias.storage_offset() % VECTOR == 0 else None
+    tiling = tiling_for(rows, weight, gated)
     if layout and (rows <= FEW_ROWS or not tiling):
         x, _ = _launch(layout, x, weight, bias, activation, gated, NO_NORMS)
     elif tiling:

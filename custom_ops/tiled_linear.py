@@ -1,5 +1,6 @@
-"""Hopper's matmul for the batches of a decode step, in half precision or FP8."""
+"""Hopper's matmul for the batches of a decode step, in half precision or FP8, and for gated layers of any batch."""
 
+import ctypes
 from typing import NamedTuple
 
 import torch
@@ -10,19 +11,29 @@ from autodeploy.custom_ops.kernel import current_gpu, kernel
 from autodeploy.custom_ops.tensor_map import PANEL, tensor_map
 from autodeploy.custom_ops.vectors import VECTOR, ceil_div, next_power_of_two
 
-MAX_ROWS = 256
+MAX_ROWS = 256  # of a tile
 _MAX_STAGES = 16  # see csrc/tiled_linear.cu
-_LAG_STAGES = 6  # a shorter ring cannot spare one
-# Past so many rows FP8 does not wait for memory, and a head start of more stages only slows the kernel before it.
-_BUSY_ROWS, _EARLY_STAGES = 160, 2
-_SPLIT_PANELS = 96  # a shorter row saves less than adding up across blocks costs
+_STATIC_BYTES, _NEIGHBOUR_BYTES = 2048, 2048  # of shared memory: the kernel's own, and room for the next one to start
+_STREAM_BYTES, _STREAM_STAGES = 168 * 1024, 5  # a block with several tiles is slower with a ring longer than both
+_CUBLAS_BYTES = 20_000_000  # past 128 rows, cuBLAS is as fast on a larger matrix in half precision
+
+
+class _Linear(ctypes.Structure):
+    """`Linear` of csrc/tiled_linear.cuh."""
+
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("bias", "x_scales", "weight_scales")),
+        *((name, ctypes.c_int) for name in ("rows", "outputs", "panels", "token_tiles", "output_tiles")),
+        *((name, ctypes.c_int) for name in ("stages", "staging", "shares_weights")),
+    )
 
 
 class Tiling(NamedTuple):
-    tokens: int
+    """See csrc/tiled_linear.cuh."""
+
+    tokens: int  # at most
     consumers: int
     split: int = 1
-    blocks: int = 1  # on each multiprocessor
 
     def launch(
         self,
@@ -37,55 +48,85 @@ class Tiling(NamedTuple):
 
         FP8 codes come with `scales`: those of x, and of the weight.
         """
-        outputs, channels = out.shape[-1], 64 * self.consumers
-        height = self.height(len(x))
-        room = current_gpu().shared_memory // self.blocks - 3072  # for the block's static share and the driver's
-        stages, fewest = (min(_MAX_STAGES, room // ((channels + rows) * PANEL)) for rows in (height, self.tokens))
-        early = min(stages, _EARLY_STAGES) if scales and len(x) > _BUSY_ROWS else stages
-        shape = {"TOKENS": self.tokens, "CONSUMERS": self.consumers, "SPLIT": self.split, "LAG": fewest >= _LAG_STAGES}
-        epilogue = {"ACTIVATION": ACTIVATION_NUMBERS[activation], "GATED": len(weight) > outputs}
-        kernel("tiled_linear", BF16=out.dtype == torch.bfloat16, FP8=bool(scales), **shape, **epilogue).launch(
-            (self.split, ceil_div(len(x), height), ceil_div(len(weight), channels)),
-            128 * self.consumers + 32,
-            *(tensor_map(x, height), tensor_map(weight, 64), out, bias, *(scales or (None, None))),
-            *(len(x), outputs, _panels(weight), height, stages, early),
-            shared=max(stages * (channels + height) * PANEL, 4 * height * (channels + 4)),
+        rows, outputs, channels = len(x), out.shape[-1], 64 * self.consumers
+        height, gated = self.height(rows), len(weight) > outputs
+        token_tiles, output_tiles = ceil_div(rows, height), ceil_div(len(weight), channels)
+        tiles = token_tiles * output_tiles
+        turns = 1 if self.split > 1 else ceil_div(tiles, current_gpu().multiprocessors)
+        stages, staging, shared = self._shared_memory(height, gated, turns)
+        linear = _Linear(
+            *(None if part is None else part.data_ptr() for part in (bias, *(scales or (None, None)))),
+            *(rows, outputs, _panels(weight), token_tiles, output_tiles, stages, staging, rows > MAX_ROWS),
         )
+        # Tall tiles leave a short ring, and half precision, which waits for memory, cannot spare a stage of that.
+        lag = bool(scales) or self.tokens <= 128
+        defines = {"BF16": out.dtype == torch.bfloat16, "FP8": bool(scales), "LAG": lag, "GATED": gated}
+        others = {"CONSUMERS": self.consumers, "SPLIT": self.split, "ACTIVATION": ACTIVATION_NUMBERS[activation]}
+        for each in self.heights() if x.is_meta else ():  # so that one batch compiles all that this tiling needs
+            kernel("tiled_linear", TOKENS=each, **defines, **others).start_compiling()
+        kernel("tiled_linear", TOKENS=height, **defines, **others).launch(
+            (self.split, ceil_div(tiles, turns)),
+            128 * self.consumers + 32,
+            *(tensor_map(x, height), tensor_map(weight, channels, gated), linear, out),
+            shared=shared,
+        )
+
+    def _shared_memory(self, height: int, gated: bool, turns: int) -> tuple[int, int, int]:
+        """The stages of the ring, where the results are staged, and the bytes in all."""
+        channels = 64 * self.consumers
+        stage, results = (channels + height) * PANEL, 2 * height * channels // (1 + gated)
+        room = current_gpu().shared_memory - _STATIC_BYTES
+        if turns > 1:
+            stages = min(max(_STREAM_STAGES, _STREAM_BYTES // stage), (room - results) // stage)
+            staging = stages * stage
+        else:  # the ring is free at the end, and so are the sums that a cluster adds up
+            stages = min(_MAX_STAGES, (room - _NEIGHBOUR_BYTES) // stage)
+            staging = 4 * height * channels if self.split > 1 else 0
+        return stages, staging, max(stages * stage, staging + results)
+
+    def heights(self) -> range:
+        """Each is compiled on its own, since a kernel with fewer registers can start beside the one before it."""
+        step = 32 if self.tokens > 128 else 16
+        return range(self.tokens, self.tokens // 2, -step)
 
     def height(self, rows: int) -> int:
         """Rows are spread evenly over the tiles: the copy engine makes zeros more slowly than it reads."""
-        step = 32 if self.tokens > 128 else 16
-        return step * ceil_div(max(ceil_div(rows, ceil_div(rows, self.tokens)), self.tokens // 2 + 1), step)
+        share = ceil_div(rows, ceil_div(rows, self.tokens))
+        return min(height for height in self.heights() if height >= share)
 
 
-_TALL_AND_SPLIT = Tiling(256, 1, 2)
+_PLAIN = Tiling(64, 1, 4), Tiling(128, 1, 2), Tiling(256, 1, 2), Tiling(64, 1), Tiling(128, 1), Tiling(256, 1)
+_GATED = Tiling(64, 2), Tiling(128, 2)
+_LARGEST = Tiling(MAX_ROWS, 2)
 
 
 def tiling_for(rows: int, weight: Tensor, gated: bool) -> Tiling | None:
     """None where the kernel cannot run, or cuBLAS is faster."""
-    if current_gpu().capability != 90 or not 0 < rows <= MAX_ROWS or len(weight) % VECTOR:
+    if current_gpu().capability != 90 or not rows or len(weight) % (VECTOR << gated):
         return None
     # Choosing by the next power of two means that warming up on those has compiled all there is.
-    tiling = _best(max(16, next_power_of_two(rows)), weight, gated)
-    if gated or weight.itemsize == 1:  # cuBLAS needs another kernel, or has no small tiles
-        return tiling
-    if rows > 128:
-        return tiling if tiling == _TALL_AND_SPLIT else None
-    return None if rows > 64 and tiling.blocks > 1 else tiling  # so many channels are a logits head
+    rows, half = max(16, next_power_of_two(rows)), weight.itemsize == 2
+    if rows > MAX_ROWS:  # what gains is the activation's pass, once every multiprocessor has a few tiles
+        plenty = _blocks(_LARGEST, rows, weight) >= 2 * current_gpu().multiprocessors
+        return _LARGEST if gated and half and plenty else None
+    tiling = _best(rows, weight, gated)
+    large = rows > 128 and weight.nbytes > _CUBLAS_BYTES and tiling != Tiling(256, 1, 2)
+    return None if large and half and not gated else tiling
 
 
 def _best(rows: int, weight: Tensor, gated: bool) -> Tiling:
-    """The smallest tiles of which each multiprocessor gets at most one, or else the largest."""
-    options = [Tiling(64, 2), Tiling(128, 2)] if gated else [Tiling(64, 1), Tiling(128, 1), Tiling(128, 2)]
-    if not gated and _panels(weight) >= _SPLIT_PANELS:
-        options = [Tiling(64, 1, 4), Tiling(64, 1, 2), Tiling(128, 1, 2), _TALL_AND_SPLIT, *options]
-    for option in options:
-        tokens = min(option.tokens, rows)
-        count = rows // tokens * ceil_div(len(weight), 64 * option.consumers) * option.split
+    """The first tiling that gives each multiprocessor at most one block, or else the largest."""
+    for option in _GATED if gated else _PLAIN:
+        tiling = option._replace(tokens=min(option.tokens, rows))
         # A cluster must lie in one group of multiprocessors, so those of four cannot fill the GPU.
-        if count <= current_gpu().multiprocessors * (0.75 if option.split == 4 else 1):
-            return option._replace(tokens=tokens)
-    return Tiling(rows, 2, blocks=2 if rows <= 128 else 1)
+        fits = _blocks(tiling, rows, weight) <= current_gpu().multiprocessors * (0.75 if tiling.split == 4 else 1)
+        if fits and 4 * _panels(weight) >= (tiling.split - 1) * rows:  # a shorter row saves less than adding up costs
+            return tiling
+    return _LARGEST._replace(tokens=rows)
+
+
+def _blocks(tiling: Tiling, rows: int, weight: Tensor) -> int:
+    return rows // tiling.tokens * ceil_div(len(weight), 64 * tiling.consumers) * tiling.split
 
 
 def _panels(weight: Tensor) -> int:

@@ -2,7 +2,15 @@
 #pragma once
 #include "common.cuh"
 
+#if ROUGH_SIGMOID
+// Within 0.0003, at half of the cost.
+DEVICE float sigmoid(float x) {
+  asm("tanh.approx.f32 %0, %1;" : "=f"(x) : "f"(0.5f * x));
+  return 0.5f * x + 0.5f;
+}
+#else
 DEVICE float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
+#endif
 
 DEVICE float activated(float x, int kind) {
   if (kind == 1) return x * sigmoid(x);

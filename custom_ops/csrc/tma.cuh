@@ -21,3 +21,10 @@ DEVICE void copy_box(u32 to, const TensorMap& from, int row, int byte, Barrier d
                " [%0], [%1, {%2, %3}], [%4], %5;"
                ::"r"(to), "l"(&from), "r"(byte), "r"(row), "r"(done.address), "l"(policy) : "memory");
 }
+
+// The same from an interleaved map: eight rows of the matrix's first half alternate with eight of its second.
+DEVICE void copy_interleaved(u32 to, const TensorMap& from, int row, int byte, Barrier done, u64 policy) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1, {%2, 0, 0, %3}], [%4], %5;"
+               ::"r"(to), "l"(&from), "r"(byte), "r"(row / 8), "r"(done.address), "l"(policy) : "memory");
+}

@@ -43,6 +43,17 @@ def test_powers_of_two_compile_all_that_any_row_count_needs(capability, width):
     assert variants([*range(1, 33), *range(33, 256, 9)]) == variants([2**n for n in range(9)]) != set()
 
 
+def test_powers_of_two_compile_all_that_a_long_prompt_needs():
+    def variants(counts):
+        with compiling(90) as take:
+            options = {"gated": True, "dtype": torch.bfloat16, "device": "meta"}
+            return [take(fused_linear, *arguments(n, 64, 2048, "none", "silu", **options)) for n in counts][-1]
+
+    needed = variants(range(257, 4096, 61))
+    assert needed == variants([512, 1024, 2048, 4096])
+    assert {variant.name for variant in needed} == {"gated_activation", "tiled_linear"}
+
+
 def check(args, *kernels):
     with launching(*kernels):
         result, total = fused_linear(*args)
@@ -74,6 +85,7 @@ def test_kernel(dtype, rows, width, outputs):
         (70, ["add_norm", "tiled_linear"]),
         (190, ["add_norm", "tiled_linear"]),
         (257, ["add_norm", "gated_activation"]),
+        (600, ["add_norm", "tiled_linear"]),
     ],
 )
 def test_row_count_chooses_the_kernels(form, rows, kernels):
