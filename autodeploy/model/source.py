@@ -37,7 +37,7 @@ class Source:
         self._config, self.device = config, device
         self.files = locate(name, config.revision, with_code=config.trust_remote_code)
         self.task = read_task(self.files)
-        self._unused: list[str] = []
+        self._noted_unused = False
         if (self.files.folder / "adapter_config.json").exists():
             log.warning("The PEFT adapter in %s is not applied. To use it, merge it into the weights first.", name)
         self._fp8_format = read_format(self.files.read_json("config.json"))
@@ -105,8 +105,8 @@ class Source:
         return read
 
     def _note_unused(self, checkpoint: Checkpoint) -> None:
-        if not self._unused and (unused := checkpoint.unused()):
-            self._unused = unused
+        if not self._noted_unused and (unused := checkpoint.unused()):
+            self._noted_unused = True
             log.warning(
                 "The config has no place for %d of the checkpoint's weights, such as %s. They are not used; "
                 "if that is not what you meant, check config.json and model_kwargs.",

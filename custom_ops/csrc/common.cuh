@@ -13,6 +13,8 @@ typedef long long i64;
 constexpr u32 ALL_LANES = 0xffffffffu;
 constexpr float LOG2E = 1.4426950408889634f;
 
+__device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
 #if BF16
 #define HALF_PTX "bf16"
 DEVICE float to_float(half_t bits) { return __uint_as_float(u32(bits) << 16); }

@@ -2,8 +2,6 @@
 #pragma once
 #include "common.cuh"
 
-__device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
-
 extern __shared__ __align__(1024) char shared_memory[];
 
 DEVICE u32 shared_base() { return u32(__cvta_generic_to_shared(shared_memory)); }

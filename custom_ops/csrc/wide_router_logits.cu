@@ -2,7 +2,7 @@
 // Definitions: INPUTS (a row's length) and THREADS.
 #include "vector.cuh"
 
-constexpr int VECTORS = (INPUTS - 1) / (8 * THREADS) + 1;
+constexpr int VECTORS = ceil_div(INPUTS, 8 * THREADS);
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     wide_router_logits(float* logits, const half_t* x, int x_stride, const float* weight, int outputs) {
