@@ -48,8 +48,8 @@ class Kernel:
     name: str
     defines: tuple[tuple[str, int], ...]
 
-    def start_compiling(self) -> Future[bytes]:
-        return _start_compiling(self, current_gpu().arch)
+    def start_compiling(self) -> None:
+        _start_compiling(self, current_gpu().arch)
 
     def launch(self, grid: tuple[int, ...], threads: int, *args: Any, shared: int = 0) -> None:
         """Pass tensors and None as pointers, Python numbers as int or float, and ctypes values as they are.
@@ -57,7 +57,8 @@ class Kernel:
         On Hopper and newer a launch may overlap the kernel before it, so every kernel must call
         wait_for_inputs() (common.cuh). With meta tensors this only starts the compilation.
         """
-        cubin = self.start_compiling()
+        gpu = current_gpu()
+        cubin = _start_compiling(self, gpu.arch)
         if any(isinstance(arg, torch.Tensor) and arg.is_meta for arg in args):
             return
         from cuda.bindings import driver
@@ -67,7 +68,7 @@ class Kernel:
         config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
         config.sharedMemBytes = shared
         config.hStream = driver.CUstream(torch.cuda.current_stream().cuda_stream)
-        if current_gpu().capability >= 90:
+        if gpu.capability >= 90:
             overlap = driver.CUlaunchAttribute()
             overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             overlap.value.programmaticStreamSerializationAllowed = 1

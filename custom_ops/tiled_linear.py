@@ -58,13 +58,19 @@ class Tiling(NamedTuple):
             *(None if part is None else part.data_ptr() for part in (bias, *(scales or (None, None)))),
             *(rows, outputs, _panels(weight), token_tiles, output_tiles, stages, staging, rows > MAX_ROWS),
         )
-        # Tall tiles leave a short ring, and half precision, which waits for memory, cannot spare a stage of that.
-        lag = bool(scales) or self.tokens <= 128
-        defines = {"BF16": out.dtype == torch.bfloat16, "FP8": bool(scales), "LAG": lag, "GATED": gated}
-        others = {"CONSUMERS": self.consumers, "SPLIT": self.split, "ACTIVATION": ACTIVATION_NUMBERS[activation]}
+        defines = {
+            "BF16": out.dtype == torch.bfloat16,
+            "FP8": bool(scales),
+            "CONSUMERS": self.consumers,
+            "SPLIT": self.split,
+            # Tall tiles leave a short ring, and half precision, which waits for memory, cannot spare a stage of that.
+            "LAG": bool(scales) or self.tokens <= 128,
+            "ACTIVATION": ACTIVATION_NUMBERS[activation],
+            "GATED": gated,
+        }
         for each in self.heights() if x.is_meta else ():  # so that one batch compiles all that this tiling needs
-            kernel("tiled_linear", TOKENS=each, **defines, **others).start_compiling()
-        kernel("tiled_linear", TOKENS=height, **defines, **others).launch(
+            kernel("tiled_linear", TOKENS=each, **defines).start_compiling()
+        kernel("tiled_linear", TOKENS=height, **defines).launch(
             (self.split, ceil_div(tiles, turns)),
             128 * self.consumers + 32,
             *(tensor_map(x, height), tensor_map(weight, channels, gated), linear, out),
