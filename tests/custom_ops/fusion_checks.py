@@ -50,6 +50,15 @@ def assert_rounded(result, exact, roundings=1):
     assert error.max() <= roundings * torch.finfo(result.dtype).eps / 2
 
 
+def assert_overlap_changes_nothing(chain):
+    """`chain` calls its argument between launches. In a graph they overlap, and must give the same bits."""
+    expected, graph = chain(torch.cuda.synchronize), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = chain(lambda: None)
+    graph.replay()
+    assert torch.equal(result, expected)
+
+
 @contextmanager
 def launching(*names):
     before = kernel.launches.copy()

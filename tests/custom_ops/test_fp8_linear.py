@@ -9,6 +9,7 @@ from autodeploy.custom_ops.library import references
 from tests.custom_ops.fusion_checks import (
     HALVES,
     NORM_FORMS,
+    assert_overlap_changes_nothing,
     assert_rounded,
     compiling,
     launching,
@@ -136,8 +137,4 @@ def test_overlapping_launches_in_a_graph_equal_separate_ones(rows):
             between()
         return hidden
 
-    expected, graph = chain(torch.cuda.synchronize), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = chain(lambda: None)
-    graph.replay()
-    assert torch.equal(result, expected)
+    assert_overlap_changes_nothing(chain)

@@ -8,6 +8,7 @@ from tests.custom_ops.fusion_checks import (
     CAPABILITIES,
     HALVES,
     NORM_FORMS,
+    assert_overlap_changes_nothing,
     assert_rounded,
     compiling,
     in_float32,
@@ -129,8 +130,4 @@ def test_overlapping_launches_in_a_graph_equal_separate_ones():
             between()
         return hidden
 
-    expected, graph = chain(torch.cuda.synchronize), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = chain(lambda: None)
-    graph.replay()
-    assert torch.equal(result, expected)
+    assert_overlap_changes_nothing(chain)

@@ -12,7 +12,7 @@ from autodeploy.custom_ops.fp8 import FP8
 from autodeploy.custom_ops.fused_linear import fused_linear
 from autodeploy.custom_ops.kernel import Gpu, current_gpu
 from autodeploy.custom_ops.tiled_linear import Tiling, tiling_for
-from tests.custom_ops.fusion_checks import HALVES, assert_rounded, in_float32
+from tests.custom_ops.fusion_checks import HALVES, assert_overlap_changes_nothing, assert_rounded, in_float32
 from tests.custom_ops.test_fused_linear import arguments
 
 H100 = Gpu(90, 132, 227 * 1024)
@@ -75,11 +75,7 @@ def test_overlapping_launches_in_a_graph_equal_separate_ones(rows):
             between()
         return hidden
 
-    expected, graph = chain(torch.cuda.synchronize), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = chain(lambda: None)
-    graph.replay()
-    assert torch.equal(result, expected)
+    assert_overlap_changes_nothing(chain)
 
 
 @given(st.sampled_from([16, 32, 64, 128, 256]), st.integers(1, 300))
@@ -105,6 +101,7 @@ def test_every_choice_is_one_that_the_kernel_can_run(rows, channels, width, gate
             assert rows > (256 if gated or dtype == FP8 else 128)
             return
         tiling.launch(out, x, weight, None, scales=(x, x) if dtype == FP8 else None)
+    assert tiling.tokens in (16, 32, 64, 128, 256)
     assert tiling.tokens < max(2 * rows, 17)
     assert tiling.consumers == 2 or not gated
     assert tiling.tokens < 256 or tiling.consumers * tiling.split <= 2  # more would not fit in registers
