@@ -66,6 +66,16 @@ DEVICE float block_reduce(float value) {
   return IN_WARP(lane < blockDim.x / 32 ? by_warp[lane] : 0.f);
 }
 
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but this thread's last PENDING committed groups.
+template <int PENDING>
+DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+DEVICE void wait_for_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 // Programmatic dependent launch. Until wait_for_inputs() returns, any number of earlier kernels may still be
 // running: a kernel may read only weights and the batch's metadata, and may write nothing. Some block must call
 // it even if there is no work, or the kernel could finish before its predecessor and break the chain.

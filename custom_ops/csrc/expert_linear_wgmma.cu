@@ -3,6 +3,7 @@
 // copy engine bring the weights. The other two multiply 64 pairs each, and store while the next tile arrives.
 // Definitions: those of expert_product.cuh.
 #include "expert_product.cuh"
+#include "ring.cuh"
 #include "tma.cuh"
 #include "wgmma_heights.cuh"
 
@@ -11,9 +12,7 @@ constexpr int RESULTS = 2 * BOX >> GATED;                     // if gated, one b
 constexpr int BOX_BYTES = BOX * DEPTH * 2, STAGE_BYTES = ROWS * DEPTH * 2 + 2 * BOX_BYTES;
 constexpr int STAGING = STAGES * STAGE_BYTES, WARP_STAGING = 16 * BOX * 2, BARRIERS = STAGING + 8 * WARP_STAGING;
 
-DEVICE u32 stage(u32 use) { return shared_base() + use % STAGES * STAGE_BYTES; }
-DEVICE Barrier filled(u32 use) { return {shared_base() + BARRIERS + use % STAGES * 16}; }
-DEVICE Barrier drained(u32 use) { return {filled(use).address + 8}; }
+DEVICE Ring<STAGES, STAGE_BYTES> ring() { return {shared_base(), shared_base() + BARRIERS}; }
 
 // Calls visit(tile, first column, steps) for this block's share. Neighbouring blocks meet the same weights in L2.
 template <class Visit>
@@ -37,29 +36,26 @@ DEVICE void produce(const Product& product, const TensorMap& map, const int* ord
       sources[i] = product.row(order[tile.first + min(16 * i + own_row, tile.count - 1)]);
     const int box = threadIdx.x / 32;
     const int channel = product.channel(tile.expert, first_column + (GATED ? 0 : box * BOX), GATED && box);
-    for (int step = 0; step < steps; step++, use++) {
-      drained(use).wait(use / STAGES - 1);
-      if (box < 2 && !lane()) {
-        expect_bytes(filled(use), BOX_BYTES);
-        copy_box(stage(use) + ROWS * 128 + box * BOX_BYTES, map, channel, step * DEPTH * 2, filled(use));
-      }
-      const int input = step * DEPTH + own_chunk * 8;
-      // Rows past the tile's end keep whatever they held. Their results are never stored.
-      UNROLL for (int i = 0; i < ROWS / 16; i++)
-        if (16 * i + own_row < tile.count)
-          copy_chunk(stage(use) + swizzled<ROWS>(own_row, own_chunk) + i * 16 * 128,
-                     sources[i] + min(input, product.inputs - 8), input < product.inputs);
-      filled(use).arrive_after_copies();
-    }
+#pragma unroll 1
+    for (int step = 0; step < steps; step++, use++)
+      ring().fill(use, [&](u32 stage) {
+        if (box < 2 && !lane()) {
+          expect_bytes(ring().filled(use), BOX_BYTES);
+          copy_box(stage + ROWS * 128 + box * BOX_BYTES, map, channel, step * DEPTH * 2, ring().filled(use));
+        }
+        const int input = step * DEPTH + own_chunk * 8;
+        // Rows past the tile's end keep whatever they held. Their results are never stored.
+        UNROLL for (int i = 0; i < ROWS / 16; i++)
+          if (16 * i + own_row < tile.count)
+            copy_chunk(stage + swizzled<ROWS>(own_row, own_chunk) + i * 16 * 128,
+                       sources[i] + min(input, product.inputs - 8), input < product.inputs);
+      });
   });
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  wait_for_all_copies();
 }
 
 DEVICE void consume(const Product& product, const int* order, const Tile* tiles, int most_tiles) {
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32 - 4, 0), group_row = warp / 4 * 64;  // known to be uniform
-  const auto release = [](u32 use) {
-    if (!lane()) drained(use).arrive();
-  };
   const auto staged = [&](int row, int chunk) {
     return shared_memory + STAGING + warp * WARP_STAGING + swizzled<16>(row, chunk);
   };
@@ -68,9 +64,9 @@ DEVICE void consume(const Product& product, const int* order, const Tile* tiles,
     const int count = __shfl_sync(ALL_LANES, tile.count, 0);
     if (count <= group_row) {
       for (int step = 0; step < steps; step++, use++) {
-        filled(use).wait(use / STAGES);
+        ring().acquire(use);
         __syncwarp();
-        release(use);
+        ring().release(use);
       }
       return;
     }
@@ -78,18 +74,18 @@ DEVICE void consume(const Product& product, const int* order, const Tile* tiles,
     const float own_scale = product.row_scale(own_pair);
     float sums[BOX] = {};
     for (int step = 0; step < steps; step++, use++) {
-      filled(use).wait(use / STAGES);
+      const u32 stage = ring().acquire(use);
       fence_copies();
-      const u64 rows = describe(stage(use) + group_row * 128, 16), weights = describe(stage(use) + ROWS * 128, 16);
+      const u64 rows = describe(stage + group_row * 128, 16), weights = describe(stage + ROWS * 128, 16);
       pin(sums);
       wgmma_begin();
       UNROLL for (int d = 0; d < DEPTH / 16; d++) add_product<2 * BOX>(sums, rows + 2 * d, weights + 2 * d);
       wgmma_commit();
       wgmma_wait<1>(sums);
-      if (step) release(use - 1);
+      if (step) ring().release(use - 1);
     }
     wgmma_wait<0>(sums);
-    if (steps) release(use - 1);
+    if (steps) ring().release(use - 1);
 
     // Through shared memory, so that each row leaves in pieces of 16 bytes.
     const float2 row_scales = {__shfl_sync(ALL_LANES, own_scale, lane() / 4),
@@ -119,11 +115,7 @@ DEVICE void consume(const Product& product, const int* order, const Tile* tiles,
 // `order` and `tiles` come from sort_by_expert. `map` describes the weights of all experts as one matrix.
 extern "C" __global__ void __launch_bounds__(384, 1) expert_linear_wgmma(
     const __grid_constant__ TensorMap map, Product product, const int* order, const Tile* tiles, int most_tiles) {
-  if (threadIdx.x < STAGES) {
-    filled(threadIdx.x).init(128 + 2);
-    drained(threadIdx.x).init(8);
-    fence_copies();
-  }
+  if (threadIdx.x == 0) ring().init(128 + 2, 8), fence_copies();
   __syncthreads();
   start_next_kernel();
   wait_for_inputs();

@@ -103,7 +103,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS) fused_linea
       clear(to[0] + stage);
       clear(to[1] + stage);
     }
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    commit_copies();
     next_column += WARPS * PIECE;
     if ((next_column & -PIECE) >= width) {
       next_pass ^= gated;
@@ -132,7 +132,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS) fused_linea
   for (int row = 0; row < rows; ++row)
     for (int column = 8 * threadIdx.x; column < width; column += 8 * THREADS)
       copy(__cvta_generic_to_shared(x + row * pitch + column), args.x + row * args.x_stride + column);
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  wait_for_all_copies();
 #endif
   __syncthreads();
 
@@ -156,7 +156,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS) fused_linea
       Product products[2];
 #pragma unroll 1
       for (int piece = warp * PIECE; piece < width; piece += WARPS * PIECE) {
-        asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 1) : "memory");
+        wait_for_copies<STAGES - 1>();
         __syncwarp();
         const uint4 w[2] = {load_matrices(w_at[0] + stage), load_matrices(w_at[1] + stage)};
         products[0].add_piece(x_at[0] + 2 * piece, w);

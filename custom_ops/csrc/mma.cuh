@@ -21,14 +21,6 @@ DEVICE void copy_chunk(u32 target, const half_t* source, bool real) {
                : "memory");
 }
 
-DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-// Waits for all but this thread's last PENDING committed groups.
-template <int PENDING>
-DEVICE void wait_for_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
-}
-
 // Four 8 x 8 matrices, each lane giving the address of one 16-byte row.
 template <bool TRANSPOSE>
 DEVICE void load_matrices(u32 (&m)[4], u32 address) {

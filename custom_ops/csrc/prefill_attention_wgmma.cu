@@ -4,50 +4,13 @@
 // take turns on the tensor cores, and each one's softmax overlaps its own product with the previous tile's values.
 // QUERY_STAGES is 2 where there is room to load the next rows' queries early.
 #include "attention.cuh"
-#include "wgmma.cuh"
+#include "ring.cuh"
 
 constexpr int ROWS = 64 * CONSUMERS;
 constexpr int QUERY_BYTES = ROWS * PANELS * 128;
 constexpr int VALUE_PANELS = ceil_div(DIM, 64), VALUE_BYTES = KEYS * VALUE_PANELS * 128;
 constexpr int PRODUCER_REGISTERS = CONSUMERS == 3 ? 32 : FP8_CACHE ? 88 : 72;
 constexpr int CONSUMER_REGISTERS = CONSUMERS == 3 ? 160 : FP8_CACHE ? 208 : 216;
-
-// Buffers that the producer fills and the consumers drain in order. Both sides count their own uses.
-template <int DEPTH, int BYTES>
-struct Ring {
-  u32 buffers, barriers;
-
-  DEVICE u32 buffer(u32 use) const { return buffers + use % DEPTH * BYTES; }
-  DEVICE Barrier filled(u32 use) const { return {barriers + use % DEPTH * 16}; }
-  DEVICE Barrier drained(u32 use) const { return {barriers + use % DEPTH * 16 + 8}; }
-
-  DEVICE void init() const {
-    for (int i = 0; i < DEPTH; i++) filled(i).init(128), drained(i).init(4 * CONSUMERS);
-  }
-
-  template <class Copy>
-  DEVICE void fill(u32 use, Copy copy) const {
-    drained(use).wait(use / DEPTH - 1);
-    copy(buffer(use));
-    filled(use).arrive_after_copies();
-  }
-
-  template <class Store>
-  DEVICE void fill_at_once(u32 use, Store store) const {
-    drained(use).wait(use / DEPTH - 1);
-    store(buffer(use));
-    filled(use).arrive();
-  }
-
-  DEVICE u32 acquire(u32 use) const {
-    filled(use).wait(use / DEPTH);
-    return buffer(use);
-  }
-
-  DEVICE void release(u32 use) const {
-    if (lane() == 0) drained(use).arrive();
-  }
-};
 
 struct Rings {
   Ring<QUERY_STAGES, QUERY_BYTES> queries;
@@ -59,6 +22,10 @@ struct Rings {
     keys = {tiles, barriers};
     values = {tiles + STAGES * TILE_BYTES, barriers + 16 * STAGES};
     queries = {base, barriers + 32 * STAGES};
+  }
+
+  DEVICE void init(int threads, int warps) const {
+    queries.init(threads, warps), keys.init(threads, warps), values.init(threads, warps);
   }
 };
 
@@ -204,13 +171,13 @@ extern "C" __global__ void __launch_bounds__(128 + 128 * CONSUMERS, 1)
     prefill_attention_wgmma(half_t* result, const Batch batch) {
   start_next_kernel();
   const Rings rings(shared_base());
-  if (threadIdx.x == 0) rings.queries.init(), rings.keys.init(), rings.values.init();
+  if (threadIdx.x == 0) rings.init(128, 4 * CONSUMERS);
   __syncthreads();
   if (EXPANDED) wait_for_inputs();  // an earlier kernel makes these spans
   if (threadIdx.x < 128) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
     produce(batch, rings);
-    asm volatile("cp.async.wait_all;" ::: "memory");
+    wait_for_all_copies();
     // One waiting block keeps the kernels in order. The other idle ones make room for the next kernel at once.
     if (blockIdx.x == 0) wait_for_inputs();
   } else {

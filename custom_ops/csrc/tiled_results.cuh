@@ -84,7 +84,7 @@ struct Results {
   }
 
   DEVICE void store(const Sums& sums, half_t* out) const {
-    if (FP8) asm volatile("cp.async.wait_all;" ::: "memory");
+    if (FP8) wait_for_all_copies();
     meet_consumers();  // no warp still reads the ring, or the last tile's results
     OwnSums own = {};
     add_up(own, sums);
