@@ -107,12 +107,12 @@ class Quantizer(NamedTuple):
         arguments.width //= 1 + self.gated
         return arguments, total
 
-    def launch(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """`reference` in one kernel."""
+    def launch(self, x: Tensor, discard: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+        """`reference` in one kernel. With `discard` it leaves x undefined, which spares writing x to memory."""
         (codes, scales), (arguments, total) = _empty_results(self.inputs(x)), self.arguments(x)
         if x.numel():
             halved = self.norms.present or arguments.width <= _NARROW
-            defines = self.defines(x, _THREADS // (1 + halved))
+            defines = self.defines(x, _THREADS // (1 + halved)) | {"DISCARD": discard}
             threads = 32 * ceil_div(arguments.width, 32 * VECTOR * defines["VECTORS"])
             kernel("quantize_tokens", **defines).launch((scales.numel(),), threads, codes, scales, arguments)
         return codes, scales, total

@@ -15,6 +15,7 @@ from autodeploy.custom_ops.tiled_linear import tiling_for
 # One row takes csrc/fused_linear.cu. Each of its blocks repeats the quantising, so more are faster in two kernels.
 _LAYOUT = Layout(2, 8, 5)
 _MAX_VECTORS = 8  # that a thread of the fused kernel has registers for
+_MEMORY_BOUND_ROWS = 128  # with more, a matmul waits for the multiprocessors
 
 
 @op()
@@ -74,7 +75,9 @@ class Layer(NamedTuple):
         dense = all(tensor.is_contiguous() and tensor.storage_offset() % MULTIPLE == 0 for tensor in tensors)
         return None if dense else "the weights are not contiguous and aligned"
 
-    def launch(self, x: Tensor, before: Quantizer, after: Quantizer = PLAIN) -> tuple[Tensor, Tensor, Quantizer]:
+    def launch(
+        self, x: Tensor, before: Quantizer, after: Quantizer = PLAIN, discard: bool = False
+    ) -> tuple[Tensor, Tensor, Quantizer]:
         """The result, the total, and what remains of `after`: our matmuls end with its activation, but not cuBLAS."""
         weight, factors, bias = self
         rows, (outputs, width) = x.numel() // x.shape[-1], weight.shape
@@ -84,11 +87,14 @@ class Layer(NamedTuple):
             ending = ACTIVATION_NUMBERS[after.activation], after.gated
             _LAYOUT.launch(out, (arguments, weight, bias), width // 2, *ending, factors, FP8=True, **defines)
             return out, total, PLAIN
-        codes, scales, total = before.launch(x)
+        codes, scales, total = before.launch(x, discard)
         codes, scales = codes.view(rows, width), scales.view(rows, 1)
         if tiling := tiling_for(rows, weight, after.gated):
             out = x.new_empty(activated)
-            tiling.launch(out, codes, weight, bias, after.activation, (scales, factors))
+            # A norm and no activation mark the layer before attention. If L2 keeps its weights, they push the last
+            # layer's results out to memory now, while that has time to spare, and not during attention.
+            keep = rows > _MEMORY_BOUND_ROWS and before.norms.present and after == PLAIN
+            tiling.launch(out, codes, weight, bias, after.activation, (scales, factors), keep)
             return out, total, PLAIN
         out = x.new_empty((rows, outputs))
         if rows and not x.is_meta:

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from autodeploy.custom_ops.fp8 import Quantizer
+from autodeploy.custom_ops.fp8 import PLAIN, Quantizer
 from autodeploy.custom_ops.fp8_linear import Layer, fp8_linear
 from autodeploy.custom_ops.fused_linear import NO_NORMS
 from autodeploy.custom_ops.library import cuda, fake, op, references, torch_path
@@ -47,7 +47,8 @@ def _(x: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
     if reason := up.obstacle(x, before) or down.obstacle(x.new_empty((0, len(up.weight))), between):
         return torch_path(fp8_mlp, reason)(x, *args)
     inner, total, between = up.launch(x, before, between)
-    return down.launch(inner, between)[0], total
+    ours = between == PLAIN  # then the batch is small, and `inner` still lies in L2
+    return down.launch(inner, between, discard=ours)[0], total
 
 
 def _parts(*args: Any) -> tuple[Layer, Layer, Quantizer, Quantizer]:

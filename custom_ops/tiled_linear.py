@@ -24,7 +24,7 @@ class _Linear(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("bias", "x_scales", "weight_scales")),
         *((name, ctypes.c_int) for name in ("rows", "outputs", "panels", "token_tiles", "output_tiles")),
-        *((name, ctypes.c_int) for name in ("stages", "staging", "shares_weights")),
+        *((name, ctypes.c_int) for name in ("stages", "staging", "keeps_weights")),
     )
 
 
@@ -43,10 +43,12 @@ class Tiling(NamedTuple):
         bias: Tensor | None,
         activation: str = "identity",
         scales: tuple[Tensor, Tensor] | None = None,
+        keep: bool = False,
     ) -> None:
         """x: [rows, width]. A weight with twice as many rows as `out` has columns is gated.
 
-        FP8 codes come with `scales`: those of x, and of the weight.
+        FP8 codes come with `scales`: those of x, and of the weight. L2 evicts the weights before anything else,
+        unless it should `keep` them, or a long batch will read them again.
         """
         rows, outputs, channels = len(x), out.shape[-1], 64 * self.consumers
         height, gated = self.height(rows), len(weight) > outputs
@@ -56,7 +58,7 @@ class Tiling(NamedTuple):
         stages, staging, shared = self._shared_memory(height, gated, turns)
         linear = _Linear(
             *(None if part is None else part.data_ptr() for part in (bias, *(scales or (None, None)))),
-            *(rows, outputs, _panels(weight), token_tiles, output_tiles, stages, staging, rows > MAX_ROWS),
+            *(rows, outputs, _panels(weight), token_tiles, output_tiles, stages, staging, keep or rows > MAX_ROWS),
         )
         defines = {
             "BF16": out.dtype == torch.bfloat16,

@@ -32,7 +32,7 @@ DEVICE int own_panels(const Linear& linear) { return first_panel(linear, blockId
 
 DEVICE void produce(const Linear& linear, const TensorMap& x, const TensorMap& weight) {
   const int first = first_panel(linear), panels = own_panels(linear);
-  const u64 policy = linear.shares_weights ? READ_AGAIN : READ_ONCE;
+  const u64 policy = linear.keeps_weights ? READ_AGAIN : READ_ONCE;
   Stage stage;
   for (int index = blockIdx.y, early = min(linear.stages, panels); index < linear.tiles(); index += gridDim.y) {
     const Tile tile = linear.tile(index);

@@ -24,9 +24,9 @@ struct Linear {  // tiled_linear.py has its twin
   const half_t* bias;
   const float *x_scales, *weight_scales;
   int rows, outputs, panels, token_tiles, output_tiles;
-  int stages;          // of the ring
-  int staging;         // where in shared memory a tile's results are gathered
-  int shares_weights;  // whether L2 should keep them for other tiles
+  int stages;         // of the ring
+  int staging;        // where in shared memory a tile's results are gathered
+  int keeps_weights;  // in L2
 
   DEVICE int tiles() const { return token_tiles * output_tiles; }
 

@@ -58,6 +58,19 @@ def test_the_kernel_gives_the_codes_that_a_cpu_does(dtype, width):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("width", [16, 1168, 14336])
+def test_discarding_keeps_the_codes_and_all_that_lies_between_the_rows(width):
+    source = torch.randn(200, width + 24, dtype=torch.bfloat16, device="cuda")
+    expected = fp8.PLAIN.launch(source[:, 8:-16])
+    wide = source.clone()  # just written, so that only L2 holds it
+    codes, scales, _ = fp8.PLAIN.launch(wide[:, 8:-16], discard=True)
+    assert torch.equal(codes.float(), expected[0].float())
+    assert torch.equal(scales, expected[1])
+    assert torch.equal(wide[:, :8], source[:, :8])
+    assert torch.equal(wide[:, -16:], source[:, -16:])
+
+
+@pytest.mark.gpu
 def test_weights_round_on_a_gpu_as_on_a_cpu():
     weight = random(300, 1152, dtype=torch.bfloat16)
     torch.testing.assert_close(values(*quantize_weight(weight.cuda())).cpu(), values(*quantize_weight(weight)))

@@ -6,11 +6,11 @@ from autodeploy.custom_ops.fp8 import PLAIN, Quantizer, product
 from autodeploy.custom_ops.fp8_linear import Layer, fp8_linear
 from autodeploy.custom_ops.fp8_mlp import fp8_mlp
 from autodeploy.custom_ops.fused_linear import NO_NORMS
-from autodeploy.custom_ops.kernel import current_gpu
+from autodeploy.custom_ops.kernel import Kernel, current_gpu
 from autodeploy.custom_ops.library import cuda_paths
 from autodeploy.custom_ops.norm import Norms
 from tests.custom_ops import test_fp8_linear as linear
-from tests.custom_ops.fusion_checks import HALVES, compiling, device_work
+from tests.custom_ops.fusion_checks import HALVES, assert_overlap_changes_nothing, compiling, device_work
 
 ON_META = {"dtype": torch.bfloat16, "device": "meta"}
 
@@ -45,6 +45,31 @@ def test_the_activation_never_takes_a_kernel_of_its_own(rows, kernels):
         result, total = cuda_paths[fp8_mlp](*args)
     assert work == 2 * kernels
     assert result.shape == total.shape == args[0].shape
+
+
+@pytest.mark.parametrize(("rows", "expected"), [(100, [False, True]), (300, [False, False])])
+def test_only_the_ops_own_temporary_is_discarded(monkeypatch, rows, expected):
+    discards = []
+    with compiling(90):
+        monkeypatch.setattr(Kernel, "launch", lambda self, *_, **__: discards.append(dict(self.defines).get("DISCARD")))
+        cuda_paths[fp8_mlp](*arguments(rows, 1024, 4608, **ON_META))
+    assert [discard for discard in discards if discard is not None] == expected
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [40, 200])
+def test_overlapping_launches_in_a_graph_equal_separate_ones(rows):
+    """Each layer writes where the last one discarded."""
+    x, *rest = arguments(rows, 2048, 6928, dtype=torch.bfloat16, device="cuda")
+
+    def chain(between):
+        hidden = x
+        for _ in range(10):
+            hidden, _ = fp8_mlp(hidden, *rest)
+            between()
+        return hidden
+
+    assert_overlap_changes_nothing(chain)
 
 
 @pytest.mark.gpu
