@@ -7,7 +7,7 @@ from autodeploy.errors import ConfigError
 from autodeploy.runtime.batch import Shape, decode_shape, mixed_shape
 from autodeploy.step import Step
 
-# Past this a step keeps the GPU busy for longer than the host takes to launch it, so a graph gains nothing.
+# Past this, all but small models keep the GPU busy for longer than their launches take, and padding would only cost.
 _LARGEST_MIXED_GRAPH = 2048
 
 
