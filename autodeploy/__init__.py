@@ -7,23 +7,23 @@ from autodeploy.errors import AutoDeployError, CheckpointError, ConfigError, Req
 
 if TYPE_CHECKING:
     from autodeploy.async_llm import AsyncLLM
+    from autodeploy.core.outputs import CompletionOutput, EncodeOutput, Logprob, RequestOutput
+    from autodeploy.core.sampling_params import SamplingParams, StructuredOutputsParams
     from autodeploy.llm import LLM
-    from autodeploy.outputs import CompletionOutput, EncodeOutput, Logprob, RequestOutput
-    from autodeploy.sampling_params import SamplingParams, StructuredOutputsParams
     from autodeploy.transforms.pipeline import transform
     from autodeploy.transforms.program import Program
 
 # Imported on first use, so that `autodeploy --help` does not wait for torch.
 _MODULES = {
     "AsyncLLM": "async_llm",
-    "CompletionOutput": "outputs",
-    "EncodeOutput": "outputs",
+    "CompletionOutput": "core.outputs",
+    "EncodeOutput": "core.outputs",
     "LLM": "llm",
-    "Logprob": "outputs",
+    "Logprob": "core.outputs",
     "Program": "transforms.program",
-    "RequestOutput": "outputs",
-    "SamplingParams": "sampling_params",
-    "StructuredOutputsParams": "sampling_params",
+    "RequestOutput": "core.outputs",
+    "SamplingParams": "core.sampling_params",
+    "StructuredOutputsParams": "core.sampling_params",
     "transform": "transforms.pipeline",
 }
 

@@ -8,11 +8,11 @@ from contextlib import aclosing
 from typing import Any, Self
 
 from autodeploy.configs.layers import File, load_config
-from autodeploy.engine_client import EngineClient
-from autodeploy.job import Job
-from autodeploy.outputs import EncodeOutput, RequestOutput
-from autodeploy.prompts import Prompt, as_list
-from autodeploy.sampling_params import SamplingParams
+from autodeploy.core.outputs import EncodeOutput, RequestOutput
+from autodeploy.core.sampling_params import SamplingParams
+from autodeploy.engine.engine_client import EngineClient
+from autodeploy.engine.job import Job
+from autodeploy.text.prompts import Prompt, as_list
 
 Stream = AsyncGenerator[RequestOutput, None]
 

@@ -12,13 +12,13 @@ import torch
 from tqdm.auto import tqdm
 
 from autodeploy.configs.layers import File, load_config
-from autodeploy.deployment import Deployment
-from autodeploy.devices import running_on
+from autodeploy.core.outputs import EncodeOutput, RequestOutput
+from autodeploy.core.sampling_params import SamplingParams
+from autodeploy.engine.deployment import Deployment
+from autodeploy.engine.job import Job
 from autodeploy.errors import AutoDeployError, RequestError
-from autodeploy.job import Job
-from autodeploy.outputs import EncodeOutput, RequestOutput
-from autodeploy.prompts import Prompt, as_list, need_tokenizer, numbered
-from autodeploy.sampling_params import SamplingParams
+from autodeploy.runtime.devices import running_on
+from autodeploy.text.prompts import Prompt, as_list, need_tokenizer, numbered
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 

@@ -9,9 +9,9 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-from autodeploy.custom_ops.cached_attention import cached_attention
-from autodeploy.custom_ops.fp8 import FP8
-from autodeploy.custom_ops.latent_attention import latent_attention
+from autodeploy.custom_ops.attention.cached_attention import cached_attention
+from autodeploy.custom_ops.attention.latent_attention import latent_attention
+from autodeploy.custom_ops.linear.fp8 import FP8
 
 TOKENS_PER_BLOCK = 32
 LAYERS = 16  # calls in one graph, each with its own cache

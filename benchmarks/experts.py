@@ -6,9 +6,9 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-from autodeploy.custom_ops.fp8 import FP8
-from autodeploy.custom_ops.fp8_experts import fp8_experts
-from autodeploy.custom_ops.fused_experts import fused_experts
+from autodeploy.custom_ops.experts.fp8_experts import fp8_experts
+from autodeploy.custom_ops.experts.fused_experts import fused_experts
+from autodeploy.custom_ops.linear.fp8 import FP8
 from benchmarks.attention import microseconds
 
 LAYERS = 4

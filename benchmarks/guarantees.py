@@ -11,7 +11,8 @@ import time
 
 import torch
 
-from autodeploy import LLM, SamplingParams, loading
+from autodeploy import LLM, SamplingParams
+from autodeploy.compiler import loading
 from benchmarks.run_peer import load_format
 
 rng = random.Random(0)

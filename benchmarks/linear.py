@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autodeploy.custom_ops.cached_attention import cached_attention
-from autodeploy.custom_ops.fp8 import quantize_weight
-from autodeploy.custom_ops.fp8_linear import fp8_linear
-from autodeploy.custom_ops.fp8_mlp import fp8_mlp
-from autodeploy.custom_ops.fused_linear import NO_NORMS, fused_linear
-from autodeploy.custom_ops.rope_write_kv import rope_write_kv
+from autodeploy.custom_ops.attention.cached_attention import cached_attention
+from autodeploy.custom_ops.attention.rope_write_kv import rope_write_kv
+from autodeploy.custom_ops.linear.fp8 import quantize_weight
+from autodeploy.custom_ops.linear.fp8_linear import fp8_linear
+from autodeploy.custom_ops.linear.fp8_mlp import fp8_mlp
+from autodeploy.custom_ops.linear.fused_linear import NO_NORMS, fused_linear
 
 CONTEXT = 256  # tokens in each sequence
 

@@ -5,11 +5,11 @@ from statistics import median
 
 import torch
 
-from autodeploy.custom_ops.causal_conv import cached_causal_conv
-from autodeploy.custom_ops.gated_delta import cached_gated_delta
-from autodeploy.custom_ops.scan import cached_scan
+from autodeploy.core.step import Step
+from autodeploy.custom_ops.recurrent.causal_conv import cached_causal_conv
+from autodeploy.custom_ops.recurrent.gated_delta import cached_gated_delta
+from autodeploy.custom_ops.recurrent.scan import cached_scan
 from autodeploy.runtime.batch import Layout, decode_shape, mixed_shape
-from autodeploy.step import Step
 
 SLOTS, GROUPS, HEADS, DIM, TAPS, REPEATS = 256, 16, 32, 128, 4, 5
 CHANNELS, SCAN_STATE = (2 * GROUPS + HEADS) * DIM, HEADS * DIM * DIM

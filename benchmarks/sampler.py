@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from autodeploy.core.sampling_params import SamplingParams
+from autodeploy.core.step import Admission
 from autodeploy.runtime.sampler import Sampler
-from autodeploy.sampling_params import SamplingParams
-from autodeploy.step import Admission
 
 CASES: dict[str, dict[str, Any]] = {
     "greedy": {"temperature": 0},

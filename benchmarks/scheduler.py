@@ -5,8 +5,8 @@ from itertools import count
 from statistics import median
 from time import process_time
 
-from autodeploy.cache_spec import CacheSpec, Pool, SizedPool
-from autodeploy.sampling_params import SamplingParams
+from autodeploy.core.cache_spec import CacheSpec, Pool, SizedPool
+from autodeploy.core.sampling_params import SamplingParams
 from autodeploy.scheduling.request import Request
 from autodeploy.scheduling.scheduler import Scheduler
 

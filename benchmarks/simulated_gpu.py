@@ -9,9 +9,9 @@ import random
 import time
 from typing import Any
 
-from autodeploy.engine import Engine
+from autodeploy.core.step import Step
+from autodeploy.engine.engine import Engine
 from autodeploy.runtime.runner import Result, Runner
-from autodeploy.step import Step
 
 STEP_SECONDS, TOKEN_SECONDS, CACHED_TOKEN_SECONDS = 1.2e-3, 3e-6, 12e-9
 

@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from autodeploy.custom_ops.library import fake, op
+from autodeploy.custom_ops.launch.library import fake, op
 
 
 @op()

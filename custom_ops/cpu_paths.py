@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch._ops import OpOverload
 
-from autodeploy.custom_ops.activation import activate
-from autodeploy.custom_ops.cached_attention import cached_attention
-from autodeploy.custom_ops.fused_linear import fused_linear
-from autodeploy.custom_ops.library import references
-from autodeploy.custom_ops.norm import Norms, add_norm
-from autodeploy.custom_ops.rope_write_kv import rope_write_kv
+from autodeploy.custom_ops.attention.cached_attention import cached_attention
+from autodeploy.custom_ops.attention.rope_write_kv import rope_write_kv
+from autodeploy.custom_ops.launch.library import references
+from autodeploy.custom_ops.linear.activation import activate
+from autodeploy.custom_ops.linear.fused_linear import fused_linear
+from autodeploy.custom_ops.linear.norm import Norms, add_norm
 
 aten = torch.ops.aten
 Array = NDArray[np.float32]

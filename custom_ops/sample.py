@@ -12,8 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from autodeploy.custom_ops.kernel import current_gpu, kernel
-from autodeploy.custom_ops.library import cuda, fake, op
+from autodeploy.custom_ops.launch.kernel import current_gpu, kernel
+from autodeploy.custom_ops.launch.library import cuda, fake, op
 
 Floats = NDArray[np.float32]
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from autodeploy.custom_ops.library import op
+from autodeploy.custom_ops.launch.library import op
 
 
 class Take(NamedTuple):

@@ -6,11 +6,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from autodeploy import LLM, SamplingParams
-from autodeploy.check import reported
-from autodeploy.compiler import compile_program
+from autodeploy.compiler.compiler import compile_program
 from autodeploy.configs.layers import load_config
 from autodeploy.model.load import load
 from autodeploy.model.source import Source
+from autodeploy.tools.check import reported
 from tests.tiny import tiny_config
 
 DENSE_TYPES = ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3", "gpt_neox", "olmo2", "gpt2"]

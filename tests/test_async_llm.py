@@ -16,7 +16,7 @@ import torch
 from transformers import AutoTokenizer
 
 from autodeploy import LLM, AsyncLLM, AutoDeployError, CheckpointError, RequestError, SamplingParams
-from autodeploy.engine_process import _Worker
+from autodeploy.engine.engine_process import _Worker
 from autodeploy.scheduling.request import Request
 from tests.helpers import save_tiny
 from tests.server.running import PARIS, SMOLLM2, eventually

@@ -10,7 +10,7 @@ import torch
 from transformers import AutoTokenizer
 
 from autodeploy import LLM, AutoDeployError, ConfigError, RequestError, UnsupportedModelError
-from autodeploy.check import check
+from autodeploy.tools.check import check
 from tests.helpers import deploy, greedy
 
 

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 
 from autodeploy import LLM
 from autodeploy.configs import registry
-from autodeploy.custom_ops import kernel
+from autodeploy.custom_ops.launch import kernel
 from tests.helpers import assert_as_accurate, assert_matches, gpu_references, greedy, random_tokens, save_model
 
 MODELS = Path(__file__).with_name("models")

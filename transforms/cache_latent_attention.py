@@ -3,9 +3,9 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
-from autodeploy.custom_ops.attention import attention
-from autodeploy.custom_ops.latent_attention import latent_attention
-from autodeploy.custom_ops.latent_kernels import Sizes
+from autodeploy.custom_ops.attention.attention import attention
+from autodeploy.custom_ops.attention.latent_attention import latent_attention
+from autodeploy.custom_ops.attention.latent_kernels import Sizes
 from autodeploy.transforms.graph import TOKENS, argument, call, constants, replace, reshape, value
 from autodeploy.transforms.insert_cached_attention import write_to_cache
 from autodeploy.transforms.patterns import Call, Capture, Either, Part, as_one_head, match, packed_heads, part

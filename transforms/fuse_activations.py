@@ -3,7 +3,7 @@ import math
 import torch
 from torch.fx import Node
 
-from autodeploy.custom_ops.activation import gated_activation
+from autodeploy.custom_ops.linear.activation import gated_activation
 from autodeploy.transforms.graph import argument, call, is_call, replace, value
 from autodeploy.transforms.patterns import Call, Capture, Part, add, alike, match, mul, only_user, part
 from autodeploy.transforms.pipeline import transform

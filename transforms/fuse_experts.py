@@ -4,11 +4,11 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from autodeploy.custom_ops.activation import gated_activation
-from autodeploy.custom_ops.experts import expert_linear, mix_experts
-from autodeploy.custom_ops.fused_experts import VECTOR_CHOICES, fused_experts
-from autodeploy.custom_ops.route import Rule, route
-from autodeploy.custom_ops.vectors import VECTOR
+from autodeploy.custom_ops.experts.experts import expert_linear, mix_experts
+from autodeploy.custom_ops.experts.fused_experts import VECTOR_CHOICES, fused_experts
+from autodeploy.custom_ops.experts.route import Rule, route
+from autodeploy.custom_ops.launch.vectors import VECTOR
+from autodeploy.custom_ops.linear.activation import gated_activation
 from autodeploy.transforms.graph import argument, call, is_call, replace, reshape, value
 from autodeploy.transforms.patterns import (
     Call,

@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from autodeploy.custom_ops.latent_attention import latent_attention
-from autodeploy.custom_ops.norm import norm
-from autodeploy.custom_ops.rope_write_latent import rope_write_latent
-from autodeploy.custom_ops.write_kv import write_kv
+from autodeploy.custom_ops.attention.latent_attention import latent_attention
+from autodeploy.custom_ops.attention.rope_write_latent import rope_write_latent
+from autodeploy.custom_ops.attention.write_kv import write_kv
+from autodeploy.custom_ops.linear.norm import norm
 from autodeploy.transforms.fuse_rope import SWAPPED, joined, pack, unviewed
 from autodeploy.transforms.graph import TOKENS, argument, call, is_call, value
 from autodeploy.transforms.patterns import (

@@ -4,9 +4,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from autodeploy.custom_ops.activation import gated_activation
-from autodeploy.custom_ops.fused_linear import NO_NORMS, fused_linear
-from autodeploy.custom_ops.norm import add_norm, norm
+from autodeploy.custom_ops.linear.activation import gated_activation
+from autodeploy.custom_ops.linear.fused_linear import NO_NORMS, fused_linear
+from autodeploy.custom_ops.linear.norm import add_norm, norm
 from autodeploy.transforms.fuse_activations import activation_name
 from autodeploy.transforms.graph import argument, call, is_call, replace, value
 from autodeploy.transforms.patterns import hoist_constants, only_user

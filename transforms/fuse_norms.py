@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from autodeploy.custom_ops.norm import norm
+from autodeploy.custom_ops.linear.norm import norm
 from autodeploy.transforms.graph import argument, call, constants, is_call, replace, value
 from autodeploy.transforms.patterns import (
     Call,

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from autodeploy.custom_ops.causal_conv import cached_causal_conv
-from autodeploy.custom_ops.gated_delta import cached_gated_delta, supported
-from autodeploy.custom_ops.norm import norm
-from autodeploy.custom_ops.scan import cached_scan
+from autodeploy.custom_ops.linear.norm import norm
+from autodeploy.custom_ops.recurrent.causal_conv import cached_causal_conv
+from autodeploy.custom_ops.recurrent.gated_delta import cached_gated_delta, supported
+from autodeploy.custom_ops.recurrent.scan import cached_scan
 from autodeploy.transforms.columns import Columns, columns
 from autodeploy.transforms.graph import TOKENS, argument, call, is_call, replace, reshape, value
 from autodeploy.transforms.patterns import (

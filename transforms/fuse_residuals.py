@@ -4,7 +4,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from autodeploy.custom_ops.norm import add_norm, norm
+from autodeploy.custom_ops.linear.norm import add_norm, norm
 from autodeploy.transforms.fuse_norms import share_settings
 from autodeploy.transforms.graph import argument, call, is_call, replace
 from autodeploy.transforms.patterns import alike, hoist_constants, only_user

@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from autodeploy.custom_ops.cached_attention import cached_attention
-from autodeploy.custom_ops.norm import norm
-from autodeploy.custom_ops.rope_write_kv import rope_write_kv
-from autodeploy.custom_ops.write_kv import write_kv
+from autodeploy.custom_ops.attention.cached_attention import cached_attention
+from autodeploy.custom_ops.attention.rope_write_kv import rope_write_kv
+from autodeploy.custom_ops.attention.write_kv import write_kv
+from autodeploy.custom_ops.linear.norm import norm
 from autodeploy.transforms.fuse_norms import share_settings
 from autodeploy.transforms.graph import TOKENS, argument, call, is_call, reshape, value
 from autodeploy.transforms.patterns import (

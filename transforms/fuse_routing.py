@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from autodeploy.custom_ops.experts import mix_experts
-from autodeploy.custom_ops.route import Rule, route
+from autodeploy.custom_ops.experts.experts import mix_experts
+from autodeploy.custom_ops.experts.route import Rule, route
 from autodeploy.transforms.graph import argument, call, is_call, replace, value
 from autodeploy.transforms.patterns import (
     Call,

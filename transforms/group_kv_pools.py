@@ -1,4 +1,4 @@
-from autodeploy.cache_spec import CacheSpec
+from autodeploy.core.cache_spec import CacheSpec
 from autodeploy.transforms.pipeline import transform
 from autodeploy.transforms.program import Program
 

@@ -4,12 +4,12 @@ from typing import Any, Literal
 import torch
 from torch.fx import Node
 
-from autodeploy.cache_spec import CacheSpec
-from autodeploy.custom_ops.attention import attention
-from autodeploy.custom_ops.cached_attention import cached_attention, unsupported
-from autodeploy.custom_ops.fp8 import FP8
-from autodeploy.custom_ops.latent_attention import latent_attention, latent_unsupported
-from autodeploy.custom_ops.write_kv import write_kv
+from autodeploy.core.cache_spec import CacheSpec
+from autodeploy.custom_ops.attention.attention import attention
+from autodeploy.custom_ops.attention.cached_attention import cached_attention, unsupported
+from autodeploy.custom_ops.attention.latent_attention import latent_attention, latent_unsupported
+from autodeploy.custom_ops.attention.write_kv import write_kv
+from autodeploy.custom_ops.linear.fp8 import FP8
 from autodeploy.errors import ConfigError
 from autodeploy.transforms.graph import TOKENS, argument, call, replace, value
 from autodeploy.transforms.pipeline import transform

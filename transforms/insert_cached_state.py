@@ -4,12 +4,12 @@ import math
 import torch
 from torch.fx import Node
 
-from autodeploy.cache_spec import StateSpec
-from autodeploy.custom_ops import causal_conv as conv_ops
-from autodeploy.custom_ops import scan as scan_ops
-from autodeploy.custom_ops.causal_conv import cached_causal_conv, causal_conv
-from autodeploy.custom_ops.kernel import current_gpu
-from autodeploy.custom_ops.scan import cached_scan, scan
+from autodeploy.core.cache_spec import StateSpec
+from autodeploy.custom_ops.launch.kernel import current_gpu
+from autodeploy.custom_ops.recurrent import causal_conv as conv_ops
+from autodeploy.custom_ops.recurrent import scan as scan_ops
+from autodeploy.custom_ops.recurrent.causal_conv import cached_causal_conv, causal_conv
+from autodeploy.custom_ops.recurrent.scan import cached_scan, scan
 from autodeploy.transforms.graph import TOKENS, argument, call, replace, value
 from autodeploy.transforms.pipeline import transform
 from autodeploy.transforms.program import Program

@@ -4,7 +4,7 @@ from collections import defaultdict
 import torch
 from torch.fx import Node
 
-from autodeploy.custom_ops.vectors import VECTOR
+from autodeploy.custom_ops.launch.vectors import VECTOR
 from autodeploy.transforms.graph import argument, call, is_call, replace, value
 from autodeploy.transforms.patterns import hoist_constants, only_user
 from autodeploy.transforms.pipeline import transform

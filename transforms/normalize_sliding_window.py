@@ -1,5 +1,5 @@
-from autodeploy.cache_spec import FULL_ATTENTION
-from autodeploy.custom_ops.attention import attention
+from autodeploy.core.cache_spec import FULL_ATTENTION
+from autodeploy.custom_ops.attention.attention import attention
 from autodeploy.transforms.graph import argument
 from autodeploy.transforms.pipeline import transform
 from autodeploy.transforms.program import Program

@@ -1,6 +1,6 @@
 import torch
 
-from autodeploy.custom_ops import packed_linear as ops
+from autodeploy.custom_ops.linear import packed_linear as ops
 from autodeploy.transforms.graph import argument, call, constants, replace, value
 from autodeploy.transforms.pipeline import transform
 from autodeploy.transforms.program import Program

@@ -12,7 +12,7 @@ from torch.fx.node import map_arg
 
 from autodeploy.configs.schema import Config
 from autodeploy.errors import ConfigError
-from autodeploy.graph_values import value
+from autodeploy.transforms.graph import value
 from autodeploy.transforms.program import Program
 
 Function = TypeVar("Function", bound=Callable[..., int])

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, Node
 
-from autodeploy.cache_spec import CacheSpec, Pool
 from autodeploy.configs.schema import KvCacheConfig
-from autodeploy.graph_values import value
+from autodeploy.core.cache_spec import CacheSpec, Pool
+from autodeploy.transforms.graph import value
 
 
 class Rank(NamedTuple):

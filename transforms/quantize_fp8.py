@@ -4,14 +4,14 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from autodeploy.custom_ops.activation import gated_activation
-from autodeploy.custom_ops.experts import expert_linear
-from autodeploy.custom_ops.fp8 import quantize_weight
-from autodeploy.custom_ops.fp8_experts import fp8_expert_linear, fp8_experts
-from autodeploy.custom_ops.fp8_linear import fp8_linear
-from autodeploy.custom_ops.fp8_mlp import fp8_mlp
-from autodeploy.custom_ops.fused_experts import fused_experts
-from autodeploy.custom_ops.fused_linear import NO_NORMS
+from autodeploy.custom_ops.experts.experts import expert_linear
+from autodeploy.custom_ops.experts.fp8_experts import fp8_expert_linear, fp8_experts
+from autodeploy.custom_ops.experts.fused_experts import fused_experts
+from autodeploy.custom_ops.linear.activation import gated_activation
+from autodeploy.custom_ops.linear.fp8 import quantize_weight
+from autodeploy.custom_ops.linear.fp8_linear import fp8_linear
+from autodeploy.custom_ops.linear.fp8_mlp import fp8_mlp
+from autodeploy.custom_ops.linear.fused_linear import NO_NORMS
 from autodeploy.transforms.fuse_activations import activation_name
 from autodeploy.transforms.fuse_linears import activation_after, is_plain, norms_before, replace_totals
 from autodeploy.transforms.graph import argument, call, is_call, replace

@@ -9,8 +9,8 @@ from typer import Option
 
 from autodeploy.cli.options import AsJson, Target
 from autodeploy.cli.terminal import print_json, print_table, progress
+from autodeploy.core.sampling_params import SamplingParams
 from autodeploy.errors import ConfigError
-from autodeploy.sampling_params import SamplingParams
 
 _LATENCIES = {"First token": "first_token_ms", "Inter-token": "inter_token_ms", "Whole request": "request_ms"}
 
@@ -29,7 +29,7 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Measure latency and throughput on prompts of random tokens."""
-    from autodeploy import benchmark
+    from autodeploy.tools import benchmark
 
     inputs, outputs = _lengths("--input-len", input_len), _lengths("--output-len", output_len)
     rng = random.Random(seed)

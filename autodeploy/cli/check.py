@@ -18,7 +18,7 @@ def check(
 
     With --load-format dummy both get the same random weights, and none are downloaded.
     """
-    from autodeploy import check
+    from autodeploy.tools import check
 
     report = check.check(target.start(), length)
     if as_json:

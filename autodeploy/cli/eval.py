@@ -15,7 +15,7 @@ from autodeploy.configs import registry as known_models
 from autodeploy.errors import CheckpointError, ConfigError, RequestError
 
 if TYPE_CHECKING:
-    from autodeploy.evaluation.scores import Score
+    from autodeploy.tools.evaluation.scores import Score
 
 _DEFAULT_TASK = "lambada_openai"
 
@@ -44,8 +44,8 @@ def eval(
     documents = _read_documents(data) if data else None
     if not find_spec("lm_eval"):
         raise ConfigError("eval needs lm-eval. Install the extra: pip install '.[eval]' in the clone.")
-    from autodeploy.evaluation.tasks import Tasks, digest
     from autodeploy.llm import LLM
+    from autodeploy.tools.evaluation.tasks import Tasks, digest
 
     load = cache(lambda *names: Tasks(list(names), documents, num_fewshot))
     scores: dict[str, list[Score]] = {}

@@ -12,7 +12,7 @@ from autodeploy.cli.terminal import print_json, print_table, say
 from autodeploy.errors import ConfigError
 
 if TYPE_CHECKING:
-    from autodeploy.explanation.report import Report
+    from autodeploy.tools.explanation.report import Report
 
 
 def explain(
@@ -27,8 +27,8 @@ def explain(
     size = parse_size(memory)
     if html and not html.parent.is_dir():
         raise ConfigError(f"Cannot write {html}: there is no folder {html.parent}. Create it.")
-    from autodeploy import compiler, planner
-    from autodeploy.explanation.report import report
+    from autodeploy.compiler import compiler, planner
+    from autodeploy.tools.explanation.report import report
 
     result = report(planner.plan(target.model, target.config, size))
     if as_json:
@@ -36,7 +36,7 @@ def explain(
     else:
         _print(result)
     if html:
-        from autodeploy.explanation.page import page
+        from autodeploy.tools.explanation.page import page
 
         with replacing(html) as file:
             file.write(page(result))

@@ -12,11 +12,11 @@ from autodeploy.cli.input_file import Record, parse_line, read_lines
 from autodeploy.cli.options import Target
 from autodeploy.cli.output_file import results
 from autodeploy.cli.terminal import progress, say
+from autodeploy.core.sampling_params import SamplingParams
 from autodeploy.errors import ConfigError, RequestError
-from autodeploy.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
-    from autodeploy.job import Job
+    from autodeploy.engine.job import Job
     from autodeploy.llm import LLM
 
 

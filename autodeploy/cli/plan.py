@@ -10,7 +10,7 @@ from autodeploy.cli.terminal import print_json, print_table
 from autodeploy.errors import ConfigError
 
 if TYPE_CHECKING:
-    from autodeploy.planner import Plan
+    from autodeploy.compiler.planner import Plan
 
 Memory = Annotated[
     str | None, typer.Option(metavar="SIZE", help="Plan for a GPU of this size, such as 80GiB, not for this device.")
@@ -24,7 +24,7 @@ _REPORTED = (
 def plan(target: Target, memory: Memory = None, as_json: AsJson = False) -> None:
     """Show how memory divides between weights and KV pools. Downloads no weights."""
     size = parse_size(memory)
-    from autodeploy import planner
+    from autodeploy.compiler import planner
 
     result = planner.plan(target.model, target.config, size)
     if as_json:

@@ -26,8 +26,8 @@ from transformers.core_model_loading import (
 
 from autodeploy.custom_ops.take import Take, cut
 from autodeploy.errors import CheckpointError
-from autodeploy.model import mxfp4
-from autodeploy.model.fp8_format import SCALE_SUFFIXES, Fp8Format
+from autodeploy.model.formats import mxfp4
+from autodeploy.model.formats.fp8_format import SCALE_SUFFIXES, Fp8Format
 
 _PAGING_THREADS = 2  # one would only keep pace with the copies
 _NOT_WEIGHTS = r"rotary_emb\.inv_freq", r"_(scale|scale_inv|zero_point|blocks|scales)$"

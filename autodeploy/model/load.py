@@ -14,7 +14,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from autodeploy.custom_ops.take import Take, take
-from autodeploy.graph_values import constants
+from autodeploy.transforms.graph import constants
 
 
 def resident(graph: Graph) -> list[Node]:

@@ -14,15 +14,15 @@ from autodeploy.custom_ops.take import Take, cut
 from autodeploy.errors import CheckpointError, ConfigError
 from autodeploy.model import positions
 from autodeploy.model.checkpoint import Checkpoint, RandomWeights
-from autodeploy.model.classifier import classifier_readout
 from autodeploy.model.files import locate
-from autodeploy.model.fp8_format import read_format
-from autodeploy.model.fp8_layers import fp8_weights, runs_in_fp8
-from autodeploy.model.readout import Readout
-from autodeploy.model.sentence_pipeline import sentence_readout, with_saved_settings
+from autodeploy.model.formats.fp8_format import read_format
+from autodeploy.model.formats.fp8_layers import fp8_weights, runs_in_fp8
+from autodeploy.model.readout.classifier import classifier_readout
+from autodeploy.model.readout.readout import Readout
+from autodeploy.model.readout.sentence_pipeline import sentence_readout, with_saved_settings
 from autodeploy.model.skeleton import build_skeleton, read_config
 from autodeploy.model.task import Task, read_task
-from autodeploy.model.trace import trace
+from autodeploy.model.tracing.trace import trace
 
 log = logging.getLogger("autodeploy")
 

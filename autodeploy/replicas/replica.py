@@ -13,7 +13,7 @@ from ray.serve.config import RequestRouterConfig
 from starlette.types import Message, Scope
 
 from autodeploy.configs.schema import Config
-from autodeploy.engine_client import EngineClient
+from autodeploy.engine.engine_client import EngineClient
 from autodeploy.errors import AutoDeployError, ConfigError
 from autodeploy.replicas.router import PrefixRouter
 from autodeploy.server.app import create_app

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from autodeploy.configs.schema import Config
-from autodeploy.devices import choose_device
 from autodeploy.errors import AutoDeployError, ConfigError
 from autodeploy.replicas.local import local_ray, prepare_worker
+from autodeploy.runtime.devices import choose_device
 from autodeploy.server.run import Options, end_on_sigterm, listen, serve_http
 
 log = logging.getLogger("autodeploy")

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from autodeploy.step import Step
+from autodeploy.core.step import Step
 
 Integers = TypeVar("Integers", NDArray[np.int32], Tensor)
 

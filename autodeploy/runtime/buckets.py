@@ -3,9 +3,9 @@
 from bisect import bisect_left
 
 from autodeploy.configs.schema import CudaGraphConfig
+from autodeploy.core.step import Step
 from autodeploy.errors import ConfigError
 from autodeploy.runtime.batch import Shape, decode_shape, mixed_shape
-from autodeploy.step import Step
 
 # Past this, all but small models keep the GPU busy for longer than their launches take, and padding would only cost.
 _LARGEST_MIXED_GRAPH = 2048

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from autodeploy.custom_ops import compiles
+from autodeploy.custom_ops.launch import compiles
 
 Argument = TypeVar("Argument", bound=Hashable)
 Result = TypeVar("Result")

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from autodeploy.cache_spec import SizedPool, StateSpec
+from autodeploy.core.cache_spec import SizedPool, StateSpec
 from autodeploy.runtime.transfer import upload
 from autodeploy.transforms.program import Program
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from autodeploy.outputs import Logprob, Logprobs
+from autodeploy.core.outputs import Logprob, Logprobs
 
 
 class Scores(NamedTuple):

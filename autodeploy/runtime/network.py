@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from autodeploy.custom_ops.cpu_paths import cpu_path
-from autodeploy.graph_values import value
+from autodeploy.transforms.graph import value
 
 
 class Network:

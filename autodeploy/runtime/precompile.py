@@ -6,9 +6,9 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from autodeploy.custom_ops.library import cuda_paths
-from autodeploy.graph_values import TOKENS, value
+from autodeploy.custom_ops.launch.library import cuda_paths
 from autodeploy.runtime.batch import Shape
+from autodeploy.transforms.graph import TOKENS, value
 
 
 def precompile(graph: Graph, shapes: list[Shape]) -> None:

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from autodeploy.configs.schema import Config
-from autodeploy.outputs import Logprobs
+from autodeploy.core.outputs import Logprobs
+from autodeploy.core.step import PENDING, Step
 from autodeploy.runtime.batch import Layout, Shape, mixed_shape
 from autodeploy.runtime.buckets import Buckets, powers_of_two
 from autodeploy.runtime.cuda_graphs import CudaGraphs
@@ -19,7 +20,6 @@ from autodeploy.runtime.logprobs import Scores, score
 from autodeploy.runtime.network import Network
 from autodeploy.runtime.sampler import Sampler
 from autodeploy.runtime.transfer import staged, upload
-from autodeploy.step import PENDING, Step
 
 SCORED_ROWS = 256  # at a time: a whole prompt's logits could take gigabytes
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from autodeploy.core.step import Admission
 from autodeploy.custom_ops.sample import (
     BIASED,
     GENERATED,
@@ -18,7 +19,6 @@ from autodeploy.custom_ops.sample import (
     sample,
 )
 from autodeploy.runtime.transfer import upload
-from autodeploy.step import Admission
 
 _INT32_MAX = 2**31 - 1
 

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterable
 
-from autodeploy.cache_spec import NULL_BLOCK, SizedPool
+from autodeploy.core.cache_spec import NULL_BLOCK, SizedPool
 
 
 class BlockPool:

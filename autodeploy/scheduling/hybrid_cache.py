@@ -3,10 +3,10 @@
 from collections import OrderedDict, defaultdict
 from dataclasses import dataclass
 
-from autodeploy.cache_spec import NULL_BLOCK, SizedPool
+from autodeploy.core.cache_spec import NULL_BLOCK, SizedPool
+from autodeploy.core.step import Step
 from autodeploy.scheduling.kv_cache import Hit, KvCache
 from autodeploy.scheduling.request import Request
-from autodeploy.step import Step
 
 _REMEMBERED_BLOCKS = 1 << 16  # of earlier prompts, to find where a new one parts from them
 

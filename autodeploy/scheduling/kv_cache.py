@@ -4,11 +4,11 @@ from array import array
 from hashlib import sha256
 from typing import NamedTuple
 
-from autodeploy.cache_spec import SizedPool
+from autodeploy.core.cache_spec import SizedPool
+from autodeploy.core.step import Step
 from autodeploy.scheduling.block_pool import BlockPool
 from autodeploy.scheduling.memory import blocks_needed
 from autodeploy.scheduling.request import Request
-from autodeploy.step import Step
 
 
 class Hit(NamedTuple):

@@ -4,8 +4,8 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
 
-from autodeploy.cache_spec import CacheSpec, Pool, SizedPool, StateSpec
 from autodeploy.configs.schema import KvCacheConfig
+from autodeploy.core.cache_spec import CacheSpec, Pool, SizedPool, StateSpec
 from autodeploy.errors import ConfigError
 
 _SLAB_MULTIPLE = 128  # a contiguous slab is a whole number of any kernel's tiles

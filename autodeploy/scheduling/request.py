@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from autodeploy.sampling_params import SamplingParams
+from autodeploy.core.sampling_params import SamplingParams
 
 NO_SLOT = -1
 

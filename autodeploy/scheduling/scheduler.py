@@ -3,13 +3,13 @@
 from collections import OrderedDict, deque
 from typing import NamedTuple
 
-from autodeploy.cache_spec import SizedPool
+from autodeploy.core.cache_spec import SizedPool
+from autodeploy.core.step import PENDING, Admission, Scoring, Step
 from autodeploy.errors import RequestError
 from autodeploy.scheduling.chunking import POLICIES, equal_progress, first_come_first_served, whole_units
 from autodeploy.scheduling.hybrid_cache import HybridCache, SnapshotPoints
 from autodeploy.scheduling.kv_cache import Hit, KvCache
 from autodeploy.scheduling.request import NO_SLOT, Request
-from autodeploy.step import PENDING, Admission, Scoring, Step
 
 
 class _Need(NamedTuple):

@@ -4,8 +4,8 @@ import logging
 from collections.abc import Callable
 from functools import partial
 
-from autodeploy.cache_spec import Pool, SizedPool, StateSpec
 from autodeploy.configs.schema import Config, KvCacheConfig
+from autodeploy.core.cache_spec import Pool, SizedPool, StateSpec
 from autodeploy.errors import ConfigError
 from autodeploy.scheduling.hybrid_cache import SnapshotPoints
 from autodeploy.scheduling.memory import takes_snapshots

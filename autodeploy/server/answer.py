@@ -12,9 +12,9 @@ from typing import Any
 from pydantic_core import to_json
 from starlette.types import Send
 
+from autodeploy.core.outputs import CompletionOutput, RequestOutput
+from autodeploy.engine.job import Job
 from autodeploy.errors import AutoDeployError
-from autodeploy.job import Job
-from autodeploy.outputs import CompletionOutput, RequestOutput
 from autodeploy.server import limits
 from autodeploy.server.bodies import Generation
 from autodeploy.server.errors import ApiError, as_api_error

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from pydantic_core import from_json
 from starlette.requests import ClientDisconnect
 
-from autodeploy.sampling_params import SamplingParams
+from autodeploy.core.sampling_params import SamplingParams
 from autodeploy.server import limits
 from autodeploy.server.errors import ApiError
 from autodeploy.server.service import service_of

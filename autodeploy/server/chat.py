@@ -5,15 +5,16 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Request, Response
 from pydantic import AfterValidator, Field
 
-from autodeploy.chat import chat_template
-from autodeploy.job import Job
-from autodeploy.outputs import CompletionOutput, RequestOutput
-from autodeploy.prompts import need_tokenizer
-from autodeploy.server import limits, tool_calls
+from autodeploy.core.outputs import CompletionOutput, RequestOutput
+from autodeploy.engine.job import Job
+from autodeploy.server import limits
 from autodeploy.server.answer import Answer, Sent
 from autodeploy.server.bodies import Body, Generation, Json, LogprobCount
 from autodeploy.server.errors import ApiError
 from autodeploy.server.service import Service, WhileConnected, service_of
+from autodeploy.text import tool_calls
+from autodeploy.text.chat import chat_template
+from autodeploy.text.prompts import need_tokenizer
 
 router = APIRouter()
 

@@ -4,15 +4,15 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
+from autodeploy.core.outputs import CompletionOutput, RequestOutput
+from autodeploy.engine.job import Job
 from autodeploy.errors import RequestError
-from autodeploy.job import Job
-from autodeploy.outputs import CompletionOutput, RequestOutput
-from autodeploy.prompts import numbered
 from autodeploy.server import limits
 from autodeploy.server.answer import Answer, Sent
 from autodeploy.server.bodies import Generation, LogprobCount
 from autodeploy.server.errors import ApiError
 from autodeploy.server.service import Service, WhileConnected, service_of
+from autodeploy.text.prompts import numbered
 
 router = APIRouter()
 

@@ -9,11 +9,11 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 from pydantic_core import to_json
 
-from autodeploy.prompts import as_list
 from autodeploy.server import limits
 from autodeploy.server.bodies import Body, Strict
 from autodeploy.server.errors import ApiError
 from autodeploy.server.service import Service, service_of
+from autodeploy.text.prompts import as_list
 
 router = APIRouter()
 

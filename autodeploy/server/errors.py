@@ -6,8 +6,8 @@ from typing import Any
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
+from autodeploy.core.sampling_params import SamplingParams
 from autodeploy.errors import AutoDeployError, RequestError
-from autodeploy.sampling_params import SamplingParams
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 

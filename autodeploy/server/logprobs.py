@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from autodeploy.intake import Intake
-from autodeploy.outputs import Logprob, Logprobs
+from autodeploy.core.outputs import Logprob, Logprobs
+from autodeploy.engine.intake import Intake
 
 _FLOOR = -9999.0  # JSON has no infinity
 

@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from autodeploy.outputs import RequestOutput
+from autodeploy.core.outputs import RequestOutput
 
 _SECONDS = [scale * 10.0**power for power in range(-3, 3) for scale in (1, 2.5, 5)]
 _TOKENS = [scale * 10**power for power in range(6) for scale in (1, 2, 5)]

@@ -14,8 +14,8 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from autodeploy.configs.schema import Config
-from autodeploy.distributed import torchrun
-from autodeploy.engine_client import EngineClient
+from autodeploy.engine.distributed import torchrun
+from autodeploy.engine.engine_client import EngineClient
 from autodeploy.errors import ConfigError
 from autodeploy.server import limits
 from autodeploy.server.app import create_app

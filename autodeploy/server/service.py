@@ -9,9 +9,9 @@ from reprlib import repr as brief
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
-from autodeploy.engine_client import EngineClient
-from autodeploy.job import Job
-from autodeploy.outputs import RequestOutput
+from autodeploy.core.outputs import RequestOutput
+from autodeploy.engine.engine_client import EngineClient
+from autodeploy.engine.job import Job
 from autodeploy.server.errors import ApiError
 from autodeploy.server.metrics import Metrics, Timeline
 

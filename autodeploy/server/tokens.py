@@ -7,12 +7,12 @@ from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse
 from pydantic import Field
 
-from autodeploy.chat import render_chat
-from autodeploy.prompts import need_tokenizer
 from autodeploy.server.bodies import Body
 from autodeploy.server.chat import Conversation
 from autodeploy.server.errors import ApiError
 from autodeploy.server.service import service_of
+from autodeploy.text.chat import render_chat
+from autodeploy.text.prompts import need_tokenizer
 
 router = APIRouter()
 

@@ -1,6 +1,6 @@
 // The activation functions, numbered as in activation.py. Any other number is the identity.
 #pragma once
-#include "common.cuh"
+#include "csrc/common.cuh"
 
 #if ROUGH_SIGMOID
 // Within 0.0003, at half of the cost.

@@ -1,6 +1,6 @@
 // FP8 values (e4m3) and their scales. The arithmetic is that of `quantize` in fp8.py, to the bit.
 #pragma once
-#include "vector.cuh"
+#include "csrc/vector.cuh"
 
 typedef unsigned char fp8_t;
 

@@ -1,6 +1,6 @@
 // Matrix products on mma.sync, for sm_80 and newer, and the layout of their operands in shared memory.
 #pragma once
-#include "common.cuh"
+#include "csrc/common.cuh"
 
 extern __shared__ __align__(1024) char shared_memory[];
 

@@ -1,7 +1,7 @@
 // One mma for operands in half precision or, with the definition FP8, in twice as many FP8 codes.
 #pragma once
-#include "fp8.cuh"
-#include "mma.cuh"
+#include "csrc/fp8.cuh"
+#include "csrc/mma.cuh"
 
 DEVICE void mma_operands(float* c, const u32* a, const u32* b) {
 #if FP8

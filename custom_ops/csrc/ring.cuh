@@ -1,7 +1,7 @@
 // Buffers in shared memory that a producer fills and consumers drain in order. Both sides count their own uses.
 #pragma once
-#include "mma.cuh"
-#include "wgmma.cuh"
+#include "csrc/mma.cuh"
+#include "csrc/wgmma.cuh"
 
 template <int DEPTH, int BYTES>
 struct Ring {

@@ -1,6 +1,6 @@
 // Hopper's copy engine brings a box of a matrix into shared memory, as one panel of mma.cuh: 128 bytes of each row.
 #pragma once
-#include "wgmma.cuh"
+#include "csrc/wgmma.cuh"
 
 // Made by tensor_map.py. A kernel takes it as a `const __grid_constant__` parameter.
 struct __align__(64) TensorMap {

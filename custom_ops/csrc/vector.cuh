@@ -1,6 +1,6 @@
 // Eight neighbouring values of a row: what one 16-byte access moves in half precision.
 #pragma once
-#include "common.cuh"
+#include "csrc/common.cuh"
 
 struct Vector {
   float at[8];

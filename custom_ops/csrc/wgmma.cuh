@@ -1,6 +1,6 @@
 // Hopper's warpgroup matrix instructions and shared-memory barriers. Needs sm_90a.
 #pragma once
-#include "common.cuh"
+#include "csrc/common.cuh"
 
 #define WGMMA(N) "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." HALF_PTX "." HALF_PTX
 #define SLOTS_32                                                            \

@@ -1,6 +1,6 @@
 // One wgmma for each height of its right operand, in half precision or FP8.
 #pragma once
-#include "wgmma.cuh"
+#include "csrc/wgmma.cuh"
 
 #if FP8
 #define PRODUCT(N) "wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3"

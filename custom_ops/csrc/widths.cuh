@@ -1,6 +1,6 @@
 // What some models keep in float32: with WIDE a norm's weights, and with WIDE_ANGLES cos and sin.
 #pragma once
-#include "common.cuh"
+#include "csrc/common.cuh"
 
 #if WIDE
 typedef float norm_weight_t;

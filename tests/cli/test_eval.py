@@ -13,8 +13,8 @@ from tests.helpers import random_tokens, reference_logits, save_tiny
 
 pytest.importorskip("lm_eval")
 
-from autodeploy.evaluation.backend import Backend
-from autodeploy.evaluation.tasks import digest
+from autodeploy.tools.evaluation.backend import Backend
+from autodeploy.tools.evaluation.tasks import digest
 
 
 def text(tokens):

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from autodeploy import RequestError
-from autodeploy.grammar import Matcher
 from autodeploy.llm import LLM
+from autodeploy.text.grammar import Matcher
 
 ABC = "A, B, C, D,"
 GPT2 = ["generate", "openai-community/gpt2", "--dtype", "float32", "--max-seq-len", 64, "--temperature", 0]

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from autodeploy.custom_ops import kernel
-from autodeploy.custom_ops.library import cuda_paths, references
+from autodeploy.custom_ops.launch import kernel
+from autodeploy.custom_ops.launch.library import cuda_paths, references
 
 HALVES = pytest.mark.parametrize("dtype", kernel.HALF_DTYPES, ids=["bf16", "fp16"])
 CAPABILITIES = pytest.mark.parametrize("capability", [80, 90])

@@ -4,14 +4,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autodeploy.custom_ops.cached_attention import cached_attention
+from autodeploy.custom_ops.attention.cached_attention import cached_attention
+from autodeploy.custom_ops.attention.rope_write_kv import rope_write_kv
 from autodeploy.custom_ops.cpu_paths import cpu_path
-from autodeploy.custom_ops.fused_linear import fused_linear
-from autodeploy.custom_ops.norm import add_norm
-from autodeploy.custom_ops.rope_write_kv import rope_write_kv
-from tests.custom_ops import test_fused_linear, test_rope_write_kv
-from tests.custom_ops.attention_cases import Batch, Layer
+from autodeploy.custom_ops.linear.fused_linear import fused_linear
+from autodeploy.custom_ops.linear.norm import add_norm
+from tests.custom_ops.attention import test_rope_write_kv
+from tests.custom_ops.attention.attention_cases import Batch, Layer
 from tests.custom_ops.fusion_checks import NORM_FORMS, random
+from tests.custom_ops.linear import test_fused_linear
 
 dtypes = st.sampled_from([torch.float32, torch.float32, torch.bfloat16])
 

@@ -4,9 +4,9 @@ from hypothesis import strategies as st
 
 from autodeploy import ConfigError
 from autodeploy.configs.schema import CudaGraphConfig
+from autodeploy.core.step import Step
 from autodeploy.runtime.batch import Layout, decode_shape, mixed_shape
 from autodeploy.runtime.buckets import Buckets
-from autodeploy.step import Step
 
 BATCH, TOKENS = 12, 600
 

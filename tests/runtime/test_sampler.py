@@ -10,11 +10,11 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autodeploy.custom_ops import kernel
+from autodeploy.core.sampling_params import SamplingParams
+from autodeploy.core.step import Admission
+from autodeploy.custom_ops.launch import kernel
 from autodeploy.custom_ops.sample import gumbel_noise
 from autodeploy.runtime.sampler import Sampler
-from autodeploy.sampling_params import SamplingParams
-from autodeploy.step import Admission
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=["bf16", "fp16", "fp32"])
 

@@ -4,10 +4,10 @@ import zlib
 from collections import defaultdict, deque
 from itertools import count
 
-from autodeploy.cache_spec import CacheSpec, Pool, SizedPool, StateSpec
+from autodeploy.core.cache_spec import CacheSpec, Pool, SizedPool, StateSpec
+from autodeploy.core.step import PENDING
 from autodeploy.scheduling.request import NO_SLOT, Request
 from autodeploy.scheduling.scheduler import Scheduler
-from autodeploy.step import PENDING
 
 FIRST_COME, EQUAL, FORCE = "FIRST_COME_FIRST_SERVED", "EQUAL_PROGRESS", "FORCE_CHUNK"
 VOCAB = 5

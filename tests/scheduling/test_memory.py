@@ -4,8 +4,8 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from autodeploy.cache_spec import CacheSpec, Pool, StateSpec
 from autodeploy.configs.schema import KvCacheConfig
+from autodeploy.core.cache_spec import CacheSpec, Pool, StateSpec
 from autodeploy.errors import ConfigError
 from autodeploy.scheduling.memory import blocks_needed, concurrent_requests, longest_context, pool_bytes, size_pools
 from tests.scheduling.fake_engine import FakeEngine, sized

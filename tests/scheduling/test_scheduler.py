@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
+from autodeploy.core.step import PENDING
 from autodeploy.errors import RequestError
-from autodeploy.step import PENDING
 from tests.scheduling.fake_engine import EQUAL, FIRST_COME, FakeEngine, alone, sized
 
 POLICIES = pytest.mark.parametrize("chunking", [FIRST_COME, EQUAL, None])

@@ -16,7 +16,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from autodeploy.cache_spec import CacheSpec
+from autodeploy.core.cache_spec import CacheSpec
 from autodeploy.errors import RequestError
 from autodeploy.scheduling.block_pool import BlockPool
 from autodeploy.scheduling.hybrid_cache import HybridCache, SnapshotPoints

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from autodeploy.configs.layers import load_config
-from autodeploy.model.canonical import canonicalize
+from autodeploy.model.tracing.canonical import canonicalize
 from autodeploy.transforms import pipeline
 from autodeploy.transforms.program import Program
 from tests.transforms.test_fusions import FUSIONS

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from autodeploy import ConfigError
-from autodeploy.custom_ops.attention import attention
-from autodeploy.custom_ops.cached_attention import cached_attention
+from autodeploy.custom_ops.attention.attention import attention
+from autodeploy.custom_ops.attention.cached_attention import cached_attention
 from autodeploy.transforms.graph import value
 from tests.helpers import assert_matches, compiled, deploy, random_tokens
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from autodeploy.custom_ops.packed_linear import available, pack_weight, packed_linear
+from autodeploy.custom_ops.linear.packed_linear import available, pack_weight, packed_linear
 from tests.helpers import assert_matches, deploy, random_tokens, save_model
 from tests.tiny import tiny_config
 

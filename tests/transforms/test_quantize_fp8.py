@@ -1,20 +1,20 @@
 import pytest
 import torch
 
-from autodeploy.check import check
+from autodeploy.compiler.planner import plan
 from autodeploy.configs.layers import load_config
-from autodeploy.custom_ops import kernel
-from autodeploy.custom_ops.fp8_linear import fp8_linear
-from autodeploy.custom_ops.fp8_mlp import fp8_mlp
-from autodeploy.model.fp8_format import read_format
-from autodeploy.model.fp8_layers import runs_in_fp8
-from autodeploy.model.fp8_reference import RoundedProducts
-from autodeploy.planner import plan
+from autodeploy.custom_ops.launch import kernel
+from autodeploy.custom_ops.linear.fp8_linear import fp8_linear
+from autodeploy.custom_ops.linear.fp8_mlp import fp8_mlp
+from autodeploy.model.formats.fp8_format import read_format
+from autodeploy.model.formats.fp8_layers import runs_in_fp8
+from autodeploy.model.formats.fp8_reference import RoundedProducts
+from autodeploy.tools.check import check
 from autodeploy.transforms import quantize_fp8
 from autodeploy.transforms.graph import argument
+from tests.compiler.verify.test_verdict import verdicts
 from tests.helpers import compiled, deploy, random_tokens, reference_logits, run_program
-from tests.model.test_fp8_format import write_compressed
-from tests.verify.test_verdict import verdicts
+from tests.model.formats.test_fp8_format import write_compressed
 
 FP8 = {"quantization": "fp8"}
 SHALLOW = {"num_hidden_layers": 2, "layer_types": 2 * ["full_attention"]}

@@ -5,18 +5,18 @@ import torch
 import torch.nn.functional as F
 
 from autodeploy.configs.layers import load_config
-from autodeploy.custom_ops.causal_conv import cached_causal_conv
-from autodeploy.custom_ops.experts import expert_linear, mix_experts
-from autodeploy.custom_ops.scan import cached_scan
-from autodeploy.model.canonical import canonicalize
+from autodeploy.custom_ops.experts.experts import expert_linear, mix_experts
+from autodeploy.custom_ops.recurrent.causal_conv import cached_causal_conv
+from autodeploy.custom_ops.recurrent.scan import cached_scan
 from autodeploy.model.load import resident
+from autodeploy.model.tracing.canonical import canonicalize
 from autodeploy.transforms import pipeline
 from autodeploy.transforms.fuse_recurrent import fuse_recurrent
 from autodeploy.transforms.graph import call, constants, value
 from autodeploy.transforms.program import Program
+from tests.compiler.verify.test_verdict import verdicts
 from tests.helpers import compiled
 from tests.transforms.test_fusions import VIEWS, assert_equals_transformers, without
-from tests.verify.test_verdict import verdicts
 
 aten = torch.ops.aten
 FUSIONS = ["fuse_routing", "fuse_experts", "fuse_recurrent"]

@@ -1,0 +1,45 @@
+"""Put a program on its device: the weights, then the caches and the CUDA graphs."""
+
+import torch
+
+from autodeploy.configs.schema import Config
+from autodeploy.core.cache_spec import SizedPool
+from autodeploy.model.load import load
+from autodeploy.model.source import Source
+from autodeploy.model.task import Task
+from autodeploy.runtime.batch import Shape, decode_shape, mixed_shape
+from autodeploy.runtime.buckets import Buckets, powers_of_two
+from autodeploy.runtime.kv_memory import KvMemory
+from autodeploy.runtime.network import Network
+from autodeploy.runtime.precompile import precompile
+from autodeploy.runtime.runner import Runner
+from autodeploy.transforms.program import Program
+
+
+def load_network(source: Source, program: Program, config: Config) -> Network:
+    graph = program.graph
+    if program.device.type == "cuda":
+        precompile(graph, _shapes(config, source.task))
+    names = [str(node.target) for node in graph.find_nodes(op="get_attr")]
+    network = Network(load(graph, source.weights(names)), program.device)
+    torch.cuda.empty_cache()  # what loading held in passing
+    return network
+
+
+def warm_runner(network: Network, program: Program, pools: list[SizedPool], config: Config) -> Runner:
+    on_gpu = program.device.type == "cuda"
+    graphs = config.cuda_graph_config if on_gpu and program.capturable else None
+    buckets = Buckets(graphs, config.max_batch_size, config.max_num_tokens)
+    runner = Runner(network, KvMemory(program, pools, config.max_batch_size), buckets, config, program.device)
+    if on_gpu:
+        runner.warm_up(_shapes(config, Task.GENERATE))
+    return runner
+
+
+def _shapes(config: Config, task: Task) -> list[Shape]:
+    """Kernels are specialised no finer than by powers of two, so these shapes need all that any batch can."""
+    tokens, batch_size = config.max_num_tokens, config.max_batch_size
+    if task is not Task.GENERATE:
+        return [Shape(count, decodes=0, prefills=1, rows=1) for count in powers_of_two(tokens)]
+    mixed = [mixed_shape(count, batch_size) for count in powers_of_two(tokens)]
+    return mixed + [decode_shape(size) for size in powers_of_two(min(batch_size, tokens))]

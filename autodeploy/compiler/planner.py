@@ -1,0 +1,199 @@
+"""Compile a model and divide the device's memory, before any weight is read."""
+
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from autodeploy.compiler.compiler import compile_program
+from autodeploy.configs.schema import Config, KvCacheConfig
+from autodeploy.core.cache_spec import SizedPool, StateSpec
+from autodeploy.custom_ops.experts.fp8_experts import fp8_experts
+from autodeploy.custom_ops.experts.fused_experts import fused_experts
+from autodeploy.custom_ops.linear.fp8_mlp import fp8_mlp
+from autodeploy.custom_ops.recurrent.causal_conv import causal_conv
+from autodeploy.custom_ops.recurrent.scan import scan
+from autodeploy.errors import ConfigError
+from autodeploy.model.load import resident
+from autodeploy.model.source import Source
+from autodeploy.model.task import Task
+from autodeploy.runtime.devices import choose_device, free_memory, running_on
+from autodeploy.runtime.kv_memory import table_shape
+from autodeploy.runtime.runner import SCORED_ROWS
+from autodeploy.runtime.sampler import Sampler
+from autodeploy.scheduling.memory import concurrent_requests, longest_context, pool_bytes, size_pools
+from autodeploy.scheduling.settings import check_snapshots
+from autodeploy.transforms import pipeline
+from autodeploy.transforms.cache_latent_attention import scratch_bytes
+from autodeploy.transforms.graph import TOKENS, argument, constants, token_axis, value
+from autodeploy.transforms.plugins import load_plugins
+from autodeploy.transforms.program import Program
+
+log = logging.getLogger("autodeploy")
+
+_CPU_CACHE_BYTES, _CPU_CACHE_TOKENS = 2 << 30, 65_536  # the default is the smaller
+_LIBRARY_BYTES = 512 << 20  # CUDA graphs, loaded kernels and cuBLAS's workspaces
+_LIVE_ACTIVATIONS = 6  # of the widest: fused ops have temporaries, and graphs a pool of their own
+_LIVE_LOGITS = 4  # in float32: each sampling graph's result, and two copies for log-probabilities
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a deployment allocates on each of its devices."""
+
+    source: Source
+    program: Program
+    sized_pools: list[SizedPool]
+    config: Config
+    memory: int | None  # free on the device, before loading
+    weight_bytes: int
+    working_bytes: int
+    longest_context: int
+
+    @property
+    def device(self) -> str:
+        # A GPU that is not here is planned on the CPU.
+        return "cuda" if self.memory and self.program.device.type == "cpu" else str(self.program.device)
+
+    @property
+    def dtype(self) -> str:
+        return str(self.program.dtype).removeprefix("torch.")
+
+    @property
+    def world_size(self) -> int:
+        return self.config.world_size
+
+    @property
+    def max_seq_len(self) -> int:
+        return self.program.max_seq_len
+
+    @property
+    def request_len(self) -> int:
+        return min(self.config.kv_cache_config.avg_seq_len or self.max_seq_len, self.max_seq_len)
+
+    @property
+    def pools(self) -> list[dict[str, Any]]:
+        return [self._describe(sized) for sized in self.sized_pools]
+
+    @property
+    def limiting_pool(self) -> int | None:
+        """The index of the pool that holds the fewest requests. An encoder has none."""
+        requests = [pool["concurrent_requests"] for pool in self.pools]
+        return requests.index(min(requests)) if requests else None
+
+    def _describe(self, sized: SizedPool) -> dict[str, Any]:
+        spec, chunk = sized.pool.spec, self.config.max_num_tokens
+        facts = {
+            "kind": spec.kind,
+            "window": spec.window,
+            "layers": sized.pool.layers,
+            "bytes_per_token": sized.pool.bytes_per_token,
+            "share": sized.share,
+            "blocks": sized.blocks + sized.states,
+            "tokens": sized.blocks * sized.tokens_per_block,
+            "bytes": pool_bytes(sized),
+            "concurrent_requests": concurrent_requests(sized, self.request_len, max_num_tokens=chunk),
+        }
+        if isinstance(spec, StateSpec):
+            facts.update(layers=spec.layers, tokens=0, bytes_per_state=spec.bytes_per_state, snapshots=sized.blocks)
+        return facts
+
+
+def plan(model: str, config: Config, memory: int | None = None, ask_ranks: Callable[[], int] | None = None) -> Plan:
+    """The plan for the configured device, or for a GPU with `memory` free bytes, or with as many as the ranks have."""
+    load_plugins(config)
+    _check_transforms(config)
+    device = torch.device("cpu") if memory else choose_device(config.device)
+    with running_on(device):
+        source = Source(model, config, device, for_gpu=memory is not None)
+        _check_task(source, config)
+        program = compile_program(source, config, device, config.max_seq_len or source.context_length)
+        if program.calls(causal_conv, scan):
+            raise ConfigError("This model needs its recurrent state cached. Enable transforms.insert_cached_state.")
+        check_snapshots(program.pools, config.kv_cache_config)
+        memory = memory or (ask_ranks() if ask_ranks and device.type == "cuda" else free_memory(device))
+        weights, working = _weight_bytes(program), _working_bytes(program, config)
+        if source.task is not Task.GENERATE:
+            return Plan(source, program, [], config, memory, weights, working, source.context_length)
+        kv, kv_bytes = _kv_budget(program, config, memory, weights, working)
+        chunk = config.max_num_tokens
+        longest = longest_context(program.pools, kv_bytes, kv, limit=source.context_length, max_num_tokens=chunk)
+        if not config.max_seq_len and longest < program.max_seq_len:
+            log.warning(
+                "max_seq_len is %d, the most that the KV cache holds, not the model's %d.", longest, program.max_seq_len
+            )
+            program = compile_program(source, config, device, longest)  # windows are normalised against it
+    limits = {"max_seq_len": program.max_seq_len, "max_num_tokens": chunk, "max_batch_size": config.max_batch_size}
+    pools = size_pools(program.pools, kv_bytes, kv, **limits)
+    return Plan(source, program, pools, config, memory, weights, working, longest)
+
+
+def _check_transforms(config: Config) -> None:
+    enabled = [stage.name for stage in pipeline.stages(config)]
+    if "insert_cached_attention" not in enabled:
+        raise ConfigError("Attention needs the KV cache. Enable transforms.insert_cached_attention.")
+    if config.world_size > 1 and "shard" not in enabled:
+        raise ConfigError(f"world_size is {config.world_size}, which needs the model split. Enable transforms.shard.")
+    if config.world_size > 1 and config.verify:
+        raise ConfigError(
+            "verify runs a graph in one process, which a split one cannot do. Verify with world_size 1, "
+            "and compare the split model with transformers by `autodeploy check`."
+        )
+
+
+def _check_task(source: Source, config: Config) -> None:
+    if source.task is Task.GENERATE:
+        return
+    if config.world_size > 1:
+        raise ConfigError(f"{source.files.name} does not generate text, so it cannot be split. Set world_size to 1.")
+    if config.kv_cache_config.dtype == "fp8":
+        raise ConfigError(
+            f"{source.files.name} does not generate text, so it has no KV cache. Set kv_cache_config.dtype to auto."
+        )
+
+
+def _kv_budget(
+    program: Program, config: Config, memory: int | None, weights: int, working: int
+) -> tuple[KvCacheConfig, int | None]:
+    """What limits the cache: its settings, with the CPU's default cap filled in, and its bytes on a GPU."""
+    kv = config.kv_cache_config
+    if memory is None:
+        per_token = sum(pool.bytes_per_token for pool in program.pools)
+        modest = min(_CPU_CACHE_TOKENS, _CPU_CACHE_BYTES // max(per_token, 1))
+        return kv.model_copy(update={"max_tokens": kv.max_tokens or max(modest, config.max_seq_len or 0)}), None
+    if weights + working >= memory:
+        raise ConfigError(
+            f"The model needs {weights / 2**30:.1f} GiB for weights and {working / 2**30:.1f} GiB to work in, but "
+            f"{memory / 2**30:.1f} GiB is free. Free the GPU, lower max_num_tokens, raise world_size, "
+            "or use a smaller model or dtype."
+        )
+    return kv, int((memory - weights - working) * kv.free_gpu_memory_fraction)
+
+
+def _weight_bytes(program: Program) -> int:
+    return sum(value(node).nbytes for node in resident(program.graph) if isinstance(value(node), torch.Tensor))
+
+
+def _working_bytes(program: Program, config: Config) -> int:
+    """An estimate from the graph's shapes, so that `plan` needs no weights and start-up no trial run."""
+    graph, batch_size = program.graph, config.max_batch_size
+    [selection] = program.input("logit_rows").users
+    varying = set(graph.nodes) - constants(graph)
+    body = [node for node in varying if node < selection and token_axis(node) is not None]
+    inside = [_pair_bytes(node) for node in program.calls(fused_experts, fp8_experts)]
+    inside += [TOKENS * len(value(argument(node, "up"))) * program.dtype.itemsize for node in program.calls(fp8_mlp)]
+    activations = max(inside + [value(node).nbytes for node in body]) // TOKENS * config.max_num_tokens
+    logits = max(batch_size, SCORED_ROWS) * program.vocab_size * 4
+    state = Sampler.memory(batch_size, program.vocab_size) + 4 * math.prod(table_shape(program, batch_size))
+    scratch = scratch_bytes(program, config.max_num_tokens)
+    return _LIVE_ACTIVATIONS * activations + _LIVE_LOGITS * logits + state + scratch + _LIBRARY_BYTES
+
+
+def _pair_bytes(experts: Node) -> int:
+    """Of the widest rows inside a fused layer of experts: one for each token and expert that it chose."""
+    width = max(value(argument(experts, "down")).shape[1:])
+    return value(argument(experts, "choices")).numel() * width * value(experts).itemsize

@@ -1,0 +1,123 @@
+"""Start a model: plan it, load it, warm it up."""
+
+import logging
+import time
+import weakref
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+
+from autodeploy.compiler.compiler import verify_transforms
+from autodeploy.compiler.loading import load_network, warm_runner
+from autodeploy.compiler.planner import plan
+from autodeploy.configs.schema import Config
+from autodeploy.core.sampling_params import not_applied
+from autodeploy.custom_ops.launch import compiles
+from autodeploy.engine.distributed import torchrun
+from autodeploy.engine.distributed.ranks import Ranks
+from autodeploy.engine.distributed.remote_runner import RemoteRunner
+from autodeploy.engine.distributed.seats import seats
+from autodeploy.engine.encoder import Encoder
+from autodeploy.engine.engine import Engine
+from autodeploy.engine.intake import Intake
+from autodeploy.engine.self_test import self_test
+from autodeploy.errors import RequestError
+from autodeploy.model.task import Task
+from autodeploy.runtime.devices import running_on
+from autodeploy.scheduling.settings import schedulers
+
+log = logging.getLogger("autodeploy")
+
+
+class Deployment:
+    """A loaded model, warmed up for what it is for. Dropping the last reference frees its device memory."""
+
+    def __init__(self, model: str, config: Config) -> None:
+        started = time.perf_counter()
+        self._config, self._ranks = config, _start_ranks(config)  # they import while this process plans
+        if self._ranks:
+            weakref.finalize(self, self._ranks.close)
+        try:
+            self._start(model, self._ranks)
+        except BaseException:
+            self.close()
+            raise
+        self._compiles_when_ready = self._compiles()
+        place = f"{config.world_size} ranks of {self.plan.program.device.type}" if self._ranks else self.device
+        log.info("%s is ready on %s in %s after %.1f s.", model, place, self.plan.dtype, time.perf_counter() - started)
+
+    def _start(self, model: str, ranks: Ranks | None) -> None:
+        config = self._config
+        self.plan = plan(model, config, ask_ranks=partial(ranks.run, "least_free_memory") if ranks else None)
+        source, program = self.plan.source, self.plan.program
+        self.device = torch.device("cpu") if ranks else program.device  # of this process
+        self.generates, self._tokenizer = source.task is Task.GENERATE, source.tokenizer()
+        with running_on(self.device), compiles.warming_up():
+            if config.verify:
+                verify_transforms(source, config, self.device, self.plan.max_seq_len)
+            if ranks:
+                ranks.run("load", model, config, self.plan.max_seq_len, self.plan.sized_pools)
+                self._remote = RemoteRunner(ranks)
+            else:
+                self._network = load_network(source, program, config)
+            _ = self.intake if self.generates else self.encoder
+
+    @cached_property
+    def engine(self) -> Engine:
+        if not self.generates:
+            raise RequestError(f"{self.plan.source.files.name} does not generate text. Use encode or score.")
+        program, pools, config = self.plan.program, self.plan.sized_pools, self._config
+        new_scheduler = schedulers(pools, config)
+        runner = self._remote if self._ranks else warm_runner(self._network, program, pools, config)
+        self_test(self.plan, runner, config)
+        # On a CPU nothing runs beside the host, and a step launched ahead of a stop would be pure waste.
+        return Engine(new_scheduler, runner, overlap=program.device.type == "cuda")
+
+    @cached_property
+    def intake(self) -> Intake:
+        program, generation_config = self.plan.program, self.plan.source.generation_config()
+        if keys := not_applied(generation_config):
+            log.warning("generation_config.json sets %s, which transformers applies and we do not.", ", ".join(keys))
+        return Intake(
+            self._tokenizer, generation_config, program.vocab_size, program.max_seq_len, self.engine.scheduler
+        )
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        """A language model warms this up on first use, since most never encode."""
+        if self._ranks:
+            raise RequestError("A model that is split over several ranks only generates. Encode with world_size 1.")
+        with running_on(self.device), compiles.warming_up():
+            return Encoder(self.plan.source, self.plan.program, self._network, self._tokenizer, self._config)
+
+    def stats(self) -> dict[str, Any]:
+        scheduler = self.engine.scheduler if self.generates else None
+        used = scheduler.blocks_in_use() if scheduler else []
+        counts = "preemptions", "prefix_hit_tokens", "running", "waiting"
+        return {
+            "kv_pools": [{**pool, "blocks_in_use": count} for pool, count in zip(self.plan.pools, used, strict=True)],
+            "transforms": dict(self.plan.program.matches),
+            "compiles_after_warmup": self._compiles() - self._compiles_when_ready,
+            "max_seq_len": self.plan.max_seq_len if self.generates else self.encoder.max_len,
+            **{name: getattr(scheduler, name, 0) for name in counts},
+        }
+
+    def check_ranks(self) -> None:
+        """Raise if a rank has failed, which otherwise only the next step would show."""
+        if self._ranks:
+            self._ranks.check()
+
+    def close(self) -> None:
+        if self._ranks:
+            self._ranks.close()
+
+    def _compiles(self) -> int:
+        return self._remote.compiles if self._ranks else compiles.total()
+
+
+def _start_ranks(config: Config) -> Ranks | None:
+    if config.world_size == 1:
+        return None
+    torchrun.claim(config)
+    return Ranks(seats(config))

@@ -1,0 +1,52 @@
+"""One rank's part of a model. Every rank is called with the same arguments, in the same order."""
+
+import gc
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from autodeploy.compiler.compiler import compile_program, quiet
+from autodeploy.compiler.loading import load_network, warm_runner
+from autodeploy.configs.schema import Config
+from autodeploy.core.cache_spec import SizedPool
+from autodeploy.core.step import Step
+from autodeploy.custom_ops.launch import compiles
+from autodeploy.engine.distributed.remote_runner import Outcome
+from autodeploy.engine.distributed.seats import Seat
+from autodeploy.model.source import Source
+from autodeploy.runtime.devices import free_memory
+from autodeploy.transforms.plugins import load_plugins
+from autodeploy.transforms.program import Rank
+
+
+class Shard:
+    def __init__(self, seat: Seat, group: dist.ProcessGroup) -> None:
+        """`group` is on the host, and waits for any length of time."""
+        self._rank, self._device, self._group = Rank(seat.rank, seat.world_size), torch.device(seat.device), group
+
+    def least_free_memory(self) -> int:
+        dist.all_reduce(torch.zeros(1, device=self._device))  # NCCL allocates its buffers on first use
+        dist.all_reduce(free := torch.tensor(free_memory(self._device)), dist.ReduceOp.MIN, self._group)
+        return int(free)
+
+    def load(self, model: str, config: Config, max_seq_len: int, pools: list[SizedPool]) -> bool:
+        with quiet():  # planning has given these notices
+            load_plugins(config)
+            source = Source(model, config, self._device)
+            program = compile_program(source, config, self._device, max_seq_len, self._rank)
+        network = load_network(source, program, config)
+        dist.barrier(self._group)  # a slow disk could outlast NCCL's patience
+        self._runner = warm_runner(network, program, pools, config)
+        gc.collect()
+        gc.freeze()  # or each full collection would stall all ranks
+        return True
+
+    def forward(self, step: Step) -> None:
+        self._step, self._result = step, self._runner.forward(step)
+
+    def sample(self, allowed: dict[int, Any] | None) -> Callable[[], Outcome]:
+        result = self._result
+        self._runner.sample(self._step, result, allowed)
+        return lambda: Outcome(result.wait(), result.logprobs(), result.prompt_logprobs(), compiles.total())

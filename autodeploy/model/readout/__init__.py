@@ -1,0 +1,1 @@
+"""How an encoder turns hidden states into embeddings and scores."""

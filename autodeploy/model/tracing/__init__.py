@@ -1,0 +1,1 @@
+"""From a weightless transformers model to a checked FX graph."""

@@ -1,0 +1,1 @@
+"""What the commands that check, measure and explain a deployment do."""

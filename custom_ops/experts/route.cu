@@ -1,0 +1,87 @@
+// From a router's logits to its choices and their weights, as route.py describes. A warp takes a token.
+// Definitions: WARPS, EXPERTS, TOP_K, SIGMOID, GROUPS, TOP_GROUPS, NORMALIZE, SHARED and SHARED_GATE.
+#include "csrc/activation.cuh"
+#include "csrc/mma.cuh"
+
+constexpr int HELD = ceil_div(EXPERTS, 32), GROUP_SIZE = EXPERTS / GROUPS;
+
+#define EACH_HELD(i, expert) UNROLL for (int i = 0, expert = lane(); i < HELD; i++, expert += 32)
+
+// Integers in the order of the floats. None is 0, which marks what cannot be chosen: even NaNs choose real experts.
+DEVICE u32 ordered(float value) {
+  const u32 bits = __float_as_uint(value);
+  return max(bits >> 31 ? ~bits : bits | 1u << 31, 1u);
+}
+
+// A bit for each of the TOP_GROUPS groups whose two best `merits` have the largest sum.
+DEVICE u32 best_groups(const float (&merits)[HELD]) {
+  __shared__ float all[WARPS][32 * HELD];
+  float* const own = all[threadIdx.x / 32];
+  EACH_HELD(i, expert) own[expert] = merits[i];
+  __syncwarp();
+  float best = -INF, second = -INF;
+  for (int member = 0; member < GROUP_SIZE; member++) {
+    const float merit = own[lane() % GROUPS * GROUP_SIZE + member];
+    second = fmaxf(second, fminf(best, merit));
+    best = fmaxf(best, merit);
+  }
+  const u32 key = ordered(best + second);
+  int better = 0;
+  for (int group = 0; group < GROUPS; group++) {
+    const u32 other = __shfl_sync(ALL_LANES, key, group);
+    better += other > key || (other == key && group < lane());
+  }
+  return __ballot_sync(ALL_LANES, better < TOP_GROUPS);
+}
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS)
+    route(float* weights, i64* choices, const float* all_logits, int stride, int tokens, const float* bias,
+          const float* choice_bias, float eps, float scale) {
+  __shared__ float all_scores[WARPS][32 * HELD];
+  const i64 token = blockIdx.x * WARPS + threadIdx.x / 32;
+  const float* const logits = all_logits + token * stride;
+  start_next_kernel();
+  float scores[HELD], merits[HELD];
+  EACH_HELD(i, expert) {
+    scores[i] = expert >= EXPERTS ? -INF : bias ? bias[expert] : 0.f;
+    merits[i] = expert < EXPERTS && choice_bias ? choice_bias[expert] : 0.f;
+  }
+  wait_for_inputs();
+  if (token >= tokens) return;
+  EACH_HELD(i, expert) if (expert < EXPERTS) scores[i] += logits[expert];
+  const float shared_weight = SHARED_GATE ? sigmoid(logits[EXPERTS]) : 1.f;
+
+  if (SIGMOID) {
+    EACH_HELD(i, expert) scores[i] = sigmoid(scores[i]);
+  } else {
+    float largest = -INF, total = 0.f;
+    EACH_HELD(i, expert) largest = fmaxf(largest, scores[i]);
+    largest = warp_max(largest);
+    EACH_HELD(i, expert) total += scores[i] = __expf(scores[i] - largest);
+    const float inverse = __fdividef(1.f, warp_sum(total));
+    EACH_HELD(i, expert) scores[i] *= inverse;
+  }
+  EACH_HELD(i, expert) merits[i] += all_scores[threadIdx.x / 32][expert] = scores[i];
+  __syncwarp();
+
+  const u32 open = TOP_GROUPS < GROUPS ? best_groups(merits) : ALL_LANES;
+  u32 keys[HELD];
+  EACH_HELD(i, expert) keys[i] = expert < EXPERTS && open >> expert / GROUP_SIZE & 1 ? ordered(merits[i]) : 0;
+  int choice = EXPERTS + lane() - TOP_K;  // lane k ends with the k-th choice, and the shared experts follow
+  UNROLL for (int k = 0; k < TOP_K; k++) {
+    u32 best = 0, first = EXPERTS;
+    EACH_HELD(i, expert) best = max(best, keys[i]);
+    best = __reduce_max_sync(ALL_LANES, best);
+    EACH_HELD(i, expert) first = min(first, keys[i] == best ? expert : EXPERTS);
+    first = __reduce_min_sync(ALL_LANES, first);
+    EACH_HELD(i, expert) if (expert == first) keys[i] = 0;
+    if (lane() == k) choice = first;
+  }
+
+  float weight = lane() < TOP_K ? all_scores[threadIdx.x / 32][choice] : 0.f;
+  if (NORMALIZE) weight /= warp_sum(weight) + eps;
+  if (lane() < TOP_K + SHARED) {
+    weights[token * (TOP_K + SHARED) + lane()] = lane() < TOP_K ? weight * scale : shared_weight;
+    choices[token * (TOP_K + SHARED) + lane()] = choice;
+  }
+}

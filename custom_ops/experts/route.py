@@ -1,0 +1,137 @@
+"""A router: from each token's row to its chosen experts and their weights."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from autodeploy.custom_ops.launch.kernel import current_gpu, kernel
+from autodeploy.custom_ops.launch.library import cuda, fake, op, torch_path
+from autodeploy.custom_ops.launch.vectors import aligned, ceil_div, dense_weight, obstacle
+
+_WARPS = 4
+_THREADS = 256  # that share a row of float32 weights
+_LANES, _MAX_EXPERTS = 32, 1024  # a warp has a lane for each choice or group, and all scores in its registers
+_VECTOR_TOKENS = 16  # beyond this, cuBLAS
+
+
+class Rule(NamedTuple):
+    """How a router chooses, in the order of its steps."""
+
+    experts: int
+    top_k: int
+    wide: bool = False  # the logits are float32, as they always are on a GPU
+    sigmoid: bool = False  # of the logits gives the scores, or else their softmax
+    groups: int = 1  # of neighbouring experts, ranked by the sum of their best two
+    top_groups: int = 1  # that a token may choose from
+    normalize: bool = False  # divide the chosen scores by their sum plus `eps`
+    eps: float = 0.0
+    scale: float = 1.0
+    shared: int = 0  # further experts that every token takes
+
+
+@op()
+def route(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    choice_bias: Tensor | None,
+    experts: int,
+    top_k: int,
+    wide: bool,
+    sigmoid: bool,
+    groups: int,
+    top_groups: int,
+    normalize: bool,
+    eps: float,
+    scale: float,
+    shared: int,
+) -> tuple[Tensor, Tensor]:
+    """Float32 weights and int64 choices, both [tokens, top_k + shared], by the `Rule` of these arguments.
+
+    The biases are float32 [experts]. `choice_bias` counts towards the choice, but not towards its weight. Shared
+    experts weigh 1, or if `weight` has more rows than `experts`, the sigmoid of the next row's logit.
+    """
+    rows = x.float() if wide else x
+    logits = F.linear(rows, weight[:experts].to(rows.dtype), None if bias is None else bias.to(rows.dtype)).float()
+    scores = logits.sigmoid() if sigmoid else logits.softmax(-1)
+    merits = scores if choice_bias is None else scores + choice_bias
+    if top_groups < groups:
+        merits = merits.unflatten(1, (groups, -1))
+        ranks = merits.topk(2).values.sum(-1)
+        is_open = torch.zeros_like(ranks, dtype=torch.bool).scatter(1, ranks.topk(top_groups).indices, True)
+        merits = merits.where(is_open[..., None], -torch.inf).flatten(1)
+    choices = merits.topk(top_k).indices
+    weights = scores.gather(1, choices)
+    weights = (weights / (weights.sum(-1, keepdim=True) + eps) if normalize else weights) * scale
+    if shared:
+        gate = F.linear(x, weight[experts, None].to(x.dtype)).sigmoid() if len(weight) > experts else x.new_ones(1, 1)
+        always = torch.arange(experts, experts + shared, device=x.device)
+        weights = torch.cat([weights, gate.float().expand(len(x), shared)], 1)
+        choices = torch.cat([choices, always.expand(len(x), shared)], 1)
+    return weights, choices
+
+
+@fake(route)
+def _empty_results(
+    x: Tensor, weight: Tensor, bias: Tensor | None, choice_bias: Tensor | None, *fields: Any
+) -> tuple[Tensor, Tensor]:
+    rule = Rule(*fields)
+    shape = x.shape[0], rule.top_k + rule.shared
+    return x.new_empty(shape, dtype=torch.float32), x.new_empty(shape, dtype=torch.int64)
+
+
+@cuda(route)
+def _(
+    x: Tensor, weight: Tensor, bias: Tensor | None, choice_bias: Tensor | None, *fields: Any
+) -> tuple[Tensor, Tensor]:
+    rule = Rule(*fields)
+    if reason := _obstacle(rule):
+        return torch_path(route, reason)(x, weight, bias, choice_bias, *rule)
+    if weight.shape[1:] != x.shape[1:] or len(weight) < rule.experts:
+        raise ValueError(f"A router of {tuple(weight.shape)} does not fit {tuple(x.shape)} and {rule.experts} experts.")
+    biases = [None if vector is None else dense_weight(vector, torch.float32) for vector in (bias, choice_bias)]
+    logits, results = _logits(x, weight), _empty_results(x, weight, bias, choice_bias, *rule)
+    kernel(
+        "route",
+        WARPS=_WARPS,
+        EXPERTS=rule.experts,
+        TOP_K=rule.top_k,
+        SIGMOID=rule.sigmoid,
+        GROUPS=rule.groups,
+        TOP_GROUPS=rule.top_groups,
+        NORMALIZE=rule.normalize,
+        SHARED=rule.shared,
+        SHARED_GATE=len(weight) > rule.experts,
+    ).launch(
+        (ceil_div(len(x), _WARPS),),
+        32 * _WARPS,
+        *(*results, logits, len(weight), len(x), *biases, float(rule.eps), float(rule.scale)),
+    )
+    return results
+
+
+def _obstacle(rule: Rule) -> str | None:
+    if current_gpu().capability < 80:
+        return "the kernel needs compute capability 8.0"
+    if rule.experts > _MAX_EXPERTS or max(rule.top_k + rule.shared, rule.groups) > _LANES:
+        return f"the kernel takes up to {_MAX_EXPERTS} experts, {_LANES} groups and {_LANES} choices"
+    return None
+
+
+def _logits(x: Tensor, weight: Tensor) -> Tensor:
+    """In float32. Products of half-precision values are exact in it, so they need no cast first."""
+    wide, few = weight.dtype != x.dtype, len(x) <= _VECTOR_TOKENS
+    if obstacle(x, x.shape[1]) or (wide and not (few and weight.dtype == torch.float32)):
+        return F.linear(x.float(), weight.float())
+    if not few:
+        return torch.mm(x, weight.T, out_dtype=torch.float32)
+    x, logits = aligned(x), x.new_empty((len(x), len(weight)), dtype=torch.float32)
+    defines = {"BF16": x.dtype == torch.bfloat16, "INPUTS": x.shape[1]}
+    operands = logits, x, x.stride(0), dense_weight(weight), len(weight)
+    if wide:
+        kernel("wide_router_logits", THREADS=_THREADS, **defines).launch((len(weight), len(x)), _THREADS, *operands)
+    else:
+        kernel("router_logits", FP8=False, **defines).launch((ceil_div(len(weight), 2), len(x)), 32, *operands)
+    return logits

@@ -1,0 +1,1 @@
+"""How ops are defined, and how their kernels are compiled and launched."""

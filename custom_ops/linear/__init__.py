@@ -1,0 +1,1 @@
+"""Linear layers, with the norms and activations that fuse into them."""

@@ -1,0 +1,103 @@
+// out = activation(x @ weight.T + bias) on Hopper. With FP8, x and the weights are codes, and their product is
+// multiplied by the scales of both. See tiled_linear.cuh for the tiles and the definitions.
+//
+// A block works through its tiles one after the other. One more warp keeps a ring of panels filled: it starts on the
+// weights before wait_for_inputs(), and on the next tile while the last one's results are stored.
+// The grid is (SPLIT, workers).
+#include "linear/tiled_results.cuh"
+#include "csrc/tma.cuh"
+#include "csrc/wgmma_heights.cuh"
+
+constexpr int WEIGHT_BYTES = CHANNELS * PANEL, STAGE_BYTES = WEIGHT_BYTES + TOKENS * PANEL, MAX_STAGES = 16;
+
+__shared__ u64 barriers[2][MAX_STAGES];
+
+// A place in the ring.
+struct Stage {
+  int index = 0, round = 0;
+
+  DEVICE Barrier filled() const { return {u32(__cvta_generic_to_shared(&barriers[0][index]))}; }
+  DEVICE Barrier drained() const { return {u32(__cvta_generic_to_shared(&barriers[1][index]))}; }
+  DEVICE u32 weights() const { return shared_base() + index * STAGE_BYTES; }
+  DEVICE u32 tokens() const { return weights() + WEIGHT_BYTES; }
+
+  DEVICE void advance(int stages) {
+    if (++index == stages) index = 0, ++round;
+  }
+};
+
+// This block's part of the columns.
+DEVICE int first_panel(const Linear& linear, int block = blockIdx.x) { return linear.panels * block / SPLIT; }
+DEVICE int own_panels(const Linear& linear) { return first_panel(linear, blockIdx.x + 1) - first_panel(linear); }
+
+DEVICE void produce(const Linear& linear, const TensorMap& x, const TensorMap& weight) {
+  const int first = first_panel(linear), panels = own_panels(linear);
+  const u64 policy = linear.keeps_weights ? READ_AGAIN : READ_ONCE;
+  Stage stage;
+  for (int index = blockIdx.y, early = min(linear.stages, panels); index < linear.tiles(); index += gridDim.y) {
+    const Tile tile = linear.tile(index);
+    const auto copy_weights = [&](int panel, Stage to) {
+      constexpr auto copy = GATED ? copy_interleaved : copy_box;
+      expect_bytes(to.filled(), STAGE_BYTES);
+      copy(to.weights(), weight, tile.output, (first + panel) * PANEL, to.filled(), policy);
+    };
+    for (int panel = 0; panel < early; ++panel) copy_weights(panel, {panel});
+    wait_for_inputs();
+    for (int panel = 0; panel < panels; ++panel, stage.advance(linear.stages)) {
+      if (stage.round) stage.drained().wait(stage.round - 1);
+      if (panel >= early) copy_weights(panel, stage);
+      copy_box(stage.tokens(), x, tile.token, (first + panel) * PANEL, stage.filled());
+    }
+    early = 0;
+  }
+}
+
+// A warpgroup multiplies all panels of a tile.
+DEVICE void multiply(const Linear& linear, Sums& sums, int warp, Stage& stage) {
+  const int panels = own_panels(linear);
+  Barrier last;
+#pragma unroll 1
+  for (int panel = 0; panel < panels; ++panel, stage.advance(linear.stages)) {
+    const u64 a = describe(stage.weights() + warp / 4 * 64 * PANEL, 16), b = describe(stage.tokens(), 16);
+    stage.filled().wait(stage.round);
+    pin(sums);
+    wgmma_begin();
+    UNROLL for (int chunk = 0; chunk < PANEL / 16; chunk += 2) add_product<TOKENS>(sums, a + chunk, b + chunk);
+    wgmma_commit();
+    wgmma_wait<LAG>(sums);
+    if (lane() == 0 && panel >= LAG) (LAG ? last : stage.drained()).arrive();
+    last = stage.drained();
+  }
+  wgmma_wait<0>(sums);
+  if (LAG && lane() == 0 && panels) last.arrive();
+}
+
+// With 128 registers, two warpgroups can start beside the norm before them. With 168 they just fit alone.
+extern "C" __global__ void __maxnreg__(CONSUMERS == 2 && TOKENS <= 192 ? 128 : 168)
+#if SPLIT > 1
+__cluster_dims__(SPLIT, 1, 1)
+#endif
+tiled_linear(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap weight,
+             const __grid_constant__ Linear linear, half_t* out) {
+  const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
+  start_next_kernel();
+  if (threadIdx.x == THREADS) asm volatile("prefetch.tensormap [%0]; prefetch.tensormap [%1];" ::"l"(&weight), "l"(&x));
+  if (const Stage own = {int(threadIdx.x)}; own.index < linear.stages)
+    own.filled().init(1), own.drained().init(4 * CONSUMERS);
+  fence_copies();
+  __syncthreads();
+
+  if (warp == 4 * CONSUMERS) {
+    if (lane() == 0) produce(linear, x, weight);
+    return;  // the cluster's barriers do not wait for a thread that has ended
+  }
+  Stage stage;
+  for (int index = blockIdx.y; index < linear.tiles(); index += gridDim.y) {
+    const Results results(linear, linear.tile(index), warp);
+    wait_for_inputs();
+    results.fetch_token_scales();
+    Sums sums = {};
+    multiply(linear, sums, warp, stage);
+    results.store(sums, out);
+  }
+}

@@ -1,0 +1,79 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers.models.gpt_neox.modeling_gpt_neox import apply_rotary_pos_emb
+
+from autodeploy.custom_ops.attention.kv_cache import as_stored
+from autodeploy.custom_ops.attention.rope_write_kv import rope_write_kv
+from autodeploy.custom_ops.attention.write_kv import write_kv
+from autodeploy.custom_ops.launch.library import references
+from autodeploy.custom_ops.linear.fp8 import FP8
+from tests.custom_ops.fusion_checks import CAPABILITIES, HALVES, assert_rounded, compiling, launching, random
+
+CACHE = 8  # its place among the arguments
+
+
+def arguments(tokens, heads, kv_heads, head_dim, rotary, normed=False, wide=False, dtype=torch.float32, device="cpu"):
+    merged = random(tokens, heads + 2 * kv_heads, head_dim, dtype=dtype, device=device)
+    options = {"dtype": torch.float32 if wide else dtype, "device": device}
+    angles = random(2, tokens, 1, rotary, **options)
+    weights = random(2, head_dim, **options) if normed else (None, None)
+    cache = random(2, 48, 16, kv_heads, head_dim, dtype=dtype, device=device)
+    places = torch.randperm(48 * 16)[:tokens]
+    table = torch.randperm(48).view(3, 16)
+    metadata = (x.to(device, torch.int32) for x in (table, places // 256, places % 256))
+    return [*merged.split([heads, kv_heads, kv_heads], 1), *angles, *weights, 1e-2, cache, *metadata]
+
+
+@given(st.integers(1, 9), st.integers(1, 8), st.sampled_from([torch.float32, torch.bfloat16]))
+def test_reference_equals_transformers(tokens, pairs, dtype):
+    args = arguments(tokens, 4, 2, 16, 2 * pairs, dtype=dtype)
+    query, key, value, cos, sin = args[:5]
+    cache = args[CACHE].clone()
+    query, key = apply_rotary_pos_emb(query, key, cos[:, 0], sin[:, 0])
+    write_kv(key, value, cache, *args[CACHE + 1 :])
+    assert torch.equal(rope_write_kv(*args), query)
+    assert torch.equal(args[CACHE], cache)
+
+
+@CAPABILITIES
+@pytest.mark.parametrize("shape", [(128, 128, True, False), (80, 20, False, True)])
+def test_compiles(capability, shape):
+    with compiling(capability) as take:
+        assert len(take(rope_write_kv, *arguments(3, 4, 2, *shape, dtype=torch.bfloat16, device="meta"))) == 1
+
+
+@pytest.mark.gpu
+@HALVES
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (1, 32, 8, 128, 128),
+        (300, 9, 3, 64, 64),
+        (7, 16, 8, 128, 128, True),
+        (65, 4, 1, 256, 256, True, True),
+        (5, 32, 32, 80, 20, True),
+        (5, 32, 32, 96, 24, False, True),
+    ],
+)
+def test_kernel(dtype, shape):
+    args = arguments(*shape, dtype=dtype, device="cuda")
+    wide = [a.float() if isinstance(a, torch.Tensor) and a.is_floating_point() else a for a in args]
+    with launching("rope_write_kv"):
+        query = rope_write_kv(*args)
+    assert_rounded(query, references[rope_write_kv](*wide))
+    assert_rounded(args[CACHE][0], wide[CACHE][0])
+    assert torch.equal(args[CACHE][1].float(), wide[CACHE][1])
+
+
+@pytest.mark.gpu
+@HALVES
+@pytest.mark.parametrize("shape", [(300, 9, 3, 64, 64), (65, 4, 1, 256, 64, True, True), (5, 8, 8, 80, 20)], ids=str)
+def test_an_fp8_cache_holds_the_same_rounded_again(dtype, shape):
+    args = arguments(*shape, dtype=dtype, device="cuda")
+    args[2] *= 300  # some values saturate
+    narrow = as_stored(args[CACHE], FP8)
+    with launching("rope_write_kv", "rope_write_kv"):
+        assert torch.equal(rope_write_kv(*args[:CACHE], narrow, *args[CACHE + 1 :]), rope_write_kv(*args))
+    assert torch.equal(narrow.float(), as_stored(args[CACHE], FP8).float())

@@ -1,0 +1,1 @@
+"""The transform that splits a graph over ranks."""
