@@ -11,7 +11,7 @@ from autodeploy.configs.layers import File, load_config
 from autodeploy.core.outputs import EncodeOutput, RequestOutput
 from autodeploy.core.sampling_params import SamplingParams
 from autodeploy.engine.engine_client import EngineClient
-from autodeploy.engine.job import Job
+from autodeploy.engine.request import Request
 from autodeploy.text.prompts import Prompt, as_list
 
 Stream = AsyncGenerator[RequestOutput, None]
@@ -71,8 +71,8 @@ class AsyncLLM:
     async def __aexit__(self, *_: object) -> None:
         await asyncio.to_thread(self.close)
 
-    async def _stream(self, prepare: Callable[..., Job], *arguments: Any) -> Stream:
-        job = await asyncio.to_thread(prepare, *arguments)  # a long prompt would hold up the other streams
-        async with aclosing(self._client.stream([job])) as updates:
+    async def _stream(self, prepare: Callable[..., Request], *arguments: Any) -> Stream:
+        request = await asyncio.to_thread(prepare, *arguments)  # a long prompt would hold up the other streams
+        async with aclosing(self._client.stream([request])) as updates:
             async for outputs in updates:
                 yield outputs[0]

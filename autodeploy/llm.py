@@ -15,7 +15,7 @@ from autodeploy.configs.layers import File, load_config
 from autodeploy.core.outputs import EncodeOutput, RequestOutput
 from autodeploy.core.sampling_params import SamplingParams
 from autodeploy.engine.deployment import Deployment
-from autodeploy.engine.job import Job
+from autodeploy.engine.request import Request
 from autodeploy.errors import AutoDeployError, RequestError
 from autodeploy.runtime.devices import running_on
 from autodeploy.text.prompts import Prompt, as_list, need_tokenizer, numbered
@@ -91,39 +91,39 @@ class LLM:
     def tokenizer(self) -> Any:
         return need_tokenizer(self._deployment.intake.tokenizer, "Evaluation")
 
-    def prepare(self, prompt: Prompt, params: SamplingParams | None = None) -> Job:
+    def prepare(self, prompt: Prompt, params: SamplingParams | None = None) -> Request:
         return self._deployment.intake.prepare(prompt, params)
 
     def prepare_chat(
         self, messages: Sequence[Any], params: SamplingParams | None = None, tools: Sequence[Any] | None = None
-    ) -> Job:
+    ) -> Request:
         return self._deployment.intake.prepare_chat(messages, params, tools)
 
     def stream(
-        self, jobs: Iterable[Job], concurrency: int | None = None, keep_going: bool = False
+        self, requests: Iterable[Request], concurrency: int | None = None, keep_going: bool = False
     ) -> Generator[RequestOutput, None, None]:
-        """Run the jobs, at most `concurrency` at once, and yield a job's output each time that it grows.
+        """Run the requests, at most `concurrency` at once, and yield a request's output each time that it grows.
 
-        A job that fails raises its error. With `keep_going` it only finishes, and the caller reads `job.error`.
+        A request that fails raises its error. With `keep_going` it only finishes, and the caller reads `request.error`.
         """
-        engine, queued, running = self._deployment.engine, iter(jobs), set[Job]()
+        engine, queued, running = self._deployment.engine, iter(requests), set[Request]()
         with self._turn, running_on(self._deployment.device):
             try:
                 while True:
-                    for job in islice(queued, concurrency and concurrency - len(running)):
-                        running.add(job)
-                        engine.add(job)
+                    for request in islice(queued, concurrency and concurrency - len(running)):
+                        running.add(request)
+                        engine.add(request)
                     if not running:
                         return
-                    for job in engine.step():
-                        if job.error and not keep_going:
-                            raise job.error
-                        if job.output.finished:
-                            running.remove(job)
-                        yield job.output
+                    for request in engine.step():
+                        if request.error and not keep_going:
+                            raise request.error
+                        if request.output.finished:
+                            running.remove(request)
+                        yield request.output
             finally:
-                for job in running:
-                    engine.abort(job)
+                for request in running:
+                    engine.abort(request)
 
     @property
     def _deployment(self) -> Deployment:
@@ -132,17 +132,20 @@ class LLM:
         return self._open
 
     def _complete(
-        self, prepare: Callable[[Any, Any], Job], items: list[Any], params: Params, use_tqdm: bool
+        self, prepare: Callable[[Any, Any], Request], items: list[Any], params: Params, use_tqdm: bool
     ) -> list[RequestOutput]:
         each = params if isinstance(params, list | tuple) else [params] * len(items)
         if len(each) != len(items):
             raise RequestError(f"{len(items)} prompts have {len(each)} SamplingParams. Give one, or one for each.")
-        jobs = []
+        requests = []
         for index, (item, own) in enumerate(zip(items, each, strict=True)):
             with numbered(index, len(items)):
-                jobs.append(prepare(item, own))
-        with tqdm(total=len(jobs), unit="prompt", disable=not use_tqdm) as bar, closing(self.stream(jobs)) as outputs:
+                requests.append(prepare(item, own))
+        with (
+            tqdm(total=len(requests), unit="prompt", disable=not use_tqdm) as bar,
+            closing(self.stream(requests)) as outputs,
+        ):
             for output in outputs:
                 if output.finished:
                     bar.update()
-        return [job.output for job in jobs]
+        return [request.output for request in requests]

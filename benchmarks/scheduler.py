@@ -7,8 +7,8 @@ from time import process_time
 
 from autodeploy.core.cache_spec import CacheSpec, Pool, SizedPool
 from autodeploy.core.sampling_params import SamplingParams
-from autodeploy.scheduling.request import Request
 from autodeploy.scheduling.scheduler import Scheduler
+from autodeploy.scheduling.sequence import Sequence
 
 BLOCK_SIZE = 32
 STEPS = 320
@@ -25,10 +25,10 @@ def new_scheduler(windows: list[int], blocks: int, batch: int) -> Scheduler:
     )
 
 
-def new_request(prompt_len: int, max_tokens: int) -> Request:
+def new_sequence(prompt_len: int, max_tokens: int) -> Sequence:
     """Its first token is its own, so it shares no prefix."""
     number = next(IDS)
-    return Request(number, [number, *TEXT[: prompt_len - 1]], PARAMS, prompt_len + max_tokens)
+    return Sequence(number, [number, *TEXT[: prompt_len - 1]], PARAMS, prompt_len + max_tokens)
 
 
 def run_step(scheduler: Scheduler) -> None:
@@ -40,18 +40,18 @@ def run_step(scheduler: Scheduler) -> None:
 def fill_cache(scheduler: Scheduler, blocks: int) -> None:
     """Leave every block cached, as in a long-lived server, so that each allocation evicts."""
     for _ in range(blocks * BLOCK_SIZE // 8192 + 1):
-        scheduler.add(new_request(8192, 1))
+        scheduler.add(new_sequence(8192, 1))
         run_step(scheduler)
 
 
 def decode(windows: list[int], batch: int = 64, queue: int = 100, context: int = 1000, blocks: int = 30_000) -> float:
-    """Microseconds per running request for `schedule` and `commit`, one step ahead of the device."""
+    """Microseconds per running sequence for `schedule` and `commit`, one step ahead of the device."""
     scheduler = new_scheduler(windows, blocks, batch)
     fill_cache(scheduler, blocks)
     for index in range(batch):
-        scheduler.add(new_request(context + index % BLOCK_SIZE, 10 * STEPS))
+        scheduler.add(new_sequence(context + index % BLOCK_SIZE, 10 * STEPS))
     for _ in range(queue):
-        scheduler.add(new_request(context, 1))
+        scheduler.add(new_sequence(context, 1))
     for _ in range(2 * batch + 2):  # past every prefill
         run_step(scheduler)
     samples, times = [1] * batch, []
@@ -74,21 +74,21 @@ def admit(windows: list[int], *, evict: bool, cached: bool) -> float:
         fill_cache(scheduler, 30_000)
     times = []
     for _ in range(10 * REPEATS):
-        request = new_request(8192, 1)
+        sequence = new_sequence(8192, 1)
         if cached:
-            scheduler.add(Request(next(IDS), request.tokens, PARAMS, request.max_len))
+            scheduler.add(Sequence(next(IDS), sequence.tokens, PARAMS, sequence.max_len))
             run_step(scheduler)
         start = process_time()
-        scheduler.add(request)
+        scheduler.add(sequence)
         step = scheduler.schedule()
         times.append(process_time() - start)
-        assert step and bool(request.cached_tokens) == cached
+        assert step and bool(sequence.cached_tokens) == cached
         scheduler.commit(step, [1])
     return median(times) * 1e6
 
 
 CASES = {
-    "Decode, per request: batch 64, queue 100, context 1,000, 30,000 blocks": decode,
+    "Decode, per sequence: batch 64, queue 100, context 1,000, 30,000 blocks": decode,
     "... queue 1,000": lambda windows: decode(windows, queue=1000),
     "... context 10,000": lambda windows: decode(windows, context=10_000),
     "... 300,000 blocks": lambda windows: decode(windows, blocks=300_000),

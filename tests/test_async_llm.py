@@ -13,11 +13,11 @@ from unittest.mock import Mock
 import psutil
 import pytest
 import torch
+from autodeploy.scheduling.request import Request
 from transformers import AutoTokenizer
 
 from autodeploy import LLM, AsyncLLM, AutoDeployError, CheckpointError, RequestError, SamplingParams
 from autodeploy.engine.engine_process import _Worker
-from autodeploy.scheduling.request import Request
 from tests.helpers import save_tiny
 from tests.server.running import PARIS, SMOLLM2, eventually
 

@@ -49,10 +49,10 @@ def bench(
                 f"{inputs[-1]} prompt and {outputs[-1]} output tokens exceed max_seq_len, {llm.max_seq_len}. "
                 "Lower --input-len or --output-len."
             )
-        jobs = [llm.prepare(rng.choices(range(llm.vocab_size), k=rng.choice(inputs)), each) for each in params]
+        prepared = [llm.prepare(rng.choices(range(llm.vocab_size), k=rng.choice(inputs)), each) for each in params]
         timelines = []
-        with progress("Measuring", len(jobs)) as advance:
-            for timeline in benchmark.run(llm, jobs, concurrency):
+        with progress("Measuring", len(prepared)) as advance:
+            for timeline in benchmark.run(llm, prepared, concurrency):
                 timelines.append(timeline)
                 advance()
         stats = llm.stats()

@@ -16,7 +16,7 @@ from autodeploy.core.sampling_params import SamplingParams
 from autodeploy.errors import ConfigError, RequestError
 
 if TYPE_CHECKING:
-    from autodeploy.engine.job import Job
+    from autodeploy.engine.request import Request
     from autodeploy.llm import LLM
 
 
@@ -66,12 +66,12 @@ def generate(
             _stream_text(llm, [_prepare(llm, {"prompt": prompt}, params, chat) for prompt in prompts or []])
 
 
-def _prepare(llm: "LLM", request: Record, defaults: SamplingParams, chat: bool) -> "Job":
+def _prepare(llm: "LLM", record: Record, defaults: SamplingParams, chat: bool) -> "Request":
     """A request's own sampling fields win over the flags."""
-    given = {key: value for key, value in request.items() if value is not None and key != "id"}
+    given = {key: value for key, value in record.items() if value is not None and key != "id"}
     prompt, messages, tools = (given.pop(key, None) for key in ("prompt", "messages", "tools"))
     if (prompt is None) == (messages is None):
-        keys = ", ".join(map(repr, request)) or "none"
+        keys = ", ".join(map(repr, record)) or "none"
         raise RequestError(f'A request needs a value for either "prompt" or "messages". Its keys are {keys}.')
     # pandas writes 12.0 for 12 in a column with gaps.
     given |= {key: int(value) for key, value in given.items() if isinstance(value, float) and value.is_integer()}
@@ -85,26 +85,26 @@ def _prepare(llm: "LLM", request: Record, defaults: SamplingParams, chat: bool) 
     return llm.prepare(prompt, params)
 
 
-def _stream_text(llm: "LLM", jobs: list["Job"]) -> None:
+def _stream_text(llm: "LLM", requests: list["Request"]) -> None:
     """All run together. The first unfinished one streams, and the others wait their turn to print."""
     turn = printed = 0
-    with closing(llm.stream(jobs)) as updates:
+    with closing(llm.stream(requests)) as updates:
         for _ in updates:
-            while turn < len(jobs):
-                result = jobs[turn].output
+            while turn < len(requests):
+                result = requests[turn].output
                 print(result.outputs[0].text[printed:], end="\n" if result.finished else "", flush=True)
                 printed = len(result.outputs[0].text)
                 if not result.finished:
                     break
                 turn, printed = turn + 1, 0
-                if turn < len(jobs):
+                if turn < len(requests):
                     print()
 
 
 def _run_batch(
     target: Target, lines: dict[int, str], where: str, output: Path | None, params: SamplingParams, chat: bool
 ) -> None:
-    jobs: dict[str, tuple[Job, Record]] = {}
+    requests: dict[str, tuple[Request, Record]] = {}
     failed = 0
 
     def fail(label: Record, error: Exception) -> None:
@@ -118,18 +118,18 @@ def _run_batch(
         for number, line in lines.items():
             label: Record = {"line": number}
             try:
-                request = parse_line(line)
-                label |= {"id": request["id"]} if "id" in request else {}
-                job = _prepare(llm, request, params, chat)
-                jobs[job.output.request_id] = job, label
+                record = parse_line(line)
+                label |= {"id": record["id"]} if "id" in record else {}
+                request = _prepare(llm, record, params, chat)
+                requests[request.output.request_id] = request, label
             except RequestError as error:
                 fail(label, error)
-        updates = llm.stream([job for job, _ in jobs.values()], keep_going=True)
-        with progress("Generating", len(jobs)) as advance, closing(updates):
+        updates = llm.stream([request for request, _ in requests.values()], keep_going=True)
+        with progress("Generating", len(requests)) as advance, closing(updates):
             for result in (each for each in updates if each.finished):
-                job, label = jobs[result.request_id]
-                if job.error:
-                    fail(label, job.error)
+                request, label = requests[result.request_id]
+                if request.error:
+                    fail(label, request.error)
                 else:
                     fields = dataclasses.asdict(result)
                     del fields["request_id"], fields["finished"]

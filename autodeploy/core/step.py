@@ -9,7 +9,7 @@ PENDING = -1  # in place of a token id: the slot's latest sample, which has not 
 
 
 class Admission(NamedTuple):
-    """A request takes a slot, for the first time or after preemption."""
+    """A sequence takes a slot, for the first time or after preemption."""
 
     slot: int
     params: SamplingParams  # with every default filled in, and a seed of its own
@@ -27,9 +27,9 @@ class Scoring(NamedTuple):
 
 @dataclass(slots=True)
 class Step:
-    """Span i computes `lengths[i]` tokens of the request in `slots[i]`, from position `starts[i]` on.
+    """Span i computes `lengths[i]` tokens of the sequence in `slots[i]`, from position `starts[i]` on.
 
-    A slot, 0 to max_batch_size - 1, is a request's row in the block tables and in the sampler's state.
+    A slot, 0 to max_batch_size - 1, is a sequence's row in the block tables and in the sampler's state.
     """
 
     slots: list[int] = field(default_factory=list)

@@ -6,10 +6,10 @@ from typing import Any, Protocol
 
 from autodeploy.core.outputs import Logprobs
 from autodeploy.core.step import Step
-from autodeploy.engine.job import Completion, Job
+from autodeploy.engine.request import Completion, Request
 from autodeploy.errors import AutoDeployError
-from autodeploy.scheduling.request import Request
 from autodeploy.scheduling.scheduler import Scheduler
+from autodeploy.scheduling.sequence import Sequence
 from autodeploy.text.grammar import Matcher, masks
 
 _NOT_FINITE = (
@@ -38,31 +38,31 @@ class Engine:
         self.scheduler, self.overlap = new_scheduler(), overlap
         self._new_scheduler, self._runner = new_scheduler, runner
         self._in_flight: deque[tuple[Step, Result]] = deque()
-        self._live: dict[Request, tuple[Job, Completion]] = {}
-        self._constrained = False  # whether any live request may have a grammar
+        self._live: dict[Sequence, tuple[Request, Completion]] = {}
+        self._constrained = False  # whether any live sequence may have a grammar
 
     @property
     def has_work(self) -> bool:
         return self.scheduler.has_work
 
-    def add(self, job: Job) -> None:
-        self._constrained = bool(job.completions[0].matcher or (self._constrained and self._live))
-        for completion in job.completions:
-            self.scheduler.add(completion.request)
-            self._live[completion.request] = job, completion
+    def add(self, request: Request) -> None:
+        self._constrained = bool(request.completions[0].matcher or (self._constrained and self._live))
+        for completion in request.completions:
+            self.scheduler.add(completion.sequence)
+            self._live[completion.sequence] = request, completion
 
-    def abort(self, job: Job, error: AutoDeployError | None = None) -> None:
-        if job.output.finished:
+    def abort(self, request: Request, error: AutoDeployError | None = None) -> None:
+        if request.output.finished:
             return
-        for completion in job.completions:
-            if self._live.pop(completion.request, None):
-                self.scheduler.abort(completion.request)
+        for completion in request.completions:
+            if self._live.pop(completion.sequence, None):
+                self.scheduler.abort(completion.sequence)
                 completion.finish("abort")
-        job.error, job.output.finished = error, True
+        request.error, request.output.finished = error, True
 
-    def step(self) -> list[Job]:
-        """Advance by one step. Gives the jobs whose output changed."""
-        changed: list[Job] = []
+    def step(self) -> list[Request]:
+        """Advance by one step. Gives the requests whose output changed."""
+        changed: list[Request] = []
         try:
             if step := self.scheduler.schedule():
                 result, allowed = self._runner.forward(step), None
@@ -80,53 +80,53 @@ class Engine:
             raise
         return changed
 
-    def _constrained_rows(self, step: Step) -> list[tuple[int, Job, Matcher]]:
-        requests = self.scheduler.spans(step)
-        rows = ((row, self._live.get(requests[span])) for row, span in enumerate(step.sampled))
+    def _constrained_rows(self, step: Step) -> list[tuple[int, Request, Matcher]]:
+        sequences = self.scheduler.spans(step)
+        rows = ((row, self._live.get(sequences[span])) for row, span in enumerate(step.sampled))
         return [(row, live[0], live[1].matcher) for row, live in rows if live and live[1].matcher]
 
-    def _masks(self, step: Step, changed: list[Job]) -> dict[int, Any]:
-        """The tokens that each constrained row allows. A job whose grammar fails is aborted, and joins `changed`."""
+    def _masks(self, step: Step, changed: list[Request]) -> dict[int, Any]:
+        """The tokens that each constrained row allows. A request whose grammar fails joins `changed`."""
         allowed = {}
         if rows := self._constrained_rows(step):
-            for (row, job, matcher), mask in zip(rows, masks([matcher for *_, matcher in rows]), strict=True):
+            for (row, request, matcher), mask in zip(rows, masks([matcher for *_, matcher in rows]), strict=True):
                 if error := matcher.error:
-                    self.abort(job, error)
-                    changed += [] if job in changed else [job]
+                    self.abort(request, error)
+                    changed += [] if request in changed else [request]
                 else:
                     allowed[row] = mask
         return allowed
 
-    def _commit(self, step: Step, result: Result) -> list[Job]:
+    def _commit(self, step: Step, result: Result) -> list[Request]:
         tokens = result.wait()
         for span, scores in result.prompt_logprobs():
             if live := self._live.get(self.scheduler.spans(step)[span]):
                 live[0].output.prompt_logprobs += scores  # type: ignore[operator]
-        requests = self.scheduler.commit(step, [max(token, 0) for token in tokens] if -1 in tokens else tokens)
+        sequences = self.scheduler.commit(step, [max(token, 0) for token in tokens] if -1 in tokens else tokens)
         logprobs: list[Any] = result.logprobs() or [None] * len(tokens)
-        changed: dict[Job, None] = {}
-        for request, token, scores in zip(requests, tokens, logprobs, strict=True):
-            if request not in self._live:
+        changed: dict[Request, None] = {}
+        for sequence, token, scores in zip(sequences, tokens, logprobs, strict=True):
+            if sequence not in self._live:
                 continue
-            job, completion = self._live[request]
-            changed[job] = None
+            request, completion = self._live[sequence]
+            changed[request] = None
             if token == -1:
-                self.abort(job, AutoDeployError(_NOT_FINITE))
+                self.abort(request, AutoDeployError(_NOT_FINITE))
                 continue
             complete = completion.matcher and completion.matcher.advance(token)
-            completion.append(token, scores, "stop" if complete else request.finish_reason)
-            job.output.num_cached_tokens = job.completions[0].request.cached_tokens
+            completion.append(token, scores, "stop" if complete else sequence.finish_reason)
+            request.output.num_cached_tokens = request.completions[0].sequence.cached_tokens
             if completion.output.finish_reason:
-                self.scheduler.abort(request)  # it knows nothing of stop strings and grammars
-                del self._live[request]
-                job.output.finished = all(each.output.finish_reason for each in job.completions)
+                self.scheduler.abort(sequence)  # it knows nothing of stop strings and grammars
+                del self._live[sequence]
+                request.output.finished = all(each.output.finish_reason for each in request.completions)
         return list(changed)
 
     def _reset(self) -> None:
         """Forget everything. A step that was cut short, by Ctrl-C say, has offered blocks that it never wrote."""
-        for job, completion in self._live.values():
-            completion.output.finish_reason, job.output.finished = "abort", True
-            job.error = AutoDeployError("The engine was interrupted while this request ran. Send it again.")
+        for request, completion in self._live.values():
+            completion.output.finish_reason, request.output.finished = "abort", True
+            request.error = AutoDeployError("The engine was interrupted while this request ran. Send it again.")
         self._live.clear()
         self._in_flight.clear()
         old, self.scheduler = self.scheduler, self._new_scheduler()

@@ -1,4 +1,4 @@
-"""Start the engine's process, send it jobs, and turn the tokens that come back into their outputs."""
+"""Start the engine's process, send it requests, and turn the tokens that come back into their outputs."""
 
 import asyncio
 import subprocess
@@ -16,17 +16,17 @@ from autodeploy.core.outputs import RequestOutput
 from autodeploy.engine import child
 from autodeploy.engine.distributed import torchrun
 from autodeploy.engine.intake import Intake
-from autodeploy.engine.job import Completion, Job
+from autodeploy.engine.request import Completion, Request
 from autodeploy.errors import AutoDeployError
 
 _CLOSING_SECONDS = 10  # for the engine's process to end those of its ranks
 
 
 class _Reader:
-    """A task that reads some jobs. Only which of them changed is noted, so falling behind costs no memory."""
+    """A task that reads some requests. Only which of them changed is noted, so falling behind costs no memory."""
 
-    def __init__(self, jobs: list[Job]) -> None:
-        self.jobs, self.loop = jobs, asyncio.get_running_loop()
+    def __init__(self, requests: list[Request]) -> None:
+        self.requests, self.loop = requests, asyncio.get_running_loop()
         self.changed: set[int] = set()
         self.error: AutoDeployError | None = None
         self.waiting: asyncio.Future[None] | None = None
@@ -38,7 +38,7 @@ class EngineClient:
     def __init__(self, model: str, config: Config) -> None:
         self.error: AutoDeployError | None = None  # why the engine is gone
         self._stats: dict[str, Any] = {}
-        self._lock = threading.Lock()  # over the readers, their jobs, and the next two
+        self._lock = threading.Lock()  # over the readers, their requests, and the next two
         self._live: dict[int, tuple[_Reader, int, Completion]] = {}
         self._calls = deque[Future[Any]]()
         self._outbox = SimpleQueue[bytes | None]()
@@ -61,22 +61,26 @@ class EngineClient:
         """A working engine is heard from after every step, and an idle one every second."""
         return time.monotonic() - self._last_heard
 
-    async def stream(self, jobs: list[Job]) -> AsyncGenerator[dict[int, RequestOutput], None]:
-        """Run the jobs. Yields a snapshot of each, by its index, that has changed since the last time."""
-        reader, unfinished = _Reader(jobs), len(jobs)
-        live = {each.request.id: (reader, index, each) for index, job in enumerate(jobs) for each in job.completions}
+    async def stream(self, requests: list[Request]) -> AsyncGenerator[dict[int, RequestOutput], None]:
+        """Run the requests. Yields a snapshot of each, by its index, that has changed since the last time."""
+        reader, unfinished = _Reader(requests), len(requests)
+        live = {
+            each.sequence.id: (reader, index, each)
+            for index, request in enumerate(requests)
+            for each in request.completions
+        }
         try:
             with self._lock:
                 self._raise(self.error)
                 self._live |= live
-                self._send("add", [completion.request for *_, completion in live.values()])
+                self._send("add", [completion.sequence for *_, completion in live.values()])
             while unfinished:
                 with self._lock:
                     reader.waiting = waiting = None if reader.changed or reader.error else reader.loop.create_future()
                 await (waiting or asyncio.sleep(0))  # a reader that is always behind must let others run too
                 with self._lock:
                     self._raise(reader.error)
-                    outputs = {index: jobs[index].snapshot() for index in sorted(reader.changed)}
+                    outputs = {index: requests[index].snapshot() for index in sorted(reader.changed)}
                     reader.changed.clear()
                 unfinished -= sum(output.finished for output in outputs.values())
                 yield outputs
@@ -169,12 +173,12 @@ class EngineClient:
         if not (live := self._live.get(number)):
             return None  # it ended here while the engine ran on
         reader, index, completion = live
-        job = reader.jobs[index]
-        if first and completion is job.completions[0]:
-            job.output.num_cached_tokens, job.output.prompt_logprobs = first
+        request = reader.requests[index]
+        if first and completion is request.completions[0]:
+            request.output.num_cached_tokens, request.output.prompt_logprobs = first
         completion.append(token, logprobs, reason)
         if completion.output.finish_reason:
-            job.output.finished = all(each.output.finish_reason for each in job.completions)
+            request.output.finished = all(each.output.finish_reason for each in request.completions)
             if reason:
                 self._live.pop(number, None)
             else:

@@ -14,21 +14,21 @@ from autodeploy.engine.child import Parent
 from autodeploy.engine.deployment import Deployment
 from autodeploy.engine.distributed import ranks
 from autodeploy.engine.engine import Engine
-from autodeploy.engine.job import Completion, Job
+from autodeploy.engine.request import Completion, Request
 from autodeploy.errors import AutoDeployError, RequestError
 from autodeploy.model.task import Task
 from autodeploy.runtime.devices import running_on
-from autodeploy.scheduling.request import Request
+from autodeploy.scheduling.sequence import Sequence
 
 _IDLE_SECONDS = 1.0  # between signs of life when there is no work
 
 
 class _Worker:
-    """Each sequence is a job of its own here, so that the parent can end one at a stop string."""
+    """Each sequence is a request of its own here, so that the parent can end one at a stop string."""
 
     def __init__(self, deployment: Deployment, parent: Parent) -> None:
         self._deployment, self._parent = deployment, parent
-        self._jobs: dict[int, Job] = {}
+        self._requests: dict[int, Request] = {}
         self._compiler = ThreadPoolExecutor(2)
 
     def run(self) -> None:
@@ -46,28 +46,28 @@ class _Worker:
     def _engine(self) -> Engine:
         return self._deployment.engine
 
-    def add(self, requests: list[Request]) -> None:
-        for request in requests:
-            output = CompletionOutput(0, logprobs=None if request.params.logprobs is None else [])
-            whole = RequestOutput("", None, [], None if request.prompt_top is None else [None], [output])
-            job = self._jobs[request.id] = Job(whole, [Completion(request, output, None, frozenset())])
-            if request.params.structured_outputs:
-                self._compiler.submit(self._compile, job)
+    def add(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            output = CompletionOutput(0, logprobs=None if sequence.params.logprobs is None else [])
+            whole = RequestOutput("", None, [], None if sequence.prompt_top is None else [None], [output])
+            request = self._requests[sequence.id] = Request(whole, [Completion(sequence, output, None, frozenset())])
+            if sequence.params.structured_outputs:
+                self._compiler.submit(self._compile, request)
             else:
-                self._engine.add(job)
+                self._engine.add(request)
 
-    def compiled(self, job: Job) -> None:
-        if job.output.finished:
+    def compiled(self, request: Request) -> None:
+        if request.output.finished:
             return  # aborted meanwhile
-        if job.error:
-            self._report([job])
+        if request.error:
+            self._report([request])
         else:
-            self._engine.add(job)
+            self._engine.add(request)
 
     def abort(self, ids: list[int]) -> None:
         for number in ids:
-            if job := self._jobs.pop(number, None):
-                self._engine.abort(job)
+            if request := self._requests.pop(number, None):
+                self._engine.abort(request)
 
     def call(self, call: tuple[str, tuple[Any, ...]]) -> None:
         """Run one of the next three methods. Every call gets a reply, in order."""
@@ -87,30 +87,30 @@ class _Worker:
     def score(self, query: str, documents: list[str]) -> tuple[list[float], int]:
         return self._deployment.encoder.score(query, documents)
 
-    def _compile(self, job: Job) -> None:
-        [completion] = job.completions
+    def _compile(self, request: Request) -> None:
+        [completion] = request.completions
         try:
-            completion.matcher = self._deployment.intake.grammars.matcher(completion.request.params)
+            completion.matcher = self._deployment.intake.grammars.matcher(completion.sequence.params)
         except RequestError as error:
-            job.error = error
-        except BaseException as error:  # llguidance's panics too. The pool would swallow it, and the request hang.
-            job.error = AutoDeployError(f"Compiling the grammar failed with {error!r}. Send the request again.")
-        self._parent.inbox.put(("compiled", job))
+            request.error = error
+        except BaseException as error:  # llguidance's panics too. The pool would swallow it, and the sequence hang.
+            request.error = AutoDeployError(f"Compiling the grammar failed with {error!r}. Send the request again.")
+        self._parent.inbox.put(("compiled", request))
 
-    def _report(self, jobs: list[Job]) -> None:
+    def _report(self, requests: list[Request]) -> None:
         """One message a step, however many tokens it has. An empty one is a sign of life."""
         tokens = []
-        for job in jobs:
-            [completion] = job.completions
-            request, output = completion.request, completion.output
-            if job.error:
-                self._parent.send("error", (request.id, job.error))
+        for request in requests:
+            [completion] = request.completions
+            sequence, output = completion.sequence, completion.output
+            if request.error:
+                self._parent.send("error", (sequence.id, request.error))
             else:
-                first = (request.cached_tokens, job.output.prompt_logprobs) if len(output.token_ids) == 1 else None
+                first = (sequence.cached_tokens, request.output.prompt_logprobs) if len(output.token_ids) == 1 else None
                 logprobs = output.logprobs.pop() if output.logprobs else None
-                tokens.append((request.id, output.token_ids[-1], logprobs, output.finish_reason, first))
-            if job.error or output.finish_reason:
-                del self._jobs[request.id]
+                tokens.append((sequence.id, output.token_ids[-1], logprobs, output.finish_reason, first))
+            if request.error or output.finish_reason:
+                del self._requests[sequence.id]
         self._parent.send("tokens", tokens)
 
 

@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import secrets
-from collections.abc import Sequence
+from collections import abc
 from dataclasses import replace
 from functools import cached_property
 from reprlib import repr as brief
@@ -11,10 +11,10 @@ from typing import Any
 
 from autodeploy.core.outputs import CompletionOutput, RequestOutput
 from autodeploy.core.sampling_params import SamplingParams
-from autodeploy.engine.job import Completion, Job
+from autodeploy.engine.request import Completion, Request
 from autodeploy.errors import RequestError
-from autodeploy.scheduling.request import Request
 from autodeploy.scheduling.scheduler import Scheduler
+from autodeploy.scheduling.sequence import Sequence
 from autodeploy.text.chat import render_chat
 from autodeploy.text.detokenizer import Detokenizer
 from autodeploy.text.grammar import Grammars
@@ -40,23 +40,23 @@ class Intake:
         self._ids = itertools.count()
         self.grammars = Grammars(tokenizer if scheduler else None, vocab_size, self._ends)
 
-    def prepare(self, prompt: Prompt, params: SamplingParams | None = None, special_tokens: bool = True) -> Job:
+    def prepare(self, prompt: Prompt, params: SamplingParams | None = None, special_tokens: bool = True) -> Request:
         if isinstance(prompt, str):
             if not prompt:
                 raise RequestError("The prompt is empty. Give at least one token.")
-            return self._job(prompt, self._encode_prompt(prompt, special_tokens), params)
-        return self._job(None, token_ids(prompt, self.vocab_size), params)
+            return self._request(prompt, self._encode_prompt(prompt, special_tokens), params)
+        return self._request(None, token_ids(prompt, self.vocab_size), params)
 
     def prepare_chat(
         self,
-        messages: Sequence[Any],
+        messages: abc.Sequence[Any],
         params: SamplingParams | None = None,
-        tools: Sequence[Any] | None = None,
+        tools: abc.Sequence[Any] | None = None,
         special_tokens: bool = False,  # the template writes any beginning-of-sequence token itself
         **template_options: Any,
-    ) -> Job:
+    ) -> Request:
         text = render_chat(need_tokenizer(self.tokenizer, "A chat"), messages, tools, **template_options)
-        return self._job(text, self._encode_prompt(text, special_tokens), params)
+        return self._request(text, self._encode_prompt(text, special_tokens), params)
 
     @property
     def generates(self) -> bool:
@@ -84,7 +84,7 @@ class Intake:
     def _longest_token(self) -> int:
         return max(map(len, need_tokenizer(self.tokenizer, "A text prompt").get_vocab()))
 
-    def _job(self, text: str | None, tokens: list[int], asked: SamplingParams | None) -> Job:
+    def _request(self, text: str | None, tokens: list[int], asked: SamplingParams | None) -> Request:
         if self._scheduler is None:
             raise RequestError("This model does not generate text. Use it to embed, classify or rerank.")
         if not isinstance(asked := SamplingParams() if asked is None else asked, SamplingParams):
@@ -93,9 +93,11 @@ class Intake:
         params = asked.with_defaults(self._generation_config)
         number = next(self._ids)
         completions = [self._completion(tokens, params, index, number) for index in range(params.n)]
-        self._scheduler.check(completions[0].request)
+        self._scheduler.check(completions[0].sequence)
         scores: Any = None if params.prompt_logprobs is None else [None]
-        return Job(RequestOutput(str(number), text, tokens, scores, [each.output for each in completions]), completions)
+        return Request(
+            RequestOutput(str(number), text, tokens, scores, [each.output for each in completions]), completions
+        )
 
     def _check(self, tokens: list[int], params: SamplingParams) -> None:
         check_ids("stop_token_ids", params.stop_token_ids, self.vocab_size)
@@ -111,7 +113,7 @@ class Intake:
     def _completion(self, tokens: list[int], params: SamplingParams, index: int, group: int) -> Completion:
         named = frozenset(params.stop_token_ids)
         stops = named if params.ignore_eos else named | self._ends
-        request = Request(
+        sequence = Sequence(
             id=next(self._ids),
             tokens=tokens,
             params=replace(params, seed=_seed(params.seed, index), stop_token_ids=tuple(stops)),
@@ -122,7 +124,7 @@ class Intake:
         )
         output = CompletionOutput(index, logprobs=None if params.logprobs is None else [])
         detokenizer = None if self.tokenizer is None else Detokenizer(self.tokenizer, tokens, params)
-        return Completion(request, output, detokenizer, named, self.grammars.matcher(params))
+        return Completion(sequence, output, detokenizer, named, self.grammars.matcher(params))
 
 
 def _seed(given: int | None, index: int) -> int:

@@ -83,10 +83,10 @@ def _score(
     # The penalty is only there to warm up its kernels.
     params = SamplingParams(max_tokens=1, prompt_logprobs=top, repetition_penalty=1.1)
     for prompt in prompts:
-        engine.add(job := intake.prepare(prompt, params))
+        engine.add(request := intake.prepare(prompt, params))
     while engine.has_work:
         engine.step()
-    rows = enumerate((job.output.prompt_logprobs or [])[1:])
+    rows = enumerate((request.output.prompt_logprobs or [])[1:])
     return {(row, token): entry.logprob for row, entries in rows if entries for token, entry in entries.items()}
 
 

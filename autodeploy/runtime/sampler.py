@@ -30,7 +30,7 @@ class Sampler:
         slots, width = max_batch_size + 1, _padded(vocab_size)
         self.last_tokens = torch.zeros(slots, dtype=torch.int32, device=device)
         self._settings = torch.zeros(slots, SETTINGS_LAYOUT.size // 8, dtype=torch.int64, device=device)
-        # Left unset: only a request with penalties, a bias or min_tokens touches its row.
+        # Left unset: only a sequence with penalties, a bias or min_tokens touches its row.
         self._marks = torch.empty(slots, width, dtype=torch.int32, device=device)
         self._biases = torch.empty(slots, width, dtype=torch.float32, device=device)
 
@@ -40,7 +40,7 @@ class Sampler:
         return (max_batch_size + 1) * (4 + SETTINGS_LAYOUT.size + 8 * _padded(vocab_size))
 
     def admit(self, admissions: list[Admission]) -> None:
-        """Give each request its slot, in stream order: steps that are already queued see the old state."""
+        """Give each sequence its slot, in stream order: steps that are already queued see the old state."""
         if not admissions:
             return
         device = self.last_tokens.device

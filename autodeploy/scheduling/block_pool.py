@@ -7,7 +7,7 @@ from autodeploy.core.cache_spec import NULL_BLOCK, SizedPool
 
 
 class BlockPool:
-    """A block is held by requests, or idle (published, and evicted only when nothing is empty), or empty."""
+    """A block is held by sequences, or idle (published, and evicted only when nothing is empty), or empty."""
 
     def __init__(self, sized: SizedPool) -> None:
         self.sized = sized

@@ -13,7 +13,7 @@ from pydantic_core import to_json
 from starlette.types import Send
 
 from autodeploy.core.outputs import CompletionOutput, RequestOutput
-from autodeploy.engine.job import Job
+from autodeploy.engine.request import Request
 from autodeploy.errors import AutoDeployError
 from autodeploy.server import limits
 from autodeploy.server.bodies import Generation
@@ -36,7 +36,7 @@ class Sent:
 
 
 class Answer(ABC):
-    """An endpoint says how to make its jobs, and what a choice looks like."""
+    """An endpoint says how to make its requests, and what a choice looks like."""
 
     id_prefix: str
     whole_object: str
@@ -58,7 +58,7 @@ class Answer(ABC):
         }
 
     @abstractmethod
-    def jobs(self) -> list[Job]:
+    def requests(self) -> list[Request]:
         """Called in a worker thread."""
 
     @abstractmethod
@@ -70,15 +70,15 @@ class Answer(ABC):
 
     async def __call__(self, send: Send) -> None:
         with self.service.queue.taken(len(self._sent)):
-            jobs = await asyncio.to_thread(self.jobs)
-            if (count := sum(map(_most_logprobs, jobs))) > limits.LOGPROBS_IN_ALL:
+            requests = await asyncio.to_thread(self.requests)
+            if (count := sum(map(_most_logprobs, requests))) > limits.LOGPROBS_IN_ALL:
                 message = f"This asks for up to {count} log-probabilities, and the limit is {limits.LOGPROBS_IN_ALL}."
                 raise ApiError(400, f"{message} Lower max_tokens or logprobs, or split the request.", "logprobs")
-            self._prompt_tokens = sum(len(job.output.prompt_token_ids) for job in jobs)
-            for job in jobs:
-                for completion in job.completions:
+            self._prompt_tokens = sum(len(request.output.prompt_token_ids) for request in requests)
+            for request in requests:
+                for completion in request.completions:
                     completion.keeps_stop_token = self._body.include_stop_str_in_output
-            async with aclosing(self.service.run(jobs, self._arrived)) as updates:
+            async with aclosing(self.service.run(requests, self._arrived)) as updates:
                 last = await (self._stream if self._body.stream else self._whole)(updates, send)
             await send({"type": "http.response.body", "body": last})
 
@@ -164,10 +164,13 @@ def stream_error(error: ApiError) -> bytes:
     return _event(error.body) + _DONE
 
 
-def _most_logprobs(job: Job) -> int:
-    request = job.completions[0].request
-    asked = (request.prompt_len, request.prompt_top), (request.max_len - request.prompt_len, request.params.logprobs)
-    return len(job.completions) * sum(tokens * (top + 1) for tokens, top in asked if top is not None)
+def _most_logprobs(request: Request) -> int:
+    sequence = request.completions[0].sequence
+    asked = (
+        (sequence.prompt_len, sequence.prompt_top),
+        (sequence.max_len - sequence.prompt_len, sequence.params.logprobs),
+    )
+    return len(request.completions) * sum(tokens * (top + 1) for tokens, top in asked if top is not None)
 
 
 def _event(data: dict[str, Any]) -> bytes:

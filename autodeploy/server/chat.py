@@ -2,11 +2,12 @@
 
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
+from fastapi import Request as HttpRequest
 from pydantic import AfterValidator, Field
 
 from autodeploy.core.outputs import CompletionOutput, RequestOutput
-from autodeploy.engine.job import Job
+from autodeploy.engine.request import Request
 from autodeploy.server import limits
 from autodeploy.server.answer import Answer, Sent
 from autodeploy.server.bodies import Body, Generation, Json, LogprobCount
@@ -56,8 +57,8 @@ class ChatBody(Generation, Conversation):
 
 
 @router.post("/v1/chat/completions")
-async def chat(request: Request) -> Response:
-    return WhileConnected(ChatAnswer(service_of(request), await ChatBody.read(request)))
+async def chat(http: HttpRequest) -> Response:
+    return WhileConnected(ChatAnswer(service_of(http), await ChatBody.read(http)))
 
 
 class ChatAnswer(Answer):
@@ -71,7 +72,7 @@ class ChatAnswer(Answer):
         self._several = body.parallel_tool_calls and self._mode != "named"
         super().__init__(service, body)
 
-    def jobs(self) -> list[Job]:
+    def requests(self) -> list[Request]:
         body, intake, tools = self.body, self.service.intake, self.body.tools
         own: dict[str, Any] = {
             "max_tokens": body.max_completion_tokens or body.max_tokens,

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
+from fastapi import Request as HttpRequest
 
 from autodeploy.core.outputs import CompletionOutput, RequestOutput
-from autodeploy.engine.job import Job
+from autodeploy.engine.request import Request
 from autodeploy.errors import RequestError
 from autodeploy.server import limits
 from autodeploy.server.answer import Answer, Sent
@@ -26,8 +27,8 @@ class CompletionBody(Generation):
 
 
 @router.post("/v1/completions")
-async def complete(request: Request) -> Response:
-    return WhileConnected(CompletionAnswer(service_of(request), await CompletionBody.read(request)))
+async def complete(http: HttpRequest) -> Response:
+    return WhileConnected(CompletionAnswer(service_of(http), await CompletionBody.read(http)))
 
 
 class CompletionAnswer(Answer):
@@ -42,8 +43,8 @@ class CompletionAnswer(Answer):
         self._echo_only = body.echo and body.max_tokens == 0  # how a client scores a text
         super().__init__(service, body, len(self._prompts))
 
-    def jobs(self) -> list[Job]:
-        body, intake, jobs = self.body, self.service.intake, []
+    def requests(self) -> list[Request]:
+        body, intake, requests = self.body, self.service.intake, []
         own: dict[str, Any] = {"max_tokens": 1} if self._echo_only else {}
         if body.echo and body.logprobs is not None:
             if body.prompt_logprobs not in (None, body.logprobs):
@@ -52,11 +53,11 @@ class CompletionAnswer(Answer):
         params = body.params(**own)
         for index, prompt in enumerate(self._prompts):
             with numbered(index, len(self._prompts)):
-                job = intake.prepare(prompt, params, body.add_special_tokens)
-            if body.echo and job.output.prompt is None and intake.tokenizer is not None:
-                job.output.prompt = intake.decode(job.output.prompt_token_ids)
-            jobs.append(job)
-        return jobs
+                request = intake.prepare(prompt, params, body.add_special_tokens)
+            if body.echo and request.output.prompt is None and intake.tokenizer is not None:
+                request.output.prompt = intake.decode(request.output.prompt_token_ids)
+            requests.append(request)
+        return requests
 
     def shown(self, output: CompletionOutput) -> CompletionOutput:
         return CompletionOutput(output.index, finish_reason="length") if self._echo_only else output

@@ -6,12 +6,13 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import aclosing, contextmanager
 from reprlib import repr as brief
 
-from fastapi import Request, Response
+from fastapi import Request as HttpRequest
+from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from autodeploy.core.outputs import RequestOutput
 from autodeploy.engine.engine_client import EngineClient
-from autodeploy.engine.job import Job
+from autodeploy.engine.request import Request
 from autodeploy.server.errors import ApiError
 from autodeploy.server.metrics import Metrics, Timeline
 
@@ -47,23 +48,23 @@ class Service:
             message = f"The model {brief(name)} is not served here. Ask for {self.name!r}."
             raise ApiError(404, message, "model", "model_not_found")
 
-    async def run(self, jobs: list[Job], arrived: float) -> AsyncGenerator[dict[int, RequestOutput], None]:
+    async def run(self, requests: list[Request], arrived: float) -> AsyncGenerator[dict[int, RequestOutput], None]:
         """The engine's stream, measured."""
-        timelines = [Timeline(self.metrics, arrived) for _ in jobs]
+        timelines = [Timeline(self.metrics, arrived) for _ in requests]
         try:
-            async with aclosing(self.engine.stream(jobs)) as updates:
+            async with aclosing(self.engine.stream(requests)) as updates:
                 async for outputs in updates:
                     for index, output in outputs.items():
                         timelines[index].update(output)
                     yield outputs
         finally:
-            for job in jobs:
-                for sequence in job.output.outputs:
+            for request in requests:
+                for sequence in request.output.outputs:
                     self.metrics.ends[sequence.finish_reason or "abort"].inc()
 
 
-def service_of(request: Request) -> Service:
-    return request.app.state.service
+def service_of(http: HttpRequest) -> Service:
+    return http.app.state.service
 
 
 class WhileConnected(Response):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 if TYPE_CHECKING:
-    from autodeploy.engine.job import Job
+    from autodeploy.engine.request import Request
     from autodeploy.llm import LLM
 
 
@@ -21,14 +21,16 @@ class Timeline(NamedTuple):
     tokens: list[float]  # when each one arrived
 
 
-def run(llm: "LLM", jobs: list["Job"], concurrency: int) -> Iterator[Timeline]:
-    """Keeps `concurrency` jobs running, and yields each one's timeline as it finishes."""
+def run(llm: "LLM", requests: list["Request"], concurrency: int) -> Iterator[Timeline]:
+    """Keeps `concurrency` requests running, and yields each one's timeline as it finishes."""
     timelines: dict[str, Timeline] = {}
 
-    def send() -> Iterator["Job"]:
-        for job in jobs:
-            timelines[job.output.request_id] = Timeline(len(job.output.prompt_token_ids), time.perf_counter(), [])
-            yield job
+    def send() -> Iterator["Request"]:
+        for request in requests:
+            timelines[request.output.request_id] = Timeline(
+                len(request.output.prompt_token_ids), time.perf_counter(), []
+            )
+            yield request
 
     with closing(llm.stream(send(), concurrency=concurrency)) as outputs:
         for output in outputs:

@@ -94,8 +94,8 @@ def test_a_line_that_fails_while_it_runs_harms_no_other(autodeploy, monkeypatch)
 def test_ctrl_c_keeps_what_finished(autodeploy, monkeypatch):
     stream = LLM.stream
 
-    def interrupted_after_one(self, jobs, **options):
-        for result in stream(self, jobs, **options):
+    def interrupted_after_one(self, requests, **options):
+        for result in stream(self, requests, **options):
             yield result
             if result.finished:
                 raise KeyboardInterrupt

@@ -98,16 +98,16 @@ def test_bfloat16_keeps_a_float32_state(tiny, model_type):
 
 def test_first_tokens_come_in_arrival_order(tiny):
     llm = hybrid(tiny("lfm2")[0], max_seq_len=256, max_num_tokens=32)
-    jobs = [llm.prepare(random_tokens(200, seed), greedy(4)) for seed in range(4)]
+    requests = [llm.prepare(random_tokens(200, seed), greedy(4)) for seed in range(4)]
     engine, waits, steps = llm._deployment.engine, {}, 0
-    for job in jobs:
-        engine.add(job)
+    for request in requests:
+        engine.add(request)
     while engine.has_work:
         steps += 1
-        for job in engine.step():
-            waits.setdefault(job, steps)
-    assert list(waits) == jobs
-    assert sum(waits.values()) / 4 <= 0.7 * waits[jobs[-1]]
+        for request in engine.step():
+            waits.setdefault(request, steps)
+    assert list(waits) == requests
+    assert sum(waits.values()) / 4 <= 0.7 * waits[requests[-1]]
 
 
 def test_stats_describe_the_recurrent_pool(tiny):

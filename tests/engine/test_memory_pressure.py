@@ -116,13 +116,13 @@ def test_padding_a_batch_of_3_to_4_writes_only_the_null_block(tiny, monkeypatch)
 
 def test_closing_a_stream_frees_everything(tiny):
     llm = small_blocks(tiny("gemma3_text")[0], overlap=True, max_batch_size=2)
-    jobs = [llm.prepare(prompt, greedy(20)) for prompt in PROMPTS]
-    stream = llm.stream(jobs)
+    requests = [llm.prepare(prompt, greedy(20)) for prompt in PROMPTS]
+    stream = llm.stream(requests)
     next(stream)
     assert all(blocks_in_use(llm))
     stream.close()
     assert not any(blocks_in_use(llm))
-    assert [job.output.outputs[0].finish_reason for job in jobs] == ["abort"] * 4
+    assert [request.output.outputs[0].finish_reason for request in requests] == ["abort"] * 4
 
 
 def test_blocks_of_an_interrupted_step_are_never_reused(tiny, monkeypatch):

@@ -6,8 +6,8 @@ from itertools import count
 
 from autodeploy.core.cache_spec import CacheSpec, Pool, SizedPool, StateSpec
 from autodeploy.core.step import PENDING
-from autodeploy.scheduling.request import NO_SLOT, Request
 from autodeploy.scheduling.scheduler import Scheduler
+from autodeploy.scheduling.sequence import NO_SLOT, Sequence
 
 FIRST_COME, EQUAL, FORCE = "FIRST_COME_FIRST_SERVED", "EQUAL_PROGRESS", "FORCE_CHUNK"
 VOCAB = 5
@@ -25,17 +25,17 @@ def sample(seed, tokens):
     return zlib.crc32(repr((seed, *tokens)).encode()) % VOCAB
 
 
-def alone(request):
-    """The tokens that a request ends with when nothing else happens."""
-    tokens = request.tokens[: request.prompt_len]
+def alone(sequence):
+    """The tokens that a sequence ends with when nothing else happens."""
+    tokens = sequence.tokens[: sequence.prompt_len]
     while True:
-        tokens.append(sample(request.params, tokens))
-        if len(tokens) == request.max_len or tokens[-1] in request.stop_tokens:
+        tokens.append(sample(sequence.params, tokens))
+        if len(tokens) == sequence.max_len or tokens[-1] in sequence.stop_tokens:
             return tokens
 
 
 class FakeRunner:
-    """Knows only what the steps tell it. A request's `params` is its seed."""
+    """Knows only what the steps tell it. A sequence's `params` is its seed."""
 
     def __init__(self, pools):
         self.pools = [pool for pool in pools if not pool.states]
@@ -53,7 +53,7 @@ class FakeRunner:
         for pool, slot, column, block in step.new_blocks:
             if pool == len(self.pools):
                 assert 0 <= block <= self.recurrent.blocks
-                self.snapshot_table[slot, column] = block  # like the device's, it keeps what earlier requests left
+                self.snapshot_table[slot, column] = block  # like the device's, it keeps what earlier sequences left
             else:
                 assert 1 <= block <= self.pools[pool].blocks
                 self.tables[slot][pool, column] = block
@@ -126,7 +126,7 @@ class FakeEngine:
         )
         self.runner = FakeRunner(pools)
         self.max_batch_size, self.max_num_tokens, self.chunking = max_batch_size, max_num_tokens, chunking
-        self.requests = []
+        self.sequences = []
         self.uncommitted = deque()
         self.targets = defaultdict(list)
         self.computed_tokens = 0
@@ -134,34 +134,34 @@ class FakeEngine:
 
     def add(self, prompt, max_tokens=1, **fields):
         number = next(self._ids)
-        request = Request(number, list(prompt), number, len(prompt) + max_tokens, **fields)
-        self.scheduler.add(request)
-        self.requests.append(request)
-        return request
+        sequence = Sequence(number, list(prompt), number, len(prompt) + max_tokens, **fields)
+        self.scheduler.add(sequence)
+        self.sequences.append(sequence)
+        return sequence
 
     def launch(self):
-        decoding = [r for r in self.requests if r.slot != NO_SLOT and r.computed in self._decode_positions(r)]
+        decoding = [r for r in self.sequences if r.slot != NO_SLOT and r.computed in self._decode_positions(r)]
         step = self.scheduler.schedule()
         if step is None:
             assert self.uncommitted or not self.scheduler.has_work, "left unfinished"
             return None
-        requests = self.scheduler.spans(step)
-        assert all(request in requests or request.slot == NO_SLOT for request in decoding), "starved decode"
-        self._check_shape(step, requests)
+        sequences = self.scheduler.spans(step)
+        assert all(sequence in sequences or sequence.slot == NO_SLOT for sequence in decoding), "starved decode"
+        self._check_shape(step, sequences)
         self.uncommitted.append((step, self.runner.run(step)))
         self._check_writes(step)
         for span, targets, top in step.scored:
-            request = requests[span]
-            assert 0 < len(targets) <= step.lengths[span] and top == request.prompt_top
-            assert step.starts[span] == len(self.targets[request]), "scored from the wrong row"
-            self.targets[request] += targets
+            sequence = sequences[span]
+            assert 0 < len(targets) <= step.lengths[span] and top == sequence.prompt_top
+            assert step.starts[span] == len(self.targets[sequence]), "scored from the wrong row"
+            self.targets[sequence] += targets
         self.computed_tokens += len(step.tokens)
         return step
 
     def commit(self):
         step, samples = self.uncommitted.popleft()
-        requests = [self.scheduler.spans(step)[span] for span in step.sampled]
-        expected = [None if request.finish_reason else request for request in requests]
+        sequences = [self.scheduler.spans(step)[span] for span in step.sampled]
+        expected = [None if sequence.finish_reason else sequence for sequence in sequences]
         assert self.scheduler.commit(step, samples) == expected
 
     def step(self):
@@ -178,28 +178,28 @@ class FakeEngine:
             launched = len(self.uncommitted) < 2 and self.launch()
             if not (overlap and launched and len(self.uncommitted) == 1):
                 self.commit()
-        assert all(request.finish_reason for request in self.requests), "left unfinished"
+        assert all(sequence.finish_reason for sequence in self.sequences), "left unfinished"
         assert not any(self.scheduler.blocks_in_use()), "leak"
-        for request in self.requests:
-            self._check_result(request)
+        for sequence in self.sequences:
+            self._check_result(sequence)
 
-    def _decode_positions(self, request):
-        """Where a running request is once it has sampled since its admission, and while it needs another token."""
-        return range(len(self.runner.admissions[request.slot].tokens), request.max_len - 1)
+    def _decode_positions(self, sequence):
+        """Where a running sequence is once it has sampled since its admission, and while it needs another token."""
+        return range(len(self.runner.admissions[sequence.slot].tokens), sequence.max_len - 1)
 
-    def _check_shape(self, step, requests):
+    def _check_shape(self, step, sequences):
         assert len(step.tokens) <= self.max_num_tokens
-        assert len(set(step.slots)) == len(step.slots) == len(requests)
+        assert len(set(step.slots)) == len(step.slots) == len(sequences)
         assert all(0 <= slot < self.max_batch_size for slot in step.slots)
         assert {admission.slot for admission in step.admitted} <= set(step.slots)
         assert step.lengths == sorted(step.lengths, key=lambda length: length > 1)
-        for request, start, length in zip(requests, step.starts, step.lengths, strict=True):
-            assert request.finish_reason is None and start < start + length < request.max_len
-            if self.chunking is None and len(request.tokens) <= self.max_num_tokens:
-                assert start + length >= len(request.tokens), "chunked with chunking off"
+        for sequence, start, length in zip(sequences, step.starts, step.lengths, strict=True):
+            assert sequence.finish_reason is None and start < start + length < sequence.max_len
+            if self.chunking is None and len(sequence.tokens) <= self.max_num_tokens:
+                assert start + length >= len(sequence.tokens), "chunked with chunking off"
 
     def _check_writes(self, step):
-        needed = {r.slot: (r.computed, r.computed) for r in self.requests if r.slot != NO_SLOT}
+        needed = {r.slot: (r.computed, r.computed) for r in self.sequences if r.slot != NO_SLOT}
         for slot, start, length in zip(step.slots, step.starts, step.lengths, strict=True):
             needed[slot] = (start, start + length)
         read = {slot: self.runner.blocks(slot, *span, write=False) for slot, span in needed.items()}
@@ -207,12 +207,12 @@ class FakeEngine:
             written = self.runner.blocks(slot, *needed[slot], write=True)
             assert all(written.isdisjoint(read[other]) for other in read if other != slot), "write to a shared block"
 
-    def _check_result(self, request):
-        tokens, targets = alone(request), self.targets[request]
-        wanted = [] if request.prompt_top is None else tokens[1 : request.prompt_len]
-        if request.finish_reason == "abort":
-            assert request.tokens == tokens[: len(request.tokens)] and targets == wanted[: len(targets)]
+    def _check_result(self, sequence):
+        tokens, targets = alone(sequence), self.targets[sequence]
+        wanted = [] if sequence.prompt_top is None else tokens[1 : sequence.prompt_len]
+        if sequence.finish_reason == "abort":
+            assert sequence.tokens == tokens[: len(sequence.tokens)] and targets == wanted[: len(targets)]
         else:
-            assert request.tokens == tokens, "wrong output"
+            assert sequence.tokens == tokens, "wrong output"
             assert targets == wanted, "wrong rows scored"
-            assert request.finish_reason == ("stop" if tokens[-1] in request.stop_tokens else "length")
+            assert sequence.finish_reason == ("stop" if tokens[-1] in sequence.stop_tokens else "length")

@@ -15,9 +15,9 @@ def hybrid(attention=(), snapshots=50, interval=16, at_branches=False, states=8,
 
 
 def hit(engine, prompt, max_tokens=1):
-    request = engine.add(prompt, max_tokens)
+    sequence = engine.add(prompt, max_tokens)
     engine.finish()
-    return request.cached_tokens
+    return sequence.cached_tokens
 
 
 @ATTENTION
@@ -45,7 +45,7 @@ def test_the_prompt_that_finds_a_branch_leaves_a_snapshot_there(attention, inter
     engine = hybrid(attention, interval=interval, at_branches=True)
     together = [engine.add(prompt) for prompt in prompts]
     engine.finish()
-    assert [request.cached_tokens for request in together] == hits
+    assert [sequence.cached_tokens for sequence in together] == hits
 
 
 def test_prompts_do_not_wait_for_a_common_prefix_that_has_no_snapshot():
@@ -67,7 +67,7 @@ def test_a_slot_does_not_write_to_its_last_owners_snapshots():
     assert [hit(engine, prompt) for prompt in (TEXT[:9], TEXT[:9], [7] * 20, TEXT[:9])] == [0, 0, 0, 8]
 
 
-def test_no_more_requests_run_than_have_a_state():
+def test_no_more_sequences_run_than_have_a_state():
     engine = hybrid(states=2)
     for first in range(3):
         engine.add([first], 3)

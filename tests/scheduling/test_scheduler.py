@@ -1,4 +1,4 @@
-"""What the scheduler should choose. That every choice is safe is the state machine's job."""
+"""What the scheduler should choose. That every choice is safe is the state machine's request."""
 
 import sys
 
@@ -19,10 +19,10 @@ def text(length, first=100):
 def test_sliding_pool_holds_a_window_and_a_chunk(chunk):
     # 7 tokens of window before the chunk, at any alignment.
     engine = FakeEngine([sized(15), sized({3: 4, 8: 5, 13: 6}[chunk], window=8)], max_num_tokens=chunk)
-    request = engine.add(text(40), max_tokens=20)
+    sequence = engine.add(text(40), max_tokens=20)
     while engine.step():
         assert engine.scheduler.blocks_in_use()[1] <= 3
-    assert request.tokens == alone(request) and engine.scheduler.preemptions == 0
+    assert sequence.tokens == alone(sequence) and engine.scheduler.preemptions == 0
 
 
 def test_prompt_that_can_never_fit_is_refused_and_the_queue_goes_on():
@@ -94,16 +94,16 @@ def test_sliding_hit_implies_none_at_a_shorter_length():
     for length in [32, 33, 13]:
         hits.append(engine.add(text(length)))
         engine.finish()
-    assert [request.cached_tokens for request in hits] == [0, 32, 0]
+    assert [sequence.cached_tokens for sequence in hits] == [0, 32, 0]
 
 
 def test_eviction_takes_the_end_of_the_least_recently_used_prefix():
     engine = FakeEngine([sized(7)])
 
     def hit(first, length=9):
-        request = engine.add(text(length, first))
+        sequence = engine.add(text(length, first))
         engine.finish()
-        return request.cached_tokens
+        return sequence.cached_tokens
 
     assert [hit(100), hit(200), hit(100)] == [0, 0, 8]
     assert hit(300, length=13) == 0  # three blocks are empty and it needs four
@@ -117,7 +117,7 @@ def test_siblings_compute_their_prompt_once(chunking, reuse_blocks):
     groups = [[engine.add(text(18, 100 * group), 2, group=group) for _ in range(4)] for group in (1, 2)]
     assert engine.step().lengths == [18, 18]  # waiting siblings do not hold up the queue
     engine.finish()
-    assert [[request.cached_tokens for request in group] for group in groups] == [[0, 16, 16, 16]] * 2
+    assert [[sequence.cached_tokens for sequence in group] for group in groups] == [[0, 16, 16, 16]] * 2
 
 
 def test_groups_share_nothing_with_each_other_when_reuse_is_off():
@@ -140,20 +140,20 @@ def test_prefix_that_arrives_together_is_computed_once(chunking):
 def test_scoring_takes_no_hit_on_a_cached_prompt():
     engine = FakeEngine([sized(20)], max_num_tokens=5)
     for _ in range(2):
-        request = engine.add(text(13), prompt_top=1)
+        sequence = engine.add(text(13), prompt_top=1)
         engine.finish()
-        assert engine.targets[request] == text(13)[1:] and request.cached_tokens == 0
+        assert engine.targets[sequence] == text(13)[1:] and sequence.cached_tokens == 0
 
 
 def test_scoring_resumes_after_preemption():
     engine = FakeEngine([sized(7)], max_num_tokens=3, reuse_blocks=False)
     engine.add(text(2), max_tokens=14)
-    request = engine.add(text(23, 200), prompt_top=0)
+    sequence = engine.add(text(23, 200), prompt_top=0)
     while not engine.scheduler.preemptions:
         engine.step()
-    assert 0 < len(engine.targets[request]) < 22
+    assert 0 < len(engine.targets[sequence]) < 22
     engine.finish()
-    assert engine.targets[request] == text(23, 200)[1:]
+    assert engine.targets[sequence] == text(23, 200)[1:]
 
 
 @POLICIES
@@ -161,20 +161,20 @@ def test_scoring_resumes_after_preemption():
 def test_preemption_changes_no_output(chunking, overlap):
     """The recomputes outgrow a step, so they are split even with chunking off."""
     engine = FakeEngine([sized(8)], max_num_tokens=6, chunking=chunking, reuse_blocks=False)
-    requests = [engine.add(text(3, first), max_tokens=25) for first in (100, 200, 300)]
+    sequences = [engine.add(text(3, first), max_tokens=25) for first in (100, 200, 300)]
     engine.finish(overlap)
     assert engine.scheduler.preemptions >= 2
-    assert [request.tokens for request in requests] == [alone(request) for request in requests]
+    assert [sequence.tokens for sequence in sequences] == [alone(sequence) for sequence in sequences]
 
 
 def test_overlap_wastes_one_span_after_a_stop():
     engine = FakeEngine([sized(8)])
-    request = engine.add(text(3), max_tokens=9, stop_tokens=frozenset({42}))
+    sequence = engine.add(text(3), max_tokens=9, stop_tokens=frozenset({42}))
     first, second = engine.launch(), engine.launch()
     assert second.tokens == [PENDING]
-    assert engine.scheduler.commit(first, [42]) == [request]
+    assert engine.scheduler.commit(first, [42]) == [sequence]
     assert engine.scheduler.commit(second, [1]) == [None]
-    assert (request.tokens, request.finish_reason) == ([*text(3), 42], "stop")
+    assert (sequence.tokens, sequence.finish_reason) == ([*text(3), 42], "stop")
 
 
 def test_slot_is_handed_on_while_the_last_sample_is_in_flight():
@@ -187,15 +187,15 @@ def test_slot_is_handed_on_while_the_last_sample_is_in_flight():
 
 def test_abort_frees_everything_in_every_state():
     engine = FakeEngine([sized(20), sized(20, window=6)], max_num_tokens=8)
-    requests = [engine.add(text(3), max_tokens=9), engine.add(text(30, 200)), engine.add(text(3, 300))]
+    sequences = [engine.add(text(3), max_tokens=9), engine.add(text(30, 200)), engine.add(text(3, 300))]
     engine.launch()
     engine.launch()
     assert (engine.scheduler.running, engine.scheduler.waiting) == (2, 1)
-    for request in requests * 2:
-        engine.scheduler.abort(request)
+    for sequence in sequences * 2:
+        engine.scheduler.abort(sequence)
     assert engine.scheduler.blocks_in_use() == [0, 0] and engine.scheduler.schedule() is None
     engine.finish()
-    assert [(len(r.tokens), r.finish_reason) for r in requests] == [(3, "abort"), (30, "abort"), (3, "abort")]
+    assert [(len(r.tokens), r.finish_reason) for r in sequences] == [(3, "abort"), (30, "abort"), (3, "abort")]
 
 
 def test_slabs_limit_the_batch_and_are_never_preempted():

@@ -22,8 +22,8 @@ from autodeploy.scheduling.block_pool import BlockPool
 from autodeploy.scheduling.hybrid_cache import HybridCache, SnapshotPoints
 from autodeploy.scheduling.kv_cache import Hit, KvCache
 from autodeploy.scheduling.memory import blocks_needed
-from autodeploy.scheduling.request import NO_SLOT, Request
 from autodeploy.scheduling.scheduler import Scheduler
+from autodeploy.scheduling.sequence import NO_SLOT, Sequence
 from tests.scheduling.fake_engine import EQUAL, FIRST_COME, FORCE, FakeEngine, recurrent, sized
 
 LONGEST = 32
@@ -92,17 +92,17 @@ class Traffic(RuleBasedStateMachine):
         while catch_up and self.engine.uncommitted:
             self.engine.commit()
 
-    @precondition(lambda self: self.engine.requests)
+    @precondition(lambda self: self.engine.sequences)
     @rule(age=st.integers(0, 7))
     def abort(self, age):
-        self.engine.scheduler.abort(self.engine.requests[-1 - age % len(self.engine.requests)])
+        self.engine.scheduler.abort(self.engine.sequences[-1 - age % len(self.engine.sequences)])
 
     @invariant()
-    def blocks_in_use_are_those_of_running_requests(self):
-        running = [request for request in self.engine.requests if request.slot != NO_SLOT]
-        assert not any(request.finish_reason for request in running)
+    def blocks_in_use_are_those_of_running_sequences(self):
+        running = [sequence for sequence in self.engine.sequences if sequence.slot != NO_SLOT]
+        assert not any(sequence.finish_reason for sequence in running)
         assert self.engine.scheduler.running == len(running)
-        held = [{block for request in running for block in request.blocks[pool]} for pool in range(len(self.pools))]
+        held = [{block for sequence in running for block in sequence.blocks[pool]} for pool in range(len(self.pools))]
         in_use = self.engine.scheduler.blocks_in_use()
         assert in_use[: len(held)] == [len(blocks) for blocks in held], "leak"
         # A state each, and at most a snapshot for the block that it is in.
@@ -110,7 +110,7 @@ class Traffic(RuleBasedStateMachine):
 
     @invariant()
     def only_siblings_share_when_reuse_is_off(self):
-        assert self.reuse_blocks or not any(r.cached_tokens for r in self.engine.requests if r.group is None)
+        assert self.reuse_blocks or not any(r.cached_tokens for r in self.engine.sequences if r.group is None)
 
     def teardown(self):
         if self.engine and sys.exception() is None:  # or a second failure would hide the first
@@ -145,22 +145,22 @@ def share_without_counting(patch):
 def write_into_the_last_shared_block(patch):
     attach = KvCache.attach
 
-    def rewound(self, request, hit, step):
-        attach(self, request, hit, step)
+    def rewound(self, sequence, hit, step):
+        attach(self, sequence, hit, step)
         if (
             hit.columns
-            and not request.scored
+            and not sequence.scored
             and type(self) is KvCache
             and not any(pool.sized.pool.spec.window for pool in self.pools)
         ):
-            request.computed -= 1
+            sequence.computed -= 1
 
     patch.setattr(KvCache, "attach", rewound)
 
 
 def take_the_minimum_of_per_pool_hits(patch):
-    def find(self, request):
-        hashes = self.usable_hashes(request)
+    def find(self, sequence):
+        hashes = self.usable_hashes(sequence)
         found = [pool.find(hashes, len(hashes)) for pool in self.pools]
         columns = min(length for length, _ in found)
         return Hit(columns, [blocks[: max(0, len(blocks) - length + columns)] for length, blocks in found])
@@ -171,27 +171,27 @@ def take_the_minimum_of_per_pool_hits(patch):
 def hash_blocks_without_their_prefix(patch):
     chained = KvCache._hash
 
-    def unchained(self, request, columns):
-        chained(self, request, columns)
+    def unchained(self, sequence, columns):
+        chained(self, sequence, columns)
         size = self.block_size
-        request.hashes[:] = [bytes(request.tokens[at * size : (at + 1) * size]) for at in range(len(request.hashes))]
+        sequence.hashes[:] = [bytes(sequence.tokens[at * size : (at + 1) * size]) for at in range(len(sequence.hashes))]
 
     patch.setattr(KvCache, "_hash", unchained)
 
 
 def hit_past_unscored_tokens(patch):
-    patch.setattr(Request, "skippable", property(lambda self: len(self.tokens) - 1))
+    patch.setattr(Sequence, "skippable", property(lambda self: len(self.tokens) - 1))
 
 
-def forget_preempted_requests(patch):
+def forget_preempted_sequences(patch):
     patch.setattr(Scheduler, "_preempt", lambda self: self._vacate((self._prefilling or self._decoding)[-1]))
 
 
 def forget_to_restore(patch):
     attach = HybridCache.attach
 
-    def forgetful(self, request, hit, step):
-        attach(self, request, hit, step)
+    def forgetful(self, sequence, hit, step):
+        attach(self, sequence, hit, step)
         step.restored = ()
 
     patch.setattr(HybridCache, "attach", forgetful)
@@ -207,7 +207,7 @@ def forget_to_restore(patch):
         (take_the_minimum_of_per_pool_hits, "stale read"),
         (hash_blocks_without_their_prefix, "stale read"),
         (hit_past_unscored_tokens, "wrong row"),
-        (forget_preempted_requests, "left unfinished"),
+        (forget_preempted_sequences, "left unfinished"),
         (forget_to_restore, "stale state"),
     ],
 )

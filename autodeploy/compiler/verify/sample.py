@@ -13,8 +13,8 @@ from autodeploy.core.step import Step
 from autodeploy.runtime.batch import Layout
 from autodeploy.runtime.buckets import Buckets
 from autodeploy.scheduling.memory import size_pools
-from autodeploy.scheduling.request import Request
 from autodeploy.scheduling.scheduler import Scheduler
+from autodeploy.scheduling.sequence import Sequence
 from autodeploy.transforms.program import Program
 
 _DECODES = 3  # tokens at the end of each sequence
@@ -53,7 +53,7 @@ class Sample:
         scheduler = Scheduler(pools, chunking=chunking, reuse_blocks=False, **limits)  # type: ignore[arg-type]
         for index, tokens in enumerate(self._sequences):
             prompt = tokens[: max(1, len(tokens) - self._decodes)]
-            scheduler.add(Request(index, prompt, SamplingParams(), len(tokens) + 1))
+            scheduler.add(Sequence(index, prompt, SamplingParams(), len(tokens) + 1))
         served = []
         while step := scheduler.schedule():
             requests = scheduler.spans(step)

@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 
 from autodeploy.core.outputs import RequestOutput
 from autodeploy.core.sampling_params import SamplingParams
-from autodeploy.engine.job import Job
+from autodeploy.engine.request import Request
 from autodeploy.errors import RequestError
 from autodeploy.llm import LLM
 
@@ -84,23 +84,23 @@ class Backend(TemplateLM):  # type: ignore[misc]
         """Each prompt's index and output, as it finishes. Like lm-eval's own backends, this cuts a long one's start."""
         limit, indices, cut = self._llm.max_seq_len, {}, 0
 
-        def jobs() -> Iterator[Job]:
+        def requests() -> Iterator[Request]:
             nonlocal cut
             for index, (tokens, params, scored) in enumerate(prompts):
                 if (room := limit - (params.max_tokens or 1)) < 1:
                     raise RequestError(f"The task generates {params.max_tokens} tokens. Raise max_seq_len past that.")
                 cut += len(tokens) > room
-                job = self._llm.prepare(tokens[-room:], params)
+                request = self._llm.prepare(tokens[-room:], params)
                 if params is _SCORE_PROMPT:
                     # As if the context were scored already: it then needs no logits, and block reuse may supply it.
-                    request = job.completions[0].request
-                    request.scored = request.prompt_len - 1 - scored
-                indices[job.output.request_id] = index
-                yield job
+                    sequence = request.completions[0].sequence
+                    sequence.scored = sequence.prompt_len - 1 - scored
+                indices[request.output.request_id] = index
+                yield request
 
         with (
             tqdm(total=len(prompts), unit="request", disable=None) as bar,
-            closing(self._llm.stream(jobs(), _IN_FLIGHT)) as outputs,
+            closing(self._llm.stream(requests(), _IN_FLIGHT)) as outputs,
         ):
             for output in outputs:
                 if output.finished:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from autodeploy.core.outputs import CompletionOutput, Logprobs, RequestOutput
 from autodeploy.errors import AutoDeployError
-from autodeploy.scheduling.request import Request
+from autodeploy.scheduling.sequence import Sequence
 from autodeploy.text.detokenizer import Detokenizer
 from autodeploy.text.grammar import Matcher
 
@@ -13,10 +13,10 @@ from autodeploy.text.grammar import Matcher
 class Completion:
     """One of a prompt's `n` sequences."""
 
-    request: Request
+    sequence: Sequence
     output: CompletionOutput
     detokenizer: Detokenizer | None
-    named_stops: frozenset[int]  # the request's own stop tokens, as opposed to end-of-sequence
+    named_stops: frozenset[int]  # the sequence's own stop tokens, as opposed to end-of-sequence
     matcher: Matcher | None = None  # for structured output
     keeps_stop_token: bool = False  # in the text
 
@@ -26,7 +26,7 @@ class Completion:
         output.token_ids.append(token)
         if logprobs and output.logprobs is not None:
             output.logprobs.append(logprobs)
-        in_text = not reason or self.keeps_stop_token or token not in self.request.stop_tokens
+        in_text = not reason or self.keeps_stop_token or token not in self.sequence.stop_tokens
         if self.detokenizer and in_text and (stop := self.detokenizer.push(token)):
             self.finish("stop", stop)
         elif reason:
@@ -42,7 +42,7 @@ class Completion:
 
 
 @dataclass(eq=False, slots=True)
-class Job:
+class Request:
     output: RequestOutput
     completions: list[Completion]
     error: AutoDeployError | None = None  # why it was aborted, if not by its caller

@@ -8,7 +8,7 @@ NO_SLOT = -1
 
 
 @dataclass(slots=True, eq=False)
-class Request:
+class Sequence:
     """The caller sets the fields up to `group` and reads the next three. The rest is the scheduler's."""
 
     id: int
