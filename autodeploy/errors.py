@@ -12,6 +12,12 @@ class ConfigError(AutoDeployError, ValueError):
 class RequestError(AutoDeployError, ValueError):
     """One request is invalid. The engine and all other requests are unharmed."""
 
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
+        """`param` is the field at fault, and `code` is the name that OpenAI's API has for the fault."""
+        super().__init__(message)
+        self.param = param
+        self.code = code
+
 
 class UnsupportedModelError(AutoDeployError):
     """The model cannot be compiled into something that is known to be correct."""

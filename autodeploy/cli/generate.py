@@ -11,6 +11,7 @@ from typer import Argument, Option
 from autodeploy.cli.input_file import Record, parse_line, read_lines
 from autodeploy.cli.options import Target
 from autodeploy.cli.output_file import results
+from autodeploy.cli.sampling_options import with_sampling
 from autodeploy.cli.terminal import progress, say
 from autodeploy.core.sampling_params import SamplingParams
 from autodeploy.errors import ConfigError, RequestError
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from autodeploy.llm import LLM
 
 
+@with_sampling
 def generate(
     target: Target,
     prompts: Annotated[list[str] | None, Argument(metavar="PROMPT", help="Texts to continue or answer.")] = None,
@@ -27,31 +29,13 @@ def generate(
     source: Annotated[Path | None, Option("--input", help="A JSON Lines file of requests; - is stdin.")] = None,
     output: Annotated[Path | None, Option(help="A JSON Lines file for the results.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON Lines, not text.")] = False,
-    max_tokens: Annotated[int | None, Option(help="Stop after this many new tokens.")] = None,
-    temperature: Annotated[float | None, Option(help="0 is greedy.")] = None,
-    top_p: Annotated[float | None, Option(help="Sample from the likeliest tokens that sum to this.")] = None,
-    top_k: Annotated[int | None, Option(help="Sample from this many likeliest tokens; 0 is all.")] = None,
-    min_p: Annotated[float | None, Option(help="Drop tokens below this fraction of the likeliest.")] = None,
-    repetition_penalty: Annotated[float | None, Option(help="Above 1 discourages tokens already seen.")] = None,
-    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
-    stop: Annotated[list[str] | None, Option(help="Stop before this text. Repeatable.")] = None,
-    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Run on past end-of-sequence.")] = False,
+    *,
+    params: SamplingParams,
 ) -> None:
     """Stream the continuation of each prompt, or run a file of requests.
 
     A sampling option that is not given takes the value in the model's generation_config.json.
     """
-    params = SamplingParams(
-        max_tokens=max_tokens,
-        temperature=temperature,
-        top_p=top_p,
-        top_k=top_k,
-        min_p=min_p,
-        repetition_penalty=repetition_penalty,
-        seed=seed,
-        stop=stop or (),
-        ignore_eos=ignore_eos,
-    )
     if bool(prompts) == bool(source):
         raise ConfigError("Give either prompts after the model, or --input FILE.")
     if source and output and source.is_file() and output.is_file() and source.samefile(output):

@@ -1,74 +1,123 @@
-"""How one request is sampled and when it ends."""
+"""How one request is sampled and when it ends. Python, the command line and HTTP all take their fields from here."""
 
-import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
-from difflib import get_close_matches
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from autodeploy.core import value_checks as checks
+from pydantic import BeforeValidator, ConfigDict, Field, PlainValidator
+from pydantic.dataclasses import dataclass
+
+from autodeploy.core.checked import (
+    Boolean,
+    Checked,
+    Integer,
+    Number,
+    Text,
+    as_tuple,
+    id_from_key,
+    must_be,
+    one_or_more,
+    schema_as_text,
+)
 from autodeploy.errors import RequestError
 
+_INSIDE = "structured_outputs."
+Schema = Annotated[
+    str | Mapping[str, Any],
+    PlainValidator(schema_as_text),
+    must_be("a JSON schema, as a dict or as text", inside=_INSIDE),
+]
+Rule = Annotated[Text, must_be("a string of valid Unicode", inside=_INSIDE)]
+Choices = Annotated[
+    Sequence[Annotated[Text, must_be("a string of valid Unicode", "Each of {}", _INSIDE)]],
+    Field(min_length=1),
+    BeforeValidator(as_tuple),
+    must_be("a non-empty list of strings", inside=_INSIDE),
+]
 
-@dataclass(frozen=True, kw_only=True)
-class StructuredOutputsParams:
+
+@dataclass(frozen=True, kw_only=True, config=ConfigDict(extra="forbid"))
+class StructuredOutputsParams(metaclass=Checked):
     """What the output must be. Exactly one field is set."""
 
-    json: str | Mapping[str, Any] | None = None  # a JSON schema; kept as text
-    json_object: bool | None = None  # any JSON object
-    regex: str | None = None
-    choice: Sequence[str] | None = None  # kept as a tuple
-    grammar: str | None = None  # Lark or GBNF
+    json: Schema | None = None  # kept as text
+    json_object: Annotated[Boolean, must_be("True or False", inside=_INSIDE)] | None = None  # any JSON object
+    regex: Rule | None = None
+    choice: Choices | None = None  # kept as a tuple
+    grammar: Rule | None = None  # Lark or GBNF
 
     def __post_init__(self) -> None:
-        values = vars(self)
-        given = [name for name, value in values.items() if value is not None and value is not False]
+        if self.json_object is False:
+            object.__setattr__(self, "json_object", None)
+        names = self.__dataclass_fields__
+        given = [name for name in names if getattr(self, name) is not None]
         if len(given) != 1:
-            raise checks.invalid("structured_outputs", f"given exactly one of {', '.join(values)}", given)
-        for name, value in values.items():
-            values[name] = _STRUCTURE_CHECKS[name](f"structured_outputs.{name}", value) if name in given else None
+            message = f"structured_outputs must be given exactly one of {', '.join(names)}, not {given}."
+            raise RequestError(message, "structured_outputs")
+
+
+Positive = Annotated[Integer, Field(ge=1), must_be("an integer of at least 1")]
+Count = Annotated[Integer, Field(ge=0), must_be("an integer of at least 0")]
+TopK = Annotated[Integer, Field(ge=-1), must_be("an integer of at least -1")]
+Seed = Annotated[Integer, must_be("an integer")]
+Temperature = Annotated[Number, Field(ge=0), must_be("a finite number of at least 0")]
+Probability = Annotated[Number, Field(ge=0, le=1), must_be("a number from 0 to 1")]
+Factor = Annotated[Number, Field(gt=0), must_be("a finite number above 0")]
+Penalty = Annotated[Number, Field(ge=-2, le=2), must_be("a number from -2 to 2")]
+Flag = Annotated[Boolean, must_be("True or False")]
+Stop = Annotated[Text, Field(min_length=1), must_be("a non-empty string or a list of them")]
+Stops = Annotated[Sequence[Stop], BeforeValidator(one_or_more), must_be("a non-empty string or a list of them")]
+TokenId = Annotated[Integer, Field(ge=0), must_be("an integer of at least 0", "Each id in {}")]
+TokenIds = Annotated[Sequence[TokenId], BeforeValidator(as_tuple), must_be("a list of token ids")]
+Bias = Annotated[Number, Field(ge=-100, le=100), must_be("a number from -100 to 100", "Each value in {}")]
+Biases = Annotated[
+    Mapping[Annotated[TokenId, BeforeValidator(id_from_key)], Bias], must_be("a mapping from token id to bias")
+]
+Structure = Annotated[
+    StructuredOutputsParams,
+    must_be("StructuredOutputsParams or a dict with one of json, json_object, regex, choice, grammar"),
+]
 
 
 @dataclass(frozen=True, kw_only=True)
-class SamplingParams:
-    """None means unset: the value in the model's generation_config.json, else the neutral one."""
+class SamplingParams(metaclass=Checked):
+    """None means unset: the value in the model's generation_config.json, else the neutral one.
 
-    max_tokens: int | None = None  # unset: up to end-of-sequence or the end of the context
-    min_tokens: int | None = None
-    temperature: float | None = None  # 0 is greedy
-    top_p: float | None = None
-    top_k: int | None = None  # 0 and -1 are off
-    min_p: float | None = None
-    seed: int | None = None
-    n: int = 1
-    stop: Sequence[str] = ()  # one string or several; kept as a tuple
-    stop_token_ids: Sequence[int] = ()
-    ignore_eos: bool = False
-    logprobs: int | None = None  # how many of the likeliest tokens to report beside the actual one
-    prompt_logprobs: int | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    logit_bias: Mapping[int, float] | None = None
-    skip_special_tokens: bool = True
-    structured_outputs: StructuredOutputsParams | None = None  # or a dict of its fields
+    A field with a description is also a flag of `autodeploy generate`.
+    """
 
-    def __new__(cls, /, *_: Any, **given: Any) -> Self:
-        for name in given.keys() - cls.__dataclass_fields__.keys():
-            nearest = get_close_matches(name, _CHECKS, n=1)
-            remedy = f"Did you mean {nearest[0]}?" if nearest else f"Its fields are {', '.join(_CHECKS)}."
-            raise RequestError(f"SamplingParams has no field {name}. {remedy}")
-        return super().__new__(cls)
+    max_tokens: Positive | None = Field(default=None, description="Stop after this many new tokens.")
+    min_tokens: Count | None = Field(default=None, description="Do not stop before this many new tokens.")
+    temperature: Temperature | None = Field(default=None, description="0 is greedy.")
+    top_p: Probability | None = Field(default=None, description="Sample from the likeliest tokens that sum to this.")
+    top_k: TopK | None = Field(default=None, description="Sample from this many likeliest tokens; 0 is all.")
+    min_p: Probability | None = Field(default=None, description="Drop tokens below this fraction of the likeliest.")
+    seed: Seed | None = Field(default=None, description="Makes sampling repeatable.")
+    n: Positive = 1
+    stop: Stops = Field(default=(), description="Stop before this text.")
+    stop_token_ids: TokenIds = ()
+    ignore_eos: Flag = Field(default=False, description="Run on past end-of-sequence.")
+    logprobs: Count | None = None  # how many of the likeliest tokens to report beside the actual one
+    prompt_logprobs: Count | None = None
+    repetition_penalty: Factor | None = Field(default=None, description="Above 1 discourages tokens already seen.")
+    presence_penalty: Penalty | None = Field(default=None, description="Lowers the logit of each token in the output.")
+    frequency_penalty: Penalty | None = Field(default=None, description="The same, once for each time that it occurs.")
+    logit_bias: Biases | None = None
+    skip_special_tokens: Flag = True
+    structured_outputs: Structure | None = None  # or a dict of its fields
 
     def __post_init__(self) -> None:
-        values = vars(self)  # the way past `frozen`
-        for name, default in _DEFAULTS.items():
-            value = values[name]
-            values[name] = default if value is None or value is default else _CHECKS[name](name, value)
         if self.min_tokens and self.max_tokens and self.min_tokens > self.max_tokens:
-            raise RequestError(f"min_tokens must be at most max_tokens ({self.max_tokens}), not {self.min_tokens}.")
+            message = f"min_tokens must be at most max_tokens ({self.max_tokens}), not {self.min_tokens}."
+            raise RequestError(message, "min_tokens")
         if self.min_tokens and self.structured_outputs:
-            raise RequestError("min_tokens cannot be set with structured_outputs, which decides where the output ends.")
+            message = "min_tokens cannot be set with structured_outputs, which decides where the output ends."
+            raise RequestError(message, "min_tokens")
+
+    def unchecked(self, **changes: Any) -> Self:
+        """A copy with `changes`, for the engine. Nothing is validated, and the other fields are shared, not copied."""
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), **changes)
+        return copy
 
     def with_defaults(self, generation_config: Mapping[str, Any]) -> Self:
         """A copy with every unset field filled in. Only max_tokens, if the file has none either, stays unset."""
@@ -80,56 +129,22 @@ class SamplingParams:
         for name, (key, neutral) in _FROM_GENERATION_CONFIG.items():
             if getattr(self, name) is None:
                 value = generation_config.get(key)
-                try:
-                    filled[name] = neutral if value is None else _CHECKS[name](key, value)
-                except RequestError as error:
-                    raise RequestError(f"In generation_config.json, {error} Set {name} in the request.") from None
+                filled[name] = neutral if value is None else _checked_default(name, key, value)
         # A length that the file suggests gives way to one that the request asks for.
         if filled.get("max_tokens") and self.min_tokens:
             filled["max_tokens"] = max(filled["max_tokens"], self.min_tokens)
         if filled.get("min_tokens") and (limit := filled.get("max_tokens", self.max_tokens)):
             filled["min_tokens"] = min(filled["min_tokens"], limit)
-        return replace(self, **filled)
+        return self.unchecked(**filled)
 
 
-def _structure(name: str, value: Any) -> StructuredOutputsParams:
-    if isinstance(value, Mapping) and value.keys() <= _STRUCTURE_CHECKS.keys():
-        return StructuredOutputsParams(**value)
-    if not isinstance(value, StructuredOutputsParams):
-        wanted = f"StructuredOutputsParams or a dict with one of {', '.join(_STRUCTURE_CHECKS)}"
-        raise checks.invalid(name, wanted, value)
-    return value
+def _checked_default(name: str, key: str, value: Any) -> Any:
+    try:
+        return getattr(SamplingParams(**{name: value}), name)
+    except RequestError as error:
+        fault = str(error).replace(name, key, 1)
+        raise RequestError(f"In generation_config.json, {fault} Set {name} in the request.", name) from None
 
-
-_STRUCTURE_CHECKS: dict[str, checks.Check] = {
-    "json": checks.schema,
-    "json_object": checks.flag,
-    "regex": checks.text,
-    "choice": checks.choices,
-    "grammar": checks.text,
-}
-_CHECKS: dict[str, checks.Check] = {
-    "max_tokens": checks.integer(1),
-    "min_tokens": checks.count,
-    "temperature": checks.number(0, sys.float_info.max, "a finite number of at least 0"),
-    "top_p": checks.number(0, 1),
-    "top_k": checks.integer(-1),
-    "min_p": checks.number(0, 1),
-    "seed": checks.integer(),
-    "n": checks.integer(1),
-    "stop": checks.strings,
-    "stop_token_ids": checks.token_ids,
-    "ignore_eos": checks.flag,
-    "logprobs": checks.count,
-    "prompt_logprobs": checks.count,
-    "repetition_penalty": checks.number(sys.float_info.min, sys.float_info.max, "a finite number above 0"),
-    "presence_penalty": checks.number(-2, 2),
-    "frequency_penalty": checks.number(-2, 2),
-    "logit_bias": checks.biases,
-    "skip_special_tokens": checks.flag,
-    "structured_outputs": _structure,
-}
-_DEFAULTS = {field.name: field.default for field in fields(SamplingParams)}
 
 # field: (its key in generation_config.json, its neutral value)
 _FROM_GENERATION_CONFIG: dict[str, tuple[str, Any]] = {

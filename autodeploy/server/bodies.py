@@ -4,7 +4,16 @@ import asyncio
 from typing import Annotated, Any, Self
 
 from fastapi import Request
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ModelWrapValidatorHandler,
+    PrivateAttr,
+    ValidationError,
+    model_validator,
+)
 from pydantic_core import from_json
 from starlette.requests import ClientDisconnect
 
@@ -98,7 +107,7 @@ class ResponseFormat(Strict):
 
 
 class Generation(Body):
-    """What chats and completions share. SamplingParams checks the ranges that are not limits of the server."""
+    """What chats and completions share. They also take every field of SamplingParams."""
 
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -107,29 +116,29 @@ class Generation(Body):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
 
+    # These fields of SamplingParams have a limit of the server's, or an endpoint reads them in its own way.
     max_tokens: int | None = None
-    min_tokens: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    seed: int | None = None
     n: int = Field(default=1, ge=1, le=limits.N)
-    stop: Any = None
-    stop_token_ids: Any = None
-    ignore_eos: bool = False
     prompt_logprobs: LogprobCount | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    logit_bias: Any = None
-    skip_special_tokens: bool = True
     structured_outputs: Json | None = None
+
+    _sampling: dict[str, Any] = PrivateAttr()
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _set_sampling_aside(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        """The other sampling fields wait for `params`, where SamplingParams checks them."""
+        if not isinstance(given, dict):
+            return validate(given)
+        names = SamplingParams.__dataclass_fields__.keys() - cls.model_fields.keys()
+        body = validate({key: value for key, value in given.items() if key not in names})
+        body._sampling = {name: given[name] for name in names if name in given}
+        return body
 
     def params(self, **own: Any) -> SamplingParams:
         """`own` has the fields that an endpoint spells in its own way."""
-        given = {name: getattr(self, name, None) for name in SamplingParams.__dataclass_fields__}
-        params = SamplingParams(**{**given, "structured_outputs": self.structure(), **own})
+        given = {name: value for name, value in self if name in SamplingParams.__dataclass_fields__}
+        params = SamplingParams(**{**self._sampling, **given, "structured_outputs": self.structure(), **own})
         if len(params.stop) > limits.STOP_STRINGS or any(len(stop) > limits.STOP_CHARACTERS for stop in params.stop):
             wanted = f"at most {limits.STOP_STRINGS} strings of at most {limits.STOP_CHARACTERS} characters"
             raise ApiError(400, f"stop must be {wanted}.", "stop")

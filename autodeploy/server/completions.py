@@ -48,7 +48,8 @@ class CompletionAnswer(Answer):
         own: dict[str, Any] = {"max_tokens": 1} if self._echo_only else {}
         if body.echo and body.logprobs is not None:
             if body.prompt_logprobs not in (None, body.logprobs):
-                raise RequestError("prompt_logprobs must equal logprobs when echo is set. Leave it out.")
+                message = "prompt_logprobs must equal logprobs when echo is set. Leave it out."
+                raise RequestError(message, "prompt_logprobs")
             own["prompt_logprobs"] = body.logprobs
         params = body.params(**own)
         for index, prompt in enumerate(self._prompts):

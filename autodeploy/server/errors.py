@@ -6,7 +6,6 @@ from typing import Any
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from autodeploy.core.sampling_params import SamplingParams
 from autodeploy.errors import AutoDeployError, RequestError
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
@@ -38,9 +37,7 @@ def as_api_error(error: Exception) -> ApiError:
         case HTTPException():
             return ApiError(error.status_code, error.detail, headers=error.headers)
         case RequestError():
-            subject = str(error).partition(" ")[0]
-            is_field = subject.partition(".")[0] in SamplingParams.__dataclass_fields__
-            return ApiError(400, str(error), subject if is_field else None)
+            return ApiError(400, str(error), error.param, error.code)
         case AutoDeployError():
             return ApiError(500, str(error))
     return ApiError(500, "The server failed. Its log has the cause.")

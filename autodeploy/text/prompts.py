@@ -26,7 +26,8 @@ def numbered(index: int, count: int) -> Iterator[None]:
     try:
         yield
     except RequestError as error:
-        raise RequestError(f"Prompt {index}: {error}" if count > 1 else str(error)) from None
+        message = f"Prompt {index}: {error}" if count > 1 else str(error)
+        raise RequestError(message, error.param, error.code) from None
 
 
 def token_ids(prompt: Any, vocab_size: int) -> list[int]:
@@ -45,7 +46,8 @@ def token_ids(prompt: Any, vocab_size: int) -> list[int]:
 def check_ids(where: str, ids: Iterable[int], vocab_size: int) -> None:
     for token in ids:
         if not 0 <= token < vocab_size:
-            raise RequestError(f"{where} has the token id {token}. Valid ids are 0 to {vocab_size - 1}.")
+            message = f"{where} has the token id {token}. Valid ids are 0 to {vocab_size - 1}."
+            raise RequestError(message, param=where if where.isidentifier() else None)
 
 
 def check_text(text: str) -> None:

@@ -116,3 +116,39 @@ def test_an_enums_members_become_strings_that_any_process_can_read():
     colors = list(enum.Enum("Color", {"RED": "red"}, type=str))
     params = pickle.loads(pickle.dumps(SamplingParams(stop=colors, structured_outputs={"choice": colors})))
     assert params.stop == params.structured_outputs.choice == ("red",)
+
+
+@pytest.mark.parametrize(
+    ("fields", "param", "message"),
+    [
+        ({"top_p": 2}, "top_p", "top_p must be a number from 0 to 1, not 2."),
+        (
+            {"logit_bias": {1: 101}},
+            "logit_bias",
+            "Each value in logit_bias must be a number from -100 to 100, not 101.",
+        ),
+        (
+            {"structured_outputs": {"choice": ["\ud800"]}},
+            "structured_outputs.choice",
+            r"Each of structured_outputs.choice must be a string of valid Unicode, not '\ud800'.",
+        ),
+        (
+            {"structured_outputs": {"json_object": False}},
+            "structured_outputs",
+            "structured_outputs must be given exactly one of json, json_object, regex, choice, grammar, not [].",
+        ),
+    ],
+)
+def test_a_refusal_carries_its_field_to_any_process(fields, param, message):
+    with pytest.raises(RequestError) as refusal:
+        SamplingParams(**fields)
+    error = pickle.loads(pickle.dumps(refusal.value))
+    assert (error.param, str(error)) == (param, message)
+
+
+def test_the_engines_copies_share_the_large_fields():
+    params = SamplingParams(logit_bias={1: 2}, stop_token_ids=[3], seed=1)
+    copy = params.with_defaults({}).unchecked(seed=2)
+    assert copy.logit_bias is params.logit_bias
+    assert copy.stop_token_ids is params.stop_token_ids
+    assert (params.seed, copy.seed) == (1, 2)
