@@ -31,6 +31,14 @@ cuda_graph_config:
   num_tokens: null
   seq_lens: null
   enable_padding: true
+server:
+  host: 127.0.0.1
+  port: 8000
+  served_model_name: null
+  max_queue: 4096
+  allowed_origins: []
+  allowed_hosts: []
+  shutdown_timeout: 300
 verify: false
 plugins: []
 transforms:

@@ -16,7 +16,7 @@ from autodeploy.errors import ConfigError
 
 File = str | os.PathLike[str]
 
-_GROUPS = ("model_kwargs", "kv_cache_config", "block_reuse_config", "scheduler_config", "transforms")
+_GROUPS = ("model_kwargs", "kv_cache_config", "block_reuse_config", "scheduler_config", "server", "transforms")
 
 
 def load_config(

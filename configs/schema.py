@@ -38,6 +38,12 @@ def _read_switch(options: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+Name = Annotated[str, Field(min_length=1)]
+Names = Annotated[list[Name], BeforeValidator(_listed)]
 Count = Annotated[int, Field(gt=0), BeforeValidator(_refuse_bool)]
 Counts = Annotated[list[Count], Field(min_length=1)]
 Fraction = Annotated[float, Field(gt=0, le=1), BeforeValidator(_refuse_bool)]
@@ -130,6 +136,30 @@ class CudaGraphConfig(Section):
     )
 
 
+class ServerConfig(Section):
+    host: str = Field(default="127.0.0.1", description="The address to listen on; 0.0.0.0 is all of them.")
+    port: Annotated[int, Field(ge=0, le=65535), BeforeValidator(_refuse_bool)] = Field(
+        default=8000, description="The port to listen on; 0 takes any free one."
+    )
+    served_model_name: Name | Annotated[list[Name], Field(min_length=1)] | None = Field(
+        default=None, description="The model's name in the API, or several. null is the model as it was given."
+    )
+    max_queue: Count = Field(default=4096, description="With this many sequences running or waiting, answer 429.")
+    allowed_origins: Names = Field(
+        default=[], description="Origins of web pages that may call the server, such as https://app.example.com."
+    )
+    allowed_hosts: Names = Field(
+        default=[], description="Other names for a server on loopback with no key, such as a proxy's."
+    )
+    shutdown_timeout: Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_refuse_bool)] = Field(
+        default=300.0, description="Seconds that running requests get to finish after SIGTERM."
+    )
+
+    def names(self, model: str) -> list[str]:
+        """The names that the API knows the model by. Answers carry the first."""
+        return _listed(self.served_model_name or model)
+
+
 class Config(Section):
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], _spelt(str.lower)] = Field(
         default="auto",
@@ -170,6 +200,7 @@ class Config(Section):
     cuda_graph_config: CudaGraphConfig | None = Field(
         default=CudaGraphConfig(), description="Which steps run as CUDA graphs. null turns graphs off."
     )
+    server: ServerConfig = Field(default=ServerConfig(), description="The HTTP server. Only `serve` reads it.")
     verify: bool = Field(
         default=False, description="At start-up, check that each transform keeps the graph's results. Slow."
     )
