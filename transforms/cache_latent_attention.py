@@ -5,7 +5,6 @@ from torch.fx import Node
 
 from autodeploy.custom_ops.attention.attention import attention
 from autodeploy.custom_ops.attention.latent_attention import latent_attention
-from autodeploy.custom_ops.attention.latent_kernels import Sizes
 from autodeploy.transforms.graph import TOKENS, argument, call, constants, replace, reshape, value
 from autodeploy.transforms.insert_cached_attention import write_to_cache
 from autodeploy.transforms.patterns import Call, Capture, Either, Part, as_one_head, match, packed_heads, part
@@ -75,12 +74,3 @@ def _attend(program: Program, node: Node, latent: Node, shared_key: Node, weight
     options |= {name: argument(node, name) for name in ("scale", "window", "softcap")}
     by_head = call(node, aten.contiguous.default, reshape(node, weight, (heads, outputs // heads, rank)))
     return call(node, latent_attention, argument(node, "query"), *arguments, by_head, **options)
-
-
-def scratch_bytes(program: Program, tokens: int) -> int:
-    """What latent attention needs on a GPU for a step of `tokens`, and no value of the graph shows."""
-    examples = (
-        [value(argument(node, name)) for name in ("query", "cache", "weight")]
-        for node in program.calls(latent_attention)
-    )
-    return program.dtype.itemsize * max((Sizes.of(*each).scratch_values(tokens) for each in examples), default=0)

@@ -1,4 +1,3 @@
-import logging
 from typing import Any, Literal
 
 import torch
@@ -16,7 +15,6 @@ from autodeploy.transforms.pipeline import transform
 from autodeploy.transforms.program import Program
 
 aten = torch.ops.aten
-log = logging.getLogger("autodeploy")
 
 
 @transform
@@ -74,19 +72,12 @@ def _fit(before: Node, heads: Node, head_dim: int, dtype: torch.dtype) -> Node:
 
 
 def _choose_backends(program: Program, backend: str) -> None:
-    obstacles: set[str] = set()
+    """With `auto`, an op whose kernels do not cover it takes its torch path by itself, and says why."""
     for node in program.calls(cached_attention, latent_attention):
-        on_gpu = program.device.type == "cuda"
-        obstacle = _obstacle(node) if on_gpu else "this is not a GPU"
-        if backend == "cuda" and obstacle:
+        if backend == "cuda" and (obstacle := _obstacle(node) if program.gpu else "this is not a GPU"):
             raise ConfigError(f"transforms.insert_cached_attention.backend is cuda, but {obstacle}. Set it to auto.")
-        if backend != "torch" and not obstacle:
+        if program.gpu and backend != "torch":
             node.update_kwarg("backend", "cuda")
-        elif on_gpu:
-            obstacles.add(obstacle or "its backend is set to torch")
-    for reason in sorted(obstacles):
-        program.capturable = False  # the torch path reads the batch's lengths on the host
-        log.warning("Attention takes the slower torch path, without CUDA graphs: %s.", reason)
 
 
 def _obstacle(node: Node) -> str | None:

@@ -1,20 +1,17 @@
-import logging
 import math
 
 import torch
 from torch.fx import Node
 
 from autodeploy.core.cache_spec import StateSpec
-from autodeploy.custom_ops.launch.kernel import current_gpu
 from autodeploy.custom_ops.recurrent import causal_conv as conv_ops
 from autodeploy.custom_ops.recurrent import scan as scan_ops
 from autodeploy.custom_ops.recurrent.causal_conv import cached_causal_conv, causal_conv
 from autodeploy.custom_ops.recurrent.scan import cached_scan, scan
+from autodeploy.errors import ConfigError
 from autodeploy.transforms.graph import TOKENS, argument, call, replace, value
 from autodeploy.transforms.pipeline import transform
 from autodeploy.transforms.program import Program
-
-log = logging.getLogger("autodeploy")
 
 _ALIGNMENT = 32  # values: each op's part starts on a line of the GPU's cache
 
@@ -28,7 +25,7 @@ def insert_cached_state(program: Program) -> int:
     nodes = program.calls(causal_conv, scan)
     if not nodes:
         return 0
-    shapes, obstacles = zip(*map(_describe, nodes), strict=True)
+    shapes = [_state_shape(node) for node in nodes]
     sizes = [size + -size % _ALIGNMENT for size in map(math.prod, shapes)]
     # A layer with a scan may have any number of convolutions ahead of it.
     spec = StateSpec(size=sum(sizes), layers=len(program.calls(scan) or nodes))
@@ -40,7 +37,7 @@ def insert_cached_state(program: Program) -> int:
     states = program.input("states", torch.empty(2, spec.size, dtype=torch.float32, device="meta"))
     table = integers("snapshots", 2, -(-program.max_seq_len // program.tokens_per_block))
     batch = states, table, integers("decodes", TOKENS, 4), integers("prefills", TOKENS, 4)
-    backend = _choose_backend(program, set(filter(None, obstacles)))
+    backend = "cuda" if program.gpu and program.gpu.capability >= 80 else "torch"
     for index, node in enumerate(nodes):
         target, extra = (cached_scan, []) if node.target == scan else (cached_causal_conv, [integers("slots", TOKENS)])
         options = {"offset": sum(sizes[:index]), "tokens_per_block": program.tokens_per_block, "backend": backend}
@@ -48,21 +45,12 @@ def insert_cached_state(program: Program) -> int:
     return len(nodes)
 
 
-def _describe(node: Node) -> tuple[tuple[int, ...], str | None]:
-    """The shape of the op's state, and why its kernel cannot run, if it cannot."""
+def require_cached_state(program: Program) -> None:
+    if program.calls(causal_conv, scan):
+        raise ConfigError("This model needs its recurrent state cached. Enable transforms.insert_cached_state.")
+
+
+def _state_shape(node: Node) -> tuple[int, ...]:
     if node.target == scan:
-        key, values, decay = (value(argument(node, name)) for name in ("key", "value", "decay"))
-        return scan_ops.state_shape(key, values), scan_ops.unsupported(key, decay)
-    weight, dilation = value(argument(node, "weight")), argument(node, "dilation")
-    return conv_ops.state_shape(weight, dilation), conv_ops.unsupported(weight, dilation)
-
-
-def _choose_backend(program: Program, obstacles: set[str]) -> str:
-    if program.device.type != "cuda":
-        return "torch"
-    if current_gpu().capability < 80:
-        obstacles = {"the kernels need compute capability 8.0"}
-    for reason in sorted(obstacles):
-        program.capturable = False  # the torch path reads the batch's lengths on the host
-        log.warning("Recurrent layers take the slower torch path, without CUDA graphs: %s.", reason)
-    return "torch" if obstacles else "cuda"
+        return scan_ops.state_shape(value(argument(node, "key")), value(argument(node, "value")))
+    return conv_ops.state_shape(value(argument(node, "weight")), argument(node, "dilation"))

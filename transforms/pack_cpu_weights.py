@@ -13,7 +13,7 @@ aten = torch.ops.aten
 def pack_cpu_weights(program: Program) -> int:
     """A half-precision checkpoint that computes in float32 on a CPU keeps its matrices in 16 bits."""
     widened = program.dtype == torch.float32 and program.stored_dtype in (torch.bfloat16, torch.float16)
-    if program.device.type != "cpu" or not widened or not ops.available():
+    if program.gpu or not widened or not ops.available():
         return 0
     constant = constants(program.graph)
     linears = [

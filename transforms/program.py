@@ -9,6 +9,7 @@ from torch.fx import Graph, Node
 
 from autodeploy.configs.schema import KvCacheConfig
 from autodeploy.core.cache_spec import CacheSpec, Pool
+from autodeploy.custom_ops.launch.kernel import Gpu
 from autodeploy.transforms.graph import value
 
 
@@ -17,6 +18,14 @@ class Rank(NamedTuple):
 
     number: int
     world_size: int
+
+
+@dataclass(frozen=True)
+class OpCosts:
+    """What a compiled program's ops say of themselves on its GPU."""
+
+    scratch_bytes: int = 0  # the most that any one op needs
+    slow_paths: tuple[str, ...] = ()  # a line for each kind of op that leaves the kernels or the CUDA graphs
 
 
 @dataclass
@@ -39,8 +48,10 @@ class Program:
     tp_plan: dict[str, str] = field(default_factory=dict)  # how transformers splits each module
     caches: dict[str, CacheSpec] = field(default_factory=dict)  # by the name of the graph input
     tables: dict[str, list[str]] = field(default_factory=dict)  # each block table input, and the caches it serves
-    capturable: bool = True  # whether a CUDA graph can hold it
+    gpu: Gpu | None = None  # what it is compiled for. One that is not here is planned with `device` the CPU
+    capturable: bool = True  # a plugin may clear it, which turns the CUDA graphs off
     matches: dict[str, int] = field(default_factory=dict)
+    costs: OpCosts = field(default_factory=OpCosts)  # known after the last transform
 
     def calls(self, *targets: Callable[..., Any]) -> list[Node]:
         """The calls of these ops, in the order in which they run."""

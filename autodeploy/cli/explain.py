@@ -7,7 +7,7 @@ import typer
 
 from autodeploy.cli.options import AsJson, Target
 from autodeploy.cli.output_file import replacing
-from autodeploy.cli.plan import Memory, parse_size, print_plan
+from autodeploy.cli.plan import GpuName, Memory, make_plan, print_plan
 from autodeploy.cli.terminal import print_json, print_table, say
 from autodeploy.errors import ConfigError
 
@@ -20,17 +20,18 @@ def explain(
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", dir_okay=False, help="Also write a page that draws the graphs.")
     ] = None,
+    gpu: GpuName = None,
     memory: Memory = None,
     as_json: AsJson = False,
 ) -> None:
     """Show what each transform did. Needs no weights, except with --verify, which exits 1 on a mismatch."""
-    size = parse_size(memory)
     if html and not html.parent.is_dir():
         raise ConfigError(f"Cannot write {html}: there is no folder {html.parent}. Create it.")
-    from autodeploy.compiler import compiler, planner
+    plan = make_plan(target, gpu, memory)
+    from autodeploy.compiler import compiler
     from autodeploy.tools.explanation.report import report
 
-    result = report(planner.plan(target.model, target.config, size))
+    result = report(plan)
     if as_json:
         print_json(result.facts)
     else:

@@ -13,27 +13,37 @@ if TYPE_CHECKING:
     from autodeploy.compiler.planner import Plan
 
 Memory = Annotated[
-    str | None, typer.Option(metavar="SIZE", help="Plan for a GPU of this size, such as 80GiB, not for this device.")
+    str | None,
+    typer.Option(metavar="SIZE", help="Plan for a GPU with this much free, such as 80GiB. Without --gpu, an H100."),
+]
+GpuName = Annotated[
+    str | None, typer.Option(metavar="CARD", help="Plan for this card, such as H100, A100, L4 or RTX4090.")
 ]
 _REPORTED = (
     "device world_size dtype memory weight_bytes working_bytes max_seq_len longest_context request_len pools "
-    "limiting_pool"
+    "limiting_pool slow_paths"
 )
 
 
-def plan(target: Target, memory: Memory = None, as_json: AsJson = False) -> None:
-    """Show how memory divides between weights and KV pools. Downloads no weights."""
-    size = parse_size(memory)
-    from autodeploy.compiler import planner
-
-    result = planner.plan(target.model, target.config, size)
+def plan(target: Target, gpu: GpuName = None, memory: Memory = None, as_json: AsJson = False) -> None:
+    """Show how memory divides between weights and KV pools, and any slow paths. Downloads no weights."""
+    result = make_plan(target, gpu, memory)
     if as_json:
         print_json({name: getattr(result, name) for name in _REPORTED.split()})
     else:
         print_plan(result)
 
 
-def parse_size(text: str | None) -> int | None:
+def make_plan(target: Target, gpu: str | None, memory: str | None) -> "Plan":
+    size = _parse_size(memory)
+    from autodeploy.compiler import planner
+    from autodeploy.custom_ops.launch.gpus import find_card
+
+    card = None if gpu is None else find_card(gpu)
+    return planner.plan(target.model, target.config, size, card=card)
+
+
+def _parse_size(text: str | None) -> int | None:
     if text is None:
         return None
     try:
@@ -50,6 +60,13 @@ def _size(count: int) -> str:
 
 
 def print_plan(plan: "Plan") -> None:
+    _print_memory(plan)
+    if plan.program.gpu:
+        print()
+        print_table([("Slow path", line) for line in plan.slow_paths] or [("Slow paths", "none")])
+
+
+def _print_memory(plan: "Plan") -> None:
     rows = [
         ("Device", plan.device if plan.memory is None else f"{plan.device}, {_size(plan.memory)} free"),
         ("Weights", f"{_size(plan.weight_bytes)}, {plan.dtype}"),

@@ -13,9 +13,11 @@ from typing import NamedTuple
 import torch
 from torch.fx import Graph
 
+from autodeploy.compiler.op_costs import op_costs
 from autodeploy.compiler.verify.verdict import verify
 from autodeploy.configs.schema import Config
 from autodeploy.custom_ops.attention.attention import attention
+from autodeploy.custom_ops.launch.kernel import target_gpu
 from autodeploy.errors import ConfigError
 from autodeploy.model.source import Source
 from autodeploy.scheduling.memory import tokens_per_block_for
@@ -41,6 +43,7 @@ def compile_program(
     program.rank = rank or program.rank
     for stage in pipeline.stages(config):
         pipeline.run(stage, program)
+    program.costs = op_costs(program, config)
     return program
 
 
@@ -99,6 +102,7 @@ def traced_program(source: Source, config: Config, device: torch.device, max_seq
     block = tokens_per_block_for(kv, max_seq_len)
     program = Program(source.trace.graph(device), device, source.dtype, max_seq_len, block, kv, source.stored_dtype)
     program.fp8_weights, program.tp_plan = source.fp8_weights, source.trace.tp_plan
+    program.gpu = target_gpu(device)
     program.rank = Rank(0, config.world_size) if config.world_size > 1 else None
     output = program.graph.output_node()
     rows = program.input("logit_rows", torch.empty(TOKENS, dtype=torch.int32, device="meta"))

@@ -7,16 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import Node
 
 from autodeploy.compiler.compiler import compile_program
 from autodeploy.configs.schema import Config, KvCacheConfig
 from autodeploy.core.cache_spec import SizedPool, StateSpec
-from autodeploy.custom_ops.experts.fp8_experts import fp8_experts
-from autodeploy.custom_ops.experts.fused_experts import fused_experts
-from autodeploy.custom_ops.linear.fp8_mlp import fp8_mlp
-from autodeploy.custom_ops.recurrent.causal_conv import causal_conv
-from autodeploy.custom_ops.recurrent.scan import scan
+from autodeploy.custom_ops.launch.gpus import CARDS, Card
+from autodeploy.custom_ops.launch.kernel import planning_for
 from autodeploy.errors import ConfigError
 from autodeploy.model.load import resident
 from autodeploy.model.source import Source
@@ -28,8 +24,8 @@ from autodeploy.runtime.sampler import Sampler
 from autodeploy.scheduling.memory import concurrent_requests, longest_context, pool_bytes, size_pools
 from autodeploy.scheduling.settings import check_snapshots
 from autodeploy.transforms import pipeline
-from autodeploy.transforms.cache_latent_attention import scratch_bytes
-from autodeploy.transforms.graph import TOKENS, argument, constants, token_axis, value
+from autodeploy.transforms.graph import TOKENS, constants, token_axis, value
+from autodeploy.transforms.insert_cached_state import require_cached_state
 from autodeploy.transforms.plugins import load_plugins
 from autodeploy.transforms.program import Program
 
@@ -37,7 +33,8 @@ log = logging.getLogger("autodeploy")
 
 _CPU_CACHE_BYTES, _CPU_CACHE_TOKENS = 2 << 30, 65_536  # the default is the smaller
 _LIBRARY_BYTES = 512 << 20  # CUDA graphs, loaded kernels and cuBLAS's workspaces
-_LIVE_ACTIVATIONS = 6  # of the widest: fused ops have temporaries, and graphs a pool of their own
+_LIVE_ACTIVATIONS = 6  # of the widest: several are alive at once, and graphs have a pool of their own
+_LIVE_SCRATCH = 2  # of the op that needs most: once in the graphs' pool, and once outside it
 _LIVE_LOGITS = 4  # in float32: each sampling graph's result, and two copies for log-probabilities
 
 
@@ -72,6 +69,11 @@ class Plan:
         return self.program.max_seq_len
 
     @property
+    def slow_paths(self) -> list[str]:
+        """A line for each kind of op that leaves the kernels or the CUDA graphs. A CPU has neither."""
+        return list(self.program.costs.slow_paths)
+
+    @property
     def request_len(self) -> int:
         return min(self.config.kv_cache_config.avg_seq_len or self.max_seq_len, self.max_seq_len)
 
@@ -103,17 +105,29 @@ class Plan:
         return facts
 
 
-def plan(model: str, config: Config, memory: int | None = None, ask_ranks: Callable[[], int] | None = None) -> Plan:
-    """The plan for the configured device, or for a GPU with `memory` free bytes, or with as many as the ranks have."""
+def plan(
+    model: str,
+    config: Config,
+    memory: int | None = None,
+    ask_ranks: Callable[[], int] | None = None,
+    card: Card | None = None,
+) -> Plan:
+    """The plan for the configured device, with as much free memory as it has, or as the ranks have.
+
+    Given a `card` or its free `memory`, the plan is for that, and no GPU is needed. Memory alone means an H100.
+    """
+    if memory and not card:
+        card = CARDS["H100"]
+    if card and not memory:
+        memory = card.memory
     load_plugins(config)
     _check_transforms(config)
     device = torch.device("cpu") if memory else choose_device(config.device)
-    with running_on(device):
+    with running_on(device), planning_for(card.gpu if card else None):
         source = Source(model, config, device, for_gpu=memory is not None)
         _check_task(source, config)
         program = compile_program(source, config, device, config.max_seq_len or source.context_length)
-        if program.calls(causal_conv, scan):
-            raise ConfigError("This model needs its recurrent state cached. Enable transforms.insert_cached_state.")
+        require_cached_state(program)
         check_snapshots(program.pools, config.kv_cache_config)
         memory = memory or (ask_ranks() if ask_ranks and device.type == "cuda" else free_memory(device))
         weights, working = _weight_bytes(program), _working_bytes(program, config)
@@ -184,16 +198,8 @@ def _working_bytes(program: Program, config: Config) -> int:
     [selection] = program.input("logit_rows").users
     varying = set(graph.nodes) - constants(graph)
     body = [node for node in varying if node < selection and token_axis(node) is not None]
-    inside = [_pair_bytes(node) for node in program.calls(fused_experts, fp8_experts)]
-    inside += [TOKENS * len(value(argument(node, "up"))) * program.dtype.itemsize for node in program.calls(fp8_mlp)]
-    activations = max(inside + [value(node).nbytes for node in body]) // TOKENS * config.max_num_tokens
+    activations = max(value(node).nbytes for node in body) // TOKENS * config.max_num_tokens
     logits = max(batch_size, SCORED_ROWS) * program.vocab_size * 4
     state = Sampler.memory(batch_size, program.vocab_size) + 4 * math.prod(table_shape(program, batch_size))
-    scratch = scratch_bytes(program, config.max_num_tokens)
+    scratch = _LIVE_SCRATCH * program.costs.scratch_bytes
     return _LIVE_ACTIVATIONS * activations + _LIVE_LOGITS * logits + state + scratch + _LIBRARY_BYTES
-
-
-def _pair_bytes(experts: Node) -> int:
-    """Of the widest rows inside a fused layer of experts: one for each token and expert that it chose."""
-    width = max(value(argument(experts, "down")).shape[1:])
-    return value(argument(experts, "choices")).numel() * width * value(experts).itemsize

@@ -1,5 +1,6 @@
 """A loaded graph, cut in two where it picks the rows that get logits."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,7 +8,10 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from autodeploy.custom_ops.cpu_paths import cpu_path
+from autodeploy.runtime.cuda_graphs import outside_graphs
 from autodeploy.transforms.graph import value
+
+WAITS = "waits_for_gpu"  # a key of a node's `meta`: if it is true, the CUDA graphs are split around the node
 
 
 class Network:
@@ -18,6 +22,9 @@ class Network:
         if device.type == "cpu":
             for node in nodes:
                 node.target = cpu_path(node.target)
+        for node in nodes:
+            if node.meta.get(WAITS):
+                node.target = _uncaptured(node.target)
         [selection] = module.graph.find_nodes(op="placeholder", target="logit_rows")[0].users
         hidden, self._axis, _ = selection.args
         result = module.graph.output_node().all_input_nodes[0]
@@ -41,6 +48,13 @@ class Network:
     def head(self, rows: Tensor) -> Tensor:
         """Logits, [rows, vocabulary]."""
         return self._head.forward(rows.movedim(0, self._axis))
+
+
+def _uncaptured(op: Any) -> Callable[..., Any]:
+    def uncaptured(*args: Any, **kwargs: Any) -> Any:
+        return outside_graphs(op, *args, **kwargs)
+
+    return uncaptured
 
 
 def _extract(module: GraphModule, inputs: list[Node], calls: list[Node], result: Node) -> GraphModule:

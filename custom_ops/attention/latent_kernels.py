@@ -35,10 +35,6 @@ class Sizes(NamedTuple):
     def expanded_dim(self) -> int:
         return self.OWN + self.SHARED + self.VALUE
 
-    def scratch_values(self, tokens: int) -> int:
-        """The most that a step of `tokens` needs besides its query and its result."""
-        return self.HEADS * (tokens * (2 * self.RANK + self.SHARED) + EXPANDED_TOKENS * self.expanded_dim)
-
 
 class _Job(NamedTuple):
     """Definitions of latent_linear.cu and head_linear.cuh."""

@@ -2,7 +2,10 @@
 
 import ctypes
 from collections import Counter
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -31,8 +34,39 @@ class Gpu:
         return "sm_90a" if self.capability == 90 else f"sm_{self.capability}"
 
 
+_planned_gpu: ContextVar[Gpu | None] = ContextVar("planned_gpu", default=None)
+_recorded_launches: ContextVar[list[str] | None] = ContextVar("recorded_launches", default=None)
+
+
 def current_gpu() -> Gpu:
-    return _describe(torch.cuda.current_device())
+    """The one that is planned for, or else torch's current device."""
+    return _planned_gpu.get() or _describe(torch.cuda.current_device())
+
+
+def target_gpu(device: torch.device) -> Gpu | None:
+    """The GPU that work on `device` is meant for. A card that is not here is planned on the CPU."""
+    return current_gpu() if device.type == "cuda" else _planned_gpu.get()
+
+
+@contextmanager
+def planning_for(gpu: Gpu | None) -> Iterator[None]:
+    """In this thread, make every choice as on `gpu`, which need not be here."""
+    token = _planned_gpu.set(gpu)
+    try:
+        yield
+    finally:
+        _planned_gpu.reset(token)
+
+
+@contextmanager
+def recording_launches() -> Iterator[list[str]]:
+    """In this thread, a launch only adds its kernel's name to the list. Nothing is compiled."""
+    names: list[str] = []
+    token = _recorded_launches.set(names)
+    try:
+        yield names
+    finally:
+        _recorded_launches.reset(token)
 
 
 @cache
@@ -49,7 +83,8 @@ class Kernel:
     defines: tuple[tuple[str, int], ...]
 
     def start_compiling(self) -> None:
-        _start_compiling(self, current_gpu().arch)
+        if _recorded_launches.get() is None:
+            _start_compiling(self, current_gpu().arch)
 
     def launch(self, grid: tuple[int, ...], threads: int, *args: Any, shared: int = 0) -> None:
         """Pass tensors and None as pointers, Python numbers as int or float, and ctypes values as they are.
@@ -57,6 +92,9 @@ class Kernel:
         On Hopper and newer a launch may overlap the kernel before it, so every kernel must call
         wait_for_inputs() (common.cuh). With meta tensors this only starts the compilation.
         """
+        if (recorded := _recorded_launches.get()) is not None:
+            recorded.append(self.name)
+            return
         gpu = current_gpu()
         cubin = _start_compiling(self, gpu.arch)
         if any(isinstance(arg, torch.Tensor) and arg.is_meta for arg in args):

@@ -4,8 +4,9 @@ This uses torch.library's low-level interface because `custom_op` costs tens of 
 """
 
 import logging
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
@@ -18,6 +19,9 @@ _library = torch.library.Library("autodeploy", "FRAGMENT")
 
 references: dict[OpOverload, Callable[..., Any]] = {}
 cuda_paths: dict[OpOverload, Callable[..., Any]] = {}
+
+_announced: set[tuple[OpOverload, str]] = set()
+_recorded_reasons: ContextVar[list[str] | None] = ContextVar("recorded_reasons", default=None)
 
 
 def op(*, mutates: tuple[str, ...] = ()) -> Callable[[Callable[..., Any]], OpOverload]:
@@ -45,7 +49,11 @@ def fake(target: OpOverload) -> Callable[[Function], Function]:
 
 
 def cuda(target: OpOverload) -> Callable[[Function], Function]:
-    """Register `target`'s CUDA path. Given meta tensors it must work too, and then only compiles its kernels."""
+    """Register `target`'s CUDA path.
+
+    It must work on meta tensors too. That is how its kernels are compiled ahead of time, and how it describes itself
+    to the planner (see dry_run.py). For a case that its kernels do not cover, it calls `torch_path`.
+    """
 
     def register(function: Function) -> Function:
         _library.impl(target, function, "CUDA")
@@ -55,8 +63,22 @@ def cuda(target: OpOverload) -> Callable[[Function], Function]:
     return register
 
 
-@cache
 def torch_path(target: OpOverload, reason: str) -> Callable[..., Any]:
-    """The reference, for a CUDA path whose kernel does not cover a case. Says so once for each reason."""
-    log.warning("%s takes the slower torch path: %s.", target.name(), reason)
+    """The reference, for a CUDA path whose kernel does not cover a case. Says so once, unless a plan has."""
+    if (recorded := _recorded_reasons.get()) is not None:
+        recorded.append(reason)
+    elif (target, reason) not in _announced:
+        log.warning("%s takes the slower torch path: %s.", target.name(), reason)
+    _announced.add((target, reason))
     return references[target]
+
+
+@contextmanager
+def recording_torch_paths() -> Iterator[list[str]]:
+    """In this thread, `torch_path` adds its reason to the list in place of the log."""
+    reasons: list[str] = []
+    token = _recorded_reasons.set(reasons)
+    try:
+        yield reasons
+    finally:
+        _recorded_reasons.reset(token)

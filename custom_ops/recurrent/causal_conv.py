@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from autodeploy.custom_ops.launch.kernel import kernel
-from autodeploy.custom_ops.launch.library import cuda, fake, op, references
+from autodeploy.custom_ops.launch.library import cuda, fake, op, references, torch_path
 from autodeploy.custom_ops.launch.vectors import ceil_div, dense_weight
 from autodeploy.custom_ops.recurrent.state import (
     dense_rows,
@@ -87,7 +87,7 @@ def _(*args: Any, **options: Any) -> Tensor:
         return references[cached_causal_conv](*args, **options)
     x, weight, bias, slots, states, table, decodes, prefills = args
     if obstacle := unsupported(weight, options["dilation"]):
-        raise ValueError(f"The convolution kernel cannot run: {obstacle}.")
+        return torch_path(cached_causal_conv, obstacle)(*args, **options)
     if x.shape[1] != len(weight) or any(it is not None and it.dtype != x.dtype for it in (weight, bias)):
         raise ValueError(f"The convolution kernel needs a weight and bias of {x.dtype} for {x.shape[1]} channels.")
     weight, bias = dense_weight(weight), None if bias is None else dense_weight(bias)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autodeploy.custom_ops.launch.library import cuda, fake, op, references
+from autodeploy.custom_ops.launch.library import cuda, fake, op, references, torch_path
 from autodeploy.custom_ops.recurrent import scan_kernels
 from autodeploy.custom_ops.recurrent.state import over_sequences, over_spans, part
 
@@ -117,6 +117,6 @@ def _(*args: Any, **options: Any) -> Tensor:
         return references[cached_scan](*args, **options)
     _, key, value, _, decay, _, _, states, table, decodes, prefills = args
     if obstacle := unsupported(key, decay):
-        raise ValueError(f"The scan kernel cannot run: {obstacle}.")
+        return torch_path(cached_scan, obstacle)(*args, **options)
     own = part(states, options["offset"], state_shape(key, value))
     return scan_kernels.run(args[:7], own, table, decodes, prefills, options)

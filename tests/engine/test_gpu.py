@@ -92,7 +92,7 @@ def test_float16(checkpoint):
 def test_float32_takes_the_torch_path_and_says_so(checkpoint, caplog):
     folder, model = checkpoint
     with on_gpu(folder, dtype="float32") as llm:
-        assert "Attention takes the slower torch path" in caplog.text
+        assert "takes the slower torch path, outside the CUDA graphs" in caplog.text
         assert_matches(llm, model, PROMPTS)
 
 

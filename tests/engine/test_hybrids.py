@@ -7,15 +7,11 @@ import torch
 
 from autodeploy import ConfigError
 from autodeploy.custom_ops.launch import kernel
-from autodeploy.custom_ops.recurrent.scan import cached_scan
 from autodeploy.runtime.batch import mixed_shape
 from autodeploy.runtime.buckets import Buckets
-from autodeploy.transforms.insert_cached_state import insert_cached_state
-from tests.custom_ops.fusion_checks import compiling
 from tests.helpers import (
     assert_as_accurate,
     assert_matches,
-    compiled,
     deploy,
     gpu_references,
     greedy,
@@ -176,19 +172,6 @@ def test_a_dense_model_keeps_its_policy(tiny, caplog):
 def test_settings_that_cannot_work_are_refused(tiny, settings, message):
     with pytest.raises(ConfigError, match=message):
         hybrid(tiny("lfm2")[0], **settings)
-
-
-@pytest.mark.parametrize(("state_size", "capturable"), [(16, True), (6, False)])
-def test_a_size_that_the_kernel_lacks_turns_graphs_off_and_says_so(tiny, caplog, state_size, capturable):
-    _, program = compiled(
-        tiny("mamba2", state_size=state_size)[0], transforms={"insert_cached_state": {"enabled": False}}
-    )
-    program.device = torch.device("cuda")
-    with compiling(90):
-        assert insert_cached_state(program) == 8
-    assert program.capturable == capturable
-    assert {node.kwargs["backend"] for node in program.calls(cached_scan)} == {"cuda" if capturable else "torch"}
-    assert ("without CUDA graphs: a state size of 6" in caplog.text) != capturable
 
 
 REAL_HEADS = {

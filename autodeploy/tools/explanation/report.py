@@ -10,6 +10,7 @@ from autodeploy.compiler.compiler import Rewrite, rewrites
 from autodeploy.compiler.planner import Plan
 from autodeploy.compiler.verify.changes import operations
 from autodeploy.compiler.verify.verdict import Verdict, verify
+from autodeploy.custom_ops.launch.kernel import planning_for
 from autodeploy.model.task import Task
 from autodeploy.runtime import encoder_batch
 from autodeploy.runtime.buckets import Buckets
@@ -39,7 +40,7 @@ class Report:
 
 def report(plan: Plan) -> Report:
     program, config = plan.program, plan.config
-    with running_on(program.device):
+    with running_on(program.device), planning_for(program.gpu):
         history = list(rewrites(plan.source, config, program.device, program.max_seq_len))
         verdicts = [verify(each.before, each.after, plan.source) if config.verify else None for each in history]
     facts = {
@@ -49,6 +50,7 @@ def report(plan: Plan) -> Report:
         "max_seq_len": plan.max_seq_len,
         "transforms": list(map(_transform, history, verdicts)),
         "unfused": _unfused(program),
+        "slow_paths": plan.slow_paths,
         "pools": plan.pools,
         "pinned_lengths": _pinned_lengths(program),
         "graph_buckets": _buckets(plan),
@@ -100,7 +102,7 @@ def _buckets(plan: Plan) -> dict[str, Any]:
     if graphs is None:
         off = "cuda_graph_config is null"
     elif not plan.program.capturable:
-        off = "an op takes its torch path"
+        off = "a transform has set program.capturable to False"
     elif plan.memory is None:
         off = "this is a CPU; the sizes are a GPU's"
     if graphs and plan.source.task is not Task.GENERATE:
