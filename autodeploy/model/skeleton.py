@@ -1,75 +1,91 @@
 """Build the transformers model without its weights."""
 
-import difflib
+import math
 import re
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import AutoConfig
+from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedConfig
 
-from autodeploy.errors import CheckpointError, ConfigError, UnsupportedModelError
-from autodeploy.model.files import ModelFiles
+from autodeploy.errors import UnsupportedModelError
 from autodeploy.model.task import Task
 
-
-def read_config(files: ModelFiles, overrides: dict[str, Any], trust_remote_code: bool) -> Any:
-    """The transformers config, with `overrides` merged in before it derives anything from them."""
-    stored = files.read_json("config.json")
-    try:
-        config = AutoConfig.from_pretrained(files.folder, trust_remote_code=trust_remote_code)
-    except Exception as error:
-        if "auto_map" in stored and not trust_remote_code:
-            raise UnsupportedModelError(
-                f"{files.name} is defined by code in its checkpoint. Read that code, then set trust_remote_code."
-            ) from error
-        raise CheckpointError(f"transformers cannot read the config.json of {files.name}: {error}") from error
-    if not overrides:
-        return config
-    known = {*stored, *config.to_dict(), *config.attribute_map}
-    for key in overrides.keys() - known:
-        nearest = difflib.get_close_matches(key, known, n=1, cutoff=0)[0]
-        raise ConfigError(f"model_kwargs.{key} is not in the config of {files.name}. Did you mean {nearest}?")
-    merged = _merge(stored, {config.attribute_map.get(key, key): item for key, item in overrides.items()})
-    if "num_hidden_layers" in overrides and "layer_types" not in overrides and merged.get("layer_types"):
-        merged["layer_types"] = merged["layer_types"][: overrides["num_hidden_layers"]]
-    try:
-        return type(config).from_dict(merged)
-    except Exception as error:
-        raise ConfigError(f"transformers rejects these model_kwargs: {error}") from error
+_LARGE = 2**20  # In elements.
+_FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.randn, torch.rand)
 
 
-def _merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    nested = {
-        k: _merge(base[k], v) for k, v in changes.items() if isinstance(v, dict) and isinstance(base.get(k), dict)
-    }
-    return base | changes | nested
-
-
-def build_skeleton(config: Any, task: Task, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+def build_skeleton(config: PreTrainedConfig, task: Task, dtype: torch.dtype, trust_remote_code: bool) -> Any:
     """The model with real buffers and vectors, but with matrices that take no memory.
 
     Building all of it on the meta device would lose buffers that no checkpoint holds, such as rope's frequencies.
     """
+    auto_class = task.auto_class(config)
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-        return nn.Parameter(parameter.to("meta"), False) if parameter.ndim > 1 and not parameter.is_meta else None
+    def build() -> Any:
+        with register_module_parameter_registration_hook(_matrix_to_meta), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            options = {"dtype": dtype, "attn_implementation": "eager", "trust_remote_code": trust_remote_code}
+            return auto_class.from_config(config, **options)
 
     try:
-        with register_module_parameter_registration_hook(to_meta), torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            model = task.value.from_config(
-                config, dtype=dtype, attn_implementation="eager", trust_remote_code=trust_remote_code
-            )
+        model = _without_large_matrices(build)
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise UnsupportedModelError(
-            f"transformers cannot build {config.model_type} with {task.value.__name__}: {cause}"
+            f"transformers cannot build {config.model_type} with {auto_class.__name__}: {cause}"
         ) from error
+    _put_in_stand_ins(model, dtype)
+    return model.eval()
 
-    kept_precise = model._get_dtype_plan(dtype)  # from_pretrained follows it, and from_config does not
-    stand_ins: dict[Tensor, Tensor] = {}  # tied weights stay one object
+
+def _matrix_to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+    if parameter.ndim < 2 or parameter.is_meta:
+        return None
+    return nn.Parameter(parameter.to("meta"), requires_grad=False)
+
+
+def _without_large_matrices(build: Callable[[], nn.Module]) -> nn.Module:
+    """A large matrix is nearly always a weight, so it is never allocated.
+
+    If one turns out to be a table that the model computes, such as a mask, the model is built again with more of them
+    real. `torch.empty` is given up last, since torch's own layers use it for their weights.
+    """
+    for factories in (_FACTORIES, (torch.empty,)):
+        with suppress(RuntimeError), _LargeMatricesOnMeta(factories):
+            model = build()
+            if not _lost_a_table(model):
+                return model
+    return build()
+
+
+class _LargeMatricesOnMeta(TorchFunctionMode):
+    def __init__(self, factories: Collection[Callable[..., Tensor]]) -> None:
+        super().__init__()
+        self._factories = factories
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in self._factories and args:
+            shape = args[0] if isinstance(args[0], tuple | list) else args
+            if len(shape) > 1 and math.prod(shape) >= _LARGE:
+                kwargs = kwargs | {"device": "meta"}
+        return func(*args, **kwargs)
+
+
+def _lost_a_table(model: nn.Module) -> bool:
+    attributes = [item for module in model.modules() for item in vars(module).values() if isinstance(item, Tensor)]
+    return any(tensor.is_meta for tensor in (*model.buffers(), *attributes))
+
+
+def _put_in_stand_ins(model: Any, dtype: torch.dtype) -> None:
+    """Give each weight the dtype that loading would, and each meta tensor a stand-in of one element."""
+    kept_precise = model._get_dtype_plan(dtype)  # from_pretrained follows it, and from_config does not.
+    stand_ins: dict[Tensor, Tensor] = {}  # Tied weights stay one object.
     stored = model.state_dict().keys()
     buffers = [(name, buffer) for name, buffer in model.named_buffers(remove_duplicate=False) if name in stored]
     for name, tensor in [*model.named_parameters(remove_duplicate=False), *buffers]:
@@ -78,4 +94,3 @@ def build_skeleton(config: Any, task: Task, dtype: torch.dtype, trust_remote_cod
         stand_in = nn.Parameter(data, False) if isinstance(tensor, nn.Parameter) else data
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, stand_ins.setdefault(tensor, stand_in))
-    return model.eval()

@@ -1,33 +1,32 @@
 """A model as the rest of the system sees it: files, a trace, and weights on request."""
 
-import copy
 import logging
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoTokenizer
 
 from autodeploy.configs.schema import Config
 from autodeploy.custom_ops.take import Take, cut
-from autodeploy.errors import CheckpointError, ConfigError
+from autodeploy.errors import ConfigError
 from autodeploy.model import positions
 from autodeploy.model.checkpoint import Checkpoint, RandomWeights
 from autodeploy.model.files import locate
 from autodeploy.model.formats.fp8_format import read_format
 from autodeploy.model.formats.fp8_layers import fp8_weights, runs_in_fp8
+from autodeploy.model.model_config import read_config
 from autodeploy.model.readout.classifier import classifier_readout
 from autodeploy.model.readout.readout import Readout
 from autodeploy.model.readout.sentence_pipeline import sentence_readout, with_saved_settings
-from autodeploy.model.skeleton import build_skeleton, read_config
+from autodeploy.model.skeleton import build_skeleton
 from autodeploy.model.task import Task, read_task
+from autodeploy.model.tokenizer import TokenizerSpec, load_tokenizer
 from autodeploy.model.tracing.trace import trace
 
 log = logging.getLogger("autodeploy")
 
 _UNSTATED_CONTEXT = 8192
-_TOKENIZER_FILES = ("tokenizer.json", "tekken.json", "vocab.*", "*.model", "*.tiktoken")
 
 
 class Source:
@@ -36,12 +35,12 @@ class Source:
     def __init__(self, name: str, config: Config, device: torch.device, for_gpu: bool = False) -> None:
         self._config, self.device = config, device
         self.files = locate(name, config.revision, with_code=config.trust_remote_code)
-        self.task = read_task(self.files)
         self._noted_unused = False
         if (self.files.folder / "adapter_config.json").exists():
             log.warning("The PEFT adapter in %s is not applied. To use it, merge it into the weights first.", name)
         self._fp8_format = read_format(self.files.read_json("config.json"))
         self.model_config = read_config(self.files, config.model_kwargs, config.trust_remote_code)
+        self.task = read_task(self.files, self.model_config)
         self.stored_dtype = _stored_dtype(self.model_config)
         for_gpu = for_gpu or device.type == "cuda"
         self.dtype = _choose_dtype(config.dtype, self.stored_dtype, for_gpu)
@@ -119,6 +118,7 @@ class Source:
         An FP8 one would need further libraries, so that gets our dequantised weights.
         """
         config = read_config(self.files, self._config.model_kwargs, self._config.trust_remote_code)
+        auto_class = self.task.auto_class(config)
         options = {
             "dtype": dtype,
             "attn_implementation": "eager",
@@ -126,9 +126,9 @@ class Source:
             "trust_remote_code": self._config.trust_remote_code,
         }
         if self._config.load_format != "dummy" and not self._fp8_format:
-            return self.task.value.from_pretrained(self.files.folder, config=config, **options).to(self.device)
+            return auto_class.from_pretrained(self.files.folder, config=config, **options).to(self.device)
         with self.device:
-            model = self.task.value.from_config(config, **options).eval().requires_grad_(False)
+            model = auto_class.from_config(config, **options).eval().requires_grad_(False)
         read, saved = self.weights([]), model.state_dict()
         for name, tensor in (*model.named_parameters(), *(each for each in model.named_buffers() if each[0] in saved)):
             tensor.copy_(read(name))
@@ -145,21 +145,16 @@ class Source:
         """How many token ids the model can read."""
         return len(self._skeleton.get_input_embeddings().weight)
 
-    def tokenizer(self) -> Any:
+    @property
+    def tokenizer_spec(self) -> TokenizerSpec | None:
+        """What `load_tokenizer` needs, in this process or another. It is None if there is to be no tokenizer."""
         if self._config.skip_tokenizer_init:
             return None
-        remedy = "Add its files, or set skip_tokenizer_init and give token ids."
-        # Given no files, transformers makes an empty tokenizer rather than fail.
-        if not any(any(self.files.folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
-            raise CheckpointError(f"{self.files.name} has no tokenizer. {remedy}")
-        named = copy.copy(self.model_config)
-        named.name_or_path = self.files.name  # transformers corrects some models' tokenizer class by their hub id
-        try:
-            return AutoTokenizer.from_pretrained(
-                self.files.folder, config=named, trust_remote_code=self._config.trust_remote_code
-            )
-        except Exception as error:
-            raise CheckpointError(f"The tokenizer of {self.files.name} cannot be loaded ({error}). {remedy}") from error
+        return TokenizerSpec(self.files.name, self.files.folder, self._config.trust_remote_code)
+
+    def tokenizer(self) -> Any:
+        spec = self.tokenizer_spec
+        return load_tokenizer(spec) if spec else None
 
     def generation_config(self) -> dict[str, Any]:
         text = self.model_config.get_text_config(decoder=True)

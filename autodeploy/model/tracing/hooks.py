@@ -80,6 +80,7 @@ def _parts(thing: Any) -> set[str]:
 def _reach(mask: Tensor) -> dict[str, Any]:
     """The attention op's options for the mask."""
     state = _recording.get()
+    mask = mask if mask._base is None else mask._base
     if id(mask) not in state.masks:
         raise UnsupportedModelError("it builds or edits its own attention mask")
     _, parts, size = state.masks[id(mask)]
