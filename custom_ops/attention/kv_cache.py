@@ -19,6 +19,12 @@ def as_stored(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.clamp(-_FP8_MAX, _FP8_MAX).to(FP8) if dtype == FP8 else x
 
 
+def keys_and_values(cache: Tensor, key_dim: int, value_dim: int) -> tuple[Tensor, Tensor]:
+    """Views of the keys and of the values in a cache, or in some of its tokens. See write_kv for the layouts."""
+    first_value_column = key_dim if cache.shape[-1] > key_dim else 0
+    return cache[0, ..., :key_dim], cache[-1, ..., first_value_column : first_value_column + value_dim]
+
+
 def fp8_obstacle(dtype: torch.dtype, head_dim: int, stored: torch.dtype | None) -> str | None:
     """Why no kernel can move heads of `dtype` to and from a cache of `stored`, if that is FP8 and none can."""
     if stored != FP8:

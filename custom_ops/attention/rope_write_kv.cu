@@ -1,13 +1,24 @@
 // Normalises and rotates a token's query and key heads, and stores its keys and values in the cache.
 // The grid is (tokens, groups of heads), counting the query's heads, then the key's, then the value's.
-//   HEAD_DIM, ROTARY  the size of a head, and how much of it is rotated
-//   LANES             how many lanes share a head: a power of two with at least HEAD_DIM / 8
-//   NORM              whether heads pass through an RMSNorm first
+//   HEAD_DIM, ROTARY  the size of a query or a key, and how much of it is rotated
+//   VALUE_DIM         the size of a value
+//   LANES, VECTORS    so many lanes share a head, and each holds so many vectors of it. Both are powers of two
+//   NORM              whether queries and keys pass through an RMSNorm first
+//   VALUE_NORM        whether values pass through one, which has no weight
 #include "attention/cache.cuh"
 #include "csrc/vector.cuh"
 #include "csrc/widths.cuh"
 
 constexpr int HALF = ROTARY / 2;
+constexpr int LANE_COLUMNS = 8 * VECTORS;
+
+#define EACH_VECTOR(v) UNROLL for (int v = 0; v < VECTORS; v++)
+
+struct Cache {  // mirrored in rope_write_kv.py
+  cache_t *keys, *values;
+  const int *table, *slots, *positions;
+  int table_stride, tokens_per_block, head_stride;
+};
 
 DEVICE Vector load_angles(const angle_t* row, int column) {
   Vector angles = {};
@@ -20,54 +31,79 @@ DEVICE Vector load_angles(const angle_t* row, int column) {
 }
 
 // The value that lies `offset` columns from the lane's first, in the same head.
-DEVICE float neighbour(const Vector& x, int offset) {
-  return __shfl_sync(ALL_LANES, x.at[offset & 7], threadIdx.x + (offset >> 3), LANES);
+DEVICE float neighbour(const Vector (&x)[VECTORS], int offset) {
+  const int within_lane = offset & (LANE_COLUMNS - 1);
+  const int lanes_away = (offset - within_lane) / LANE_COLUMNS;
+  return __shfl_sync(ALL_LANES, x[within_lane / 8].at[within_lane % 8], threadIdx.x + lanes_away, LANES);
 }
 
-extern "C" __global__ void rope_write_kv(
-    half_t* out, const half_t* query, const half_t* key, const half_t* value, const angle_t* cos, const angle_t* sin,
-    const norm_weight_t* query_weight, const norm_weight_t* key_weight, cache_t* keys, cache_t* values,
-    const int* table, const int* slots, const int* positions, int heads, int kv_heads, int2 query_strides,
-    int2 key_strides, int2 value_strides, int table_stride, int tokens_per_block, i64 block_stride, float eps) {
+// What an RMSNorm multiplies a head of `size` values by.
+DEVICE float norm_factor(const Vector (&x)[VECTORS], int size, float eps) {
+  float squares = 0.f;
+  EACH_VECTOR(v) EACH(i) squares += x[v].at[i] * x[v].at[i];
+  for (int offset = LANES / 2; offset; offset /= 2) squares += __shfl_xor_sync(ALL_LANES, squares, offset);
+  return rsqrtf(squares / size + eps);
+}
+
+// With no `kv_heads`, only the queries are read, and the cache is not touched.
+extern "C" __global__ void rope_write_kv(half_t* out, const half_t* query, const half_t* key, const half_t* value,
+                                         const angle_t* cos, const angle_t* sin, const norm_weight_t* query_weight,
+                                         const norm_weight_t* key_weight, const Cache cache, int heads, int kv_heads,
+                                         int2 query_strides, int2 key_strides, int2 value_strides, float eps) {
   const i64 token = blockIdx.x;
-  const int column = threadIdx.x % LANES * 8;
+  const int first_column = threadIdx.x % LANES * LANE_COLUMNS;
   int head = (blockIdx.y * blockDim.x + threadIdx.x) / LANES;
-  const bool active = head < heads + 2 * kv_heads && column < HEAD_DIM;  // the others stay for the shuffles
-  const bool is_query = head < heads, is_value = head >= heads + kv_heads;
+  const bool is_query = head < heads;
+  const bool is_value = head >= heads + kv_heads;
+  // The lanes past the last head have no columns, but stay for the shuffles.
+  const int size = !is_value ? HEAD_DIM : head < heads + 2 * kv_heads ? VALUE_DIM : 0;
   head -= is_query ? 0 : is_value ? heads + kv_heads : heads;
   const int2 strides = is_query ? query_strides : is_value ? value_strides : key_strides;
   const half_t* const from = (is_query ? query : is_value ? value : key) + token * strides.x + i64(head) * strides.y;
 
   start_next_kernel();
-  void* to = out + token * heads * HEAD_DIM;
-  if (!is_query) {
-    const u32 position = positions[token];
-    const int block = table[i64(slots[token]) * table_stride + position / tokens_per_block];
-    to = (is_value ? values : keys) + block * block_stride + i64(position % tokens_per_block) * kv_heads * HEAD_DIM;
+  void* to = out + (token * heads + head) * HEAD_DIM;
+  if (!is_query && size) {
+    const u32 position = cache.positions[token];
+    const i64 block = cache.table[i64(cache.slots[token]) * cache.table_stride + position / cache.tokens_per_block];
+    const i64 row = block * cache.tokens_per_block + position % cache.tokens_per_block;
+    to = (is_value ? cache.values : cache.keys) + (row * kv_heads + head) * cache.head_stride;
   }
-  Vector weight = {};
-  if (NORM && active) weight = load_vector((is_query ? query_weight : key_weight) + column);
+  Vector weight[VECTORS] = {};
+  EACH_VECTOR(v) {
+    const int column = first_column + 8 * v;
+    if (NORM && !is_value && column < size) weight[v] = load_vector((is_query ? query_weight : key_weight) + column);
+  }
   wait_for_inputs();
 
-  uint4 bits = {};
-  if (active) bits = *reinterpret_cast<const uint4*>(from + column);
-  const Vector c = load_angles(cos + token * ROTARY, column), s = load_angles(sin + token * ROTARY, column);
-  Vector x = to_vector(bits);
-  if (NORM) {
-    float squares = 0.f;
-    EACH(i) squares += x.at[i] * x.at[i];
-    for (int offset = LANES / 2; offset; offset /= 2) squares += __shfl_xor_sync(ALL_LANES, squares, offset);
-    const float factor = rsqrtf(squares / HEAD_DIM + eps);
-    EACH(i) x.at[i] *= factor * weight.at[i];
+  Vector x[VECTORS] = {};
+  Vector cosines[VECTORS];
+  Vector sines[VECTORS];
+  EACH_VECTOR(v) {
+    const int column = first_column + 8 * v;
+    if (column < size) x[v] = load_vector(from + column);
+    cosines[v] = load_angles(cos + token * ROTARY, column);
+    sines[v] = load_angles(sin + token * ROTARY, column);
   }
-  Vector rotated;
-  EACH(i) {
-    const float above = neighbour(x, i + HALF), below = neighbour(x, i - HALF);
-    const float turned = x.at[i] * c.at[i] + (column + i < HALF ? -above : below) * s.at[i];
-    rotated.at[i] = column + i < ROTARY ? turned : x.at[i];
+  if (NORM || VALUE_NORM) {
+    const float factor = norm_factor(x, is_value ? VALUE_DIM : HEAD_DIM, eps);
+    EACH_VECTOR(v) EACH(i) {
+      if (NORM && !is_value) x[v].at[i] *= factor * weight[v].at[i];
+      if (VALUE_NORM && is_value) x[v].at[i] *= factor;
+    }
   }
-  if (!active) return;
-  if (!is_value) bits = to_bits(rotated);
-  if (FP8_CACHE && !is_query) store_cached(static_cast<cache_t*>(to) + head * HEAD_DIM + column, bits);
-  else *reinterpret_cast<uint4*>(static_cast<half_t*>(to) + head * HEAD_DIM + column) = bits;
+  EACH_VECTOR(v) {
+    const int column = first_column + 8 * v;
+    Vector result = x[v];
+    EACH(i) {
+      const float above = neighbour(x, 8 * v + i + HALF);
+      const float below = neighbour(x, 8 * v + i - HALF);
+      const float partner = column + i < HALF ? -above : below;
+      if (!is_value && column + i < ROTARY) result.at[i] = x[v].at[i] * cosines[v].at[i] + partner * sines[v].at[i];
+    }
+    if (column < size) {
+      if (FP8_CACHE && !is_query) store_cached(static_cast<cache_t*>(to) + column, to_bits(result));
+      else store_vector(static_cast<half_t*>(to) + column, result);
+    }
+  }
 }

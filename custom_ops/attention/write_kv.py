@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from autodeploy.custom_ops.attention.kv_cache import as_stored, check_cache, fp8_obstacle
+from autodeploy.custom_ops.attention.kv_cache import as_stored, check_cache, fp8_obstacle, keys_and_values
 from autodeploy.custom_ops.launch.kernel import kernel
 from autodeploy.custom_ops.launch.library import cuda, fake, op, torch_path
 from autodeploy.custom_ops.launch.vectors import aligned, ceil_div
@@ -17,14 +17,17 @@ def write_kv(key: Tensor, value: Tensor, cache: Tensor, table: Tensor, slots: Te
     """Write token t to `cache` where row `slots[t]` of `table` keeps `positions[t]`.
 
     key, value: [tokens, kv_heads, head_dim]
-    cache: [2, blocks, tokens_per_block, kv_heads, head_dim], keys then values. A latent cache has 1 in place
-        of the 2, and is given its keys as the values too. Its dtype is the keys', or FP8.
+    cache: in the keys' dtype or FP8, and in one of three layouts:
+        [2, blocks, tokens_per_block, kv_heads, head_dim] holds the keys and then the values.
+        [1, ..., key_dim + value_dim] holds each key followed by its value, where their sizes differ.
+        [1, ..., head_dim] is a latent cache, which is given its keys as the values too.
     table: [slots, columns] of block ids. It, `slots` and `positions` are int32.
     """
     tokens_per_block = cache.shape[2]
     blocks, offsets = table[slots, positions // tokens_per_block], positions % tokens_per_block
-    cache[0, blocks, offsets] = as_stored(key, cache.dtype)
-    cache[-1, blocks, offsets] = as_stored(value, cache.dtype)
+    keys, values = keys_and_values(cache, key.shape[2], value.shape[2])
+    keys[blocks, offsets] = as_stored(key, cache.dtype)
+    values[blocks, offsets] = as_stored(value, cache.dtype)
 
 
 @fake(write_kv)
@@ -34,21 +37,44 @@ def _(key: Tensor, value: Tensor, cache: Tensor, table: Tensor, slots: Tensor, p
 
 @cuda(write_kv)
 def _(key: Tensor, value: Tensor, cache: Tensor, table: Tensor, slots: Tensor, positions: Tensor) -> None:
-    _, _, tokens_per_block, kv_heads, head_dim = cache.shape
     dtype = key.dtype if cache.dtype == FP8 else cache.dtype
-    tokens, chunk = len(key), 16 // dtype.itemsize
-    ragged = f"a head of {head_dim} values is no multiple of 16 bytes" if head_dim % chunk else None
-    if reason := ragged or fp8_obstacle(dtype, head_dim, cache.dtype):
-        return torch_path(write_kv, reason)(key, value, cache, table, slots, positions)
-    check_cache(cache, table, slots, positions)
-    if any(new.dtype != dtype or new.shape != (len(slots), kv_heads, head_dim) for new in (key, value)):
-        raise ValueError(f"Keys and values must be {dtype} {(len(slots), kv_heads, head_dim)} to fit the cache.")
+    chunk = 16 // dtype.itemsize
+    for size in (key.shape[2], value.shape[2]):
+        ragged = f"a head of {size} values is no multiple of 16 bytes" if size % chunk else None
+        if reason := ragged or fp8_obstacle(dtype, size, cache.dtype):
+            return torch_path(write_kv, reason)(key, value, cache, table, slots, positions)
+    keys, values = checked_targets(key, value, cache, table, slots, positions)
     sources = [arg for new in map(aligned, (key, value)) for arg in (new, *(n // chunk for n in new.stride()[:2]))]
-    blocks = ceil_div(key.numel(), chunk * _THREADS)
-    if not blocks:
-        return None
-    sizes = {"KV_HEADS": kv_heads, "HEAD_CHUNKS": head_dim // chunk, "TOKENS_PER_BLOCK": tokens_per_block}
-    kernel("write_kv", BF16=dtype == torch.bfloat16, FP8_CACHE=cache.dtype == FP8, **sizes).launch(
-        (blocks,), _THREADS, *sources, cache[0], cache[-1], table, table.stride(0), slots, positions, tokens
+    blocks = ceil_div(max(key.numel(), value.numel()), chunk * _THREADS)
+    variant = kernel(
+        "write_kv",
+        BF16=dtype == torch.bfloat16,
+        FP8_CACHE=cache.dtype == FP8,
+        KV_HEADS=key.shape[1],
+        KEY_CHUNKS=key.shape[2] // chunk,
+        VALUE_CHUNKS=value.shape[2] // chunk,
+        CACHE_CHUNKS=cache.shape[4] // chunk,
+        TOKENS_PER_BLOCK=cache.shape[2],
     )
+    if blocks:
+        variant.launch((blocks,), _THREADS, *sources, keys, values, table, table.stride(0), slots, positions, len(key))
     return None
+
+
+def checked_targets(
+    key: Tensor, value: Tensor, cache: Tensor, table: Tensor, slots: Tensor, positions: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Where in the cache a kernel writes these keys and values. Refuses those that do not fit it."""
+    check_cache(cache, table, slots, positions)
+    dtype = key.dtype if cache.dtype == FP8 else cache.dtype
+    targets = keys_and_values(cache, key.shape[2], value.shape[2])
+    sizes = key.shape[2], value.shape[2]
+    fills_rows = sizes == (cache.shape[4],) * 2 or (len(cache) == 1 and sum(sizes) == cache.shape[4])
+    if not fills_rows or any(
+        new.dtype != dtype or new.shape[:2] != (len(slots), cache.shape[3]) for new in (key, value)
+    ):
+        raise ValueError(
+            f"Keys of {key.dtype} {tuple(key.shape)} and values of {value.dtype} {tuple(value.shape)} must be "
+            f"{len(slots)} tokens that fit the cache, which is {cache.dtype} {tuple(cache.shape)}."
+        )
+    return targets

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from transformers.models.gpt_neox.modeling_gpt_neox import apply_rotary_pos_emb
 
 from autodeploy.custom_ops.attention.kv_cache import as_stored
-from autodeploy.custom_ops.attention.rope_write_kv import rope_write_kv
+from autodeploy.custom_ops.attention.rope_write_kv import rope_query, rope_write_kv
 from autodeploy.custom_ops.attention.write_kv import write_kv
 from autodeploy.custom_ops.launch.library import references
 from autodeploy.custom_ops.linear.fp8 import FP8
@@ -26,6 +26,19 @@ def arguments(tokens, heads, kv_heads, head_dim, rotary, normed=False, wide=Fals
     return [*merged.split([heads, kv_heads, kv_heads], 1), *angles, *weights, 1e-2, cache, *metadata]
 
 
+def with_values_of(value_dim, args):
+    """The arguments for values of another size, which the cache holds after their keys."""
+    key, cache = args[1], args[CACHE]
+    options = {"dtype": key.dtype, "device": key.device}
+    args[2] = random(*key.shape[:2], value_dim, **options)
+    args[CACHE] = random(1, *cache.shape[1:4], key.shape[2] + value_dim, **options)
+    return args
+
+
+def in_float32(args):
+    return [a.float() if isinstance(a, torch.Tensor) and a.is_floating_point() else a for a in args]
+
+
 @given(st.integers(1, 9), st.integers(1, 8), st.sampled_from([torch.float32, torch.bfloat16]))
 def test_reference_equals_transformers(tokens, pairs, dtype):
     args = arguments(tokens, 4, 2, 16, 2 * pairs, dtype=dtype)
@@ -37,8 +50,16 @@ def test_reference_equals_transformers(tokens, pairs, dtype):
     assert torch.equal(args[CACHE], cache)
 
 
+def test_reference_stores_each_normed_value_after_its_key():
+    args = with_values_of(8, arguments(5, 4, 2, 16, 8, normed=True))
+    query, _, value, cos, sin, query_weight, _, eps, cache, table, slots, positions = args
+    assert torch.equal(rope_write_kv(*args, value_norm=True), rope_query(query, cos, sin, query_weight, eps))
+    stored = cache[0, table[slots, positions // 16], positions % 16]
+    torch.testing.assert_close(stored[..., 16:], torch.nn.functional.rms_norm(value, [8], eps=eps))
+
+
 @CAPABILITIES
-@pytest.mark.parametrize("shape", [(128, 128, True, False), (80, 20, False, True)])
+@pytest.mark.parametrize("shape", [(512, 128, True, False), (80, 20, False, True)])
 def test_compiles(capability, shape):
     with compiling(capability) as take:
         assert len(take(rope_write_kv, *arguments(3, 4, 2, *shape, dtype=torch.bfloat16, device="meta"))) == 1
@@ -55,13 +76,16 @@ def test_compiles(capability, shape):
         (65, 4, 1, 256, 256, True, True),
         (5, 32, 32, 80, 20, True),
         (5, 32, 32, 96, 24, False, True),
+        (9, 8, 2, 512, 512, True),
+        (9, 3, 1, 328, 44, True),
     ],
 )
 def test_kernel(dtype, shape):
     args = arguments(*shape, dtype=dtype, device="cuda")
-    wide = [a.float() if isinstance(a, torch.Tensor) and a.is_floating_point() else a for a in args]
-    with launching("rope_write_kv"):
+    wide = in_float32(args)
+    with launching("rope_write_kv", "rope_write_kv"):
         query = rope_write_kv(*args)
+        assert torch.equal(query, rope_query(args[0], *args[3:6], args[7]))
     assert_rounded(query, references[rope_write_kv](*wide))
     assert_rounded(args[CACHE][0], wide[CACHE][0])
     assert torch.equal(args[CACHE][1].float(), wide[CACHE][1])
@@ -77,3 +101,14 @@ def test_an_fp8_cache_holds_the_same_rounded_again(dtype, shape):
     with launching("rope_write_kv", "rope_write_kv"):
         assert torch.equal(rope_write_kv(*args[:CACHE], narrow, *args[CACHE + 1 :]), rope_write_kv(*args))
     assert torch.equal(narrow.float(), as_stored(args[CACHE], FP8).float())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("head_dim", "value_dim", "normed"), [(192, 128, False), (64, 512, True)])
+def test_normed_values_of_another_size(head_dim, value_dim, normed):
+    args = with_values_of(value_dim, arguments(33, 6, 2, head_dim, 64, normed, dtype=torch.bfloat16, device="cuda"))
+    wide = in_float32(args)
+    with launching("rope_write_kv"):
+        query = rope_write_kv(*args, value_norm=True)
+    assert_rounded(query, references[rope_write_kv](*wide, value_norm=True))
+    assert_rounded(args[CACHE], wide[CACHE])
