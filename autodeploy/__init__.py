@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from autodeploy.transforms.pipeline import transform
     from autodeploy.transforms.program import Program
 
+__version__ = "0.1.0"
+
 # Imported on first use, so that `autodeploy --help` does not wait for torch.
 _MODULES = {
     "AsyncLLM": "async_llm",

@@ -9,8 +9,8 @@ from starlette.types import ASGIApp
 from autodeploy.configs.layers import load_config
 from autodeploy.replicas.gateway import create_gateway
 from autodeploy.replicas.replica import replicas
-from autodeploy.server import limits
-from autodeploy.server.api_key import read_api_key
+from autodeploy.server.access import guarded, read_api_key
+from autodeploy.server.exchange import with_exchanges
 
 
 class Arguments(BaseModel):
@@ -18,16 +18,16 @@ class Arguments(BaseModel):
 
     model: str
     replicas: PositiveInt = 1
-    served_model_name: str | None = None
-    max_queue: PositiveInt = limits.QUEUE
+    served_model_name: str | list[str] | None = None
+    max_queue: PositiveInt | None = None
     config: str | list[str] | None = None
     settings: dict[str, Any] = {}
 
 
 @serve.ingress()
 class Gateway:
-    def __init__(self, handle: Any, api_key: str | None, max_requests: int) -> None:
-        self._app = create_gateway(handle, api_key, max_requests)
+    def __init__(self, handle: Any, api_key: str | None, max_requests: int, origins: list[str]) -> None:
+        self._app = with_exchanges(guarded(create_gateway(handle, max_requests), api_key, origins, hosts=None))
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return self._app
@@ -35,15 +35,15 @@ class Gateway:
 
 def build(args: Arguments) -> Any:
     """Whoever builds this may have no GPU, so replicas reserve GPUs unless `device` is cpu."""
-    config, most = load_config(args.model, args.config, args.settings), args.replicas * args.max_queue
+    own = args.model_dump(include={"served_model_name", "max_queue"}, exclude_none=True)
+    config = load_config(args.model, args.config, args.settings | {f"server.{key}": own[key] for key in own})
+    most = args.replicas * config.server.max_queue
     engines = replicas(
         args.model,
         config,
         count=args.replicas,
-        name=args.served_model_name or args.model,
-        max_queue=args.max_queue,
         cpus=config.world_size,
         on_gpus=config.device != "cpu",
     )
     gateway = serve.deployment(Gateway, max_ongoing_requests=2 * most, logging_config={"enable_access_log": False})
-    return gateway.bind(engines, read_api_key(None), most)
+    return gateway.bind(engines, read_api_key(None), most, config.server.allowed_origins)

@@ -1,4 +1,4 @@
-"""The routes in front of the replicas: check the key and the body's size, pick a replica, and relay its answer."""
+"""The routes in front of the replicas: check the body's size, pick a replica, and relay its answer."""
 
 import logging
 from contextlib import suppress
@@ -14,8 +14,9 @@ from autodeploy.replicas.router import prefix_key
 from autodeploy.server import status
 from autodeploy.server.answer import stream_error
 from autodeploy.server.app import api
-from autodeploy.server.bodies import read_bytes
 from autodeploy.server.errors import ApiError
+from autodeploy.server.exchange import current_exchange
+from autodeploy.server.parsing import parse, read_bytes
 from autodeploy.server.service import Places, WhileConnected
 
 log = logging.getLogger("autodeploy")
@@ -24,7 +25,7 @@ _POLL_SECONDS = 10  # that /health and /metrics wait for the replicas
 _ATTEMPTS = 2  # no more, in case it is the request that kills them
 
 
-def create_gateway(replicas: Any, api_key: str | None, max_requests: int) -> ASGIApp:
+def create_gateway(replicas: Any, max_requests: int) -> ASGIApp:
     """`replicas` is their deployment's handle."""
     router, places = APIRouter(), Places(max_requests, "requests")
 
@@ -36,8 +37,11 @@ def create_gateway(replicas: Any, api_key: str | None, max_requests: int) -> ASG
         return []
 
     @router.api_route("/health", methods=["GET", "HEAD"])
-    async def health() -> Response:
-        if not await ask_all("check_health"):
+    @router.api_route("/live", methods=["GET", "HEAD"])
+    @router.api_route("/ready", methods=["GET", "HEAD"])
+    async def health(request: Request) -> Response:
+        # Ray replaces dead replicas, so their loss is no reason to restart this process.
+        if request.scope["path"] != "/live" and not await ask_all("check_health"):
             raise ApiError(503, "No replica is making progress.")
         return Response()
 
@@ -52,17 +56,19 @@ def create_gateway(replicas: Any, api_key: str | None, max_requests: int) -> ASG
 
     @router.api_route("/{path:path}", methods=["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"])
     async def forward(request: Request) -> Response:
-        # No headers: the routes need none, and the key stays here.
         scope: Scope = {key: request.scope[key] for key in ("type", "method", "path", "query_string")}
-        scope["headers"] = []
-        return WhileConnected(partial(relay, scope, bytes(await read_bytes(request))))
+        scope["headers"] = [(b"x-request-id", current_exchange().id.encode())]  # the key stays here
+        body = bytes(await read_bytes(request))
+        prefix = await parse(body, prefix_key) if body else ""
+        current_exchange().release_body()
+        return WhileConnected(partial(relay, scope, body, prefix))
 
-    async def relay(scope: Scope, body: bytes, send: Send) -> None:
+    async def relay(scope: Scope, body: bytes, prefix: str, send: Send) -> None:
         with places.taken(1):
-            chosen = replicas.options(method_name="answer", stream=True, session_id=prefix_key(body))
+            chosen = replicas.options(method_name="answer", stream=True, session_id=prefix)
             await _relay(partial(chosen.remote, scope, body), send)
 
-    return api([router], api_key)
+    return api([router])
 
 
 async def _relay(ask: Any, send: Send) -> None:

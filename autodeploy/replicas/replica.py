@@ -17,22 +17,24 @@ from autodeploy.engine.engine_client import EngineClient
 from autodeploy.errors import AutoDeployError, ConfigError
 from autodeploy.replicas.router import PrefixRouter
 from autodeploy.server.app import create_app
+from autodeploy.server.exchange import with_exchanges
+from autodeploy.server.limits import STALLED_SECONDS
 from autodeploy.server.service import Service
-from autodeploy.server.status import STALLED_SECONDS
 
 log = logging.getLogger("autodeploy")
 
 
 class Replica:
-    def __init__(self, model: str, config: Config, name: str, max_queue: int, prepare: Callable[[], None] | None):
+    def __init__(self, model: str, config: Config, prepare: Callable[[], None] | None):
         if prepare:
             prepare()
         self._notices = BufferingHandler(capacity=1000)
         log.setLevel(logging.INFO)
         log.addHandler(self._notices)
         log.addHandler(logging.StreamHandler())
-        self._service = Service(EngineClient(model, config), model, name, max_queue)
-        self._app = create_app(self._service, api_key=None)  # the gateway has checked it
+        self._service = Service(EngineClient(model, config), model, config.server)
+        log.removeHandler(self._notices)
+        self._app = with_exchanges(create_app(self._service))  # the gateway has checked the key
 
     async def answer(self, scope: Scope, body: bytes) -> AsyncIterator[Message]:
         """The ASGI messages of the response. Cancelling the call aborts the request."""
@@ -78,8 +80,6 @@ def replicas(
     config: Config,
     *,
     count: int,
-    name: str,
-    max_queue: int,
     cpus: int,
     on_gpus: bool,
     prepare: Callable[[], None] | None = None,
@@ -90,6 +90,7 @@ def replicas(
             f"device is {config.device}, but Ray gives each replica its GPUs. "
             "Set it to cuda, and choose among GPUs with CUDA_VISIBLE_DEVICES."
         )
+    max_queue = config.server.max_queue
     deployment = serve.deployment(
         Replica,
         num_replicas=count,
@@ -102,4 +103,4 @@ def replicas(
         ),
         logging_config={"enable_access_log": False},
     )
-    return deployment.bind(model, config, name, max_queue, prepare)
+    return deployment.bind(model, config, prepare)

@@ -4,7 +4,7 @@ import hashlib
 from collections import Counter
 from typing import Any
 
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 from ray.serve.experimental.consistent_hash_router import ConsistentHashRouter
 
 PREFIX_LENGTH = 256  # of the prompt as JSON, in bytes: about two blocks of text
@@ -12,14 +12,10 @@ _SLACK = 8  # requests
 _RATIO = 1.25
 
 
-def prefix_key(body: bytes | bytearray) -> str:
+def prefix_key(request: Any) -> str:
     """The same for prompts that start alike, and for all turns of a conversation. Empty if there is no prompt."""
-    try:
-        request = from_json(body)
-    except ValueError:
-        return ""
     match request:
-        case {"messages": list(messages)}:
+        case {"messages": list(messages)} | {"input": [dict(), *_] as messages}:
             users = (
                 index for index, each in enumerate(messages) if isinstance(each, dict) and each.get("role") == "user"
             )

@@ -1,8 +1,6 @@
 """Answer a chat or a completion, streamed or whole. A whole answer is a stream's one chunk, so the two agree."""
 
-import asyncio
 import time
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -18,8 +16,10 @@ from autodeploy.errors import AutoDeployError
 from autodeploy.server import limits
 from autodeploy.server.bodies import Generation
 from autodeploy.server.errors import ApiError, as_api_error
+from autodeploy.server.exchange import current_exchange
 from autodeploy.server.logprobs import Speller
 from autodeploy.server.service import Service
+from autodeploy.server.threads import in_thread
 
 Updates = AsyncGenerator[dict[int, RequestOutput], None]
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
@@ -51,7 +51,7 @@ class Answer(ABC):
         self._cached = [0] * prompts
         self._prompt_tokens = self._output_tokens = 0
         self._envelope = {
-            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "id": f"{self.id_prefix}-{current_exchange().id}",
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
             "model": service.name,
@@ -70,7 +70,7 @@ class Answer(ABC):
 
     async def __call__(self, send: Send) -> None:
         with self.service.queue.taken(len(self._sent)):
-            requests = await asyncio.to_thread(self.requests)
+            requests = await in_thread(self.requests)
             if (count := sum(map(_most_logprobs, requests))) > limits.LOGPROBS_IN_ALL:
                 message = f"This asks for up to {count} log-probabilities, and the limit is {limits.LOGPROBS_IN_ALL}."
                 raise ApiError(400, f"{message} Lower max_tokens or logprobs, or split the request.", "logprobs")
@@ -91,7 +91,7 @@ class Answer(ABC):
             choices = self._choices(dict(sorted(latest.items())))
             return to_json(self._enclose(choices) | {"usage": self._usage()})
 
-        body = await asyncio.to_thread(render)
+        body = await in_thread(render)
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         return body

@@ -1,4 +1,4 @@
-"""The routes, behind the API key."""
+"""The table of routes."""
 
 from collections.abc import Iterable
 
@@ -8,25 +8,29 @@ from starlette.types import ASGIApp
 
 from autodeploy.errors import AutoDeployError
 from autodeploy.server import chat, completions, encoding, status, tokens
-from autodeploy.server.api_key import guarded
 from autodeploy.server.errors import ApiError, as_api_error
+from autodeploy.server.exchange import current_exchange
 from autodeploy.server.service import Service
 
 
-def create_app(service: Service, api_key: str | None) -> ASGIApp:
-    return api([module.router for module in (chat, completions, encoding, status, tokens)], api_key, service)
+def create_app(service: Service) -> ASGIApp:
+    """It runs inside `with_exchanges`, and behind `guarded` if clients reach it directly."""
+    return api([module.router for module in (chat, completions, encoding, status, tokens)], service)
 
 
-def api(routers: Iterable[APIRouter], api_key: str | None, service: Service | None = None) -> ASGIApp:
-    """Any routes, with errors in OpenAI's shape."""
+def api(routers: Iterable[APIRouter], service: Service | None = None) -> ASGIApp:
+    """Any routes, with errors in their API's shape."""
     app = FastAPI(openapi_url=None)
     app.state.service = service
     for router in routers:
         app.include_router(router)
     for kind in (ApiError, HTTPException, AutoDeployError, Exception):
         app.add_exception_handler(kind, _respond)
-    return guarded(app, api_key) if api_key else app
+    return app
 
 
-async def _respond(_: Request, error: Exception) -> Response:
-    return as_api_error(error).response()
+async def _respond(request: Request, error: Exception) -> Response:
+    refusal = as_api_error(error)
+    if refusal.code:
+        current_exchange().facts["code"] = refusal.code
+    return refusal.response(request.scope["path"])

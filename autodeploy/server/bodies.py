@@ -1,6 +1,5 @@
 """Read and check request bodies."""
 
-import asyncio
 from typing import Annotated, Any, Self
 
 from fastapi import Request
@@ -14,12 +13,11 @@ from pydantic import (
     ValidationError,
     model_validator,
 )
-from pydantic_core import from_json
-from starlette.requests import ClientDisconnect
 
 from autodeploy.core.sampling_params import SamplingParams
 from autodeploy.server import limits
 from autodeploy.server.errors import ApiError
+from autodeploy.server.parsing import parse, read_bytes
 from autodeploy.server.service import service_of
 
 # Bookkeeping and hints for OpenAI's service or vLLM's log, which have no effect on an answer.
@@ -33,7 +31,6 @@ _OFF = {
     "modalities": ["text"],
     "use_beam_search": False,
     "length_penalty": 1,
-    "include_obfuscation": False,
     "functions": [],
     "function_call": "none",
     "verbosity": "medium",
@@ -44,6 +41,8 @@ _OFF = {
     "return_token_offsets": False,
     "return_assistant_tokens_mask": False,
 }
+_MOST_FIELDS = 1000
+_PARAM_CHARACTERS = 200  # an unknown key may be megabytes long
 
 
 def _shallow(value: dict[str, Any]) -> dict[str, Any]:
@@ -69,7 +68,11 @@ class Strict(BaseModel):
     def _without_idle_fields(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        return {key: value for key, value in given.items() if value not in (None, _OFF.get(key)) and key not in _LABELS}
+        kept = {key: value for key, value in given.items() if value not in (None, _OFF.get(key)) and key not in _LABELS}
+        if len(kept) > _MOST_FIELDS and cls.model_config["extra"] == "forbid":
+            # pydantic would describe every one of them.
+            raise ValueError(f"it has {len(kept)} fields, most of which are not supported")
+        return kept
 
 
 class Body(Strict):
@@ -77,21 +80,27 @@ class Body(Strict):
 
     @classmethod
     async def read(cls, request: Request) -> Self:
-        try:
-            given = from_json(await read_bytes(request))
-        except ValueError as error:
-            raise ApiError(400, f"The body is not valid JSON: {error}.") from None
-        try:
-            body = cls.model_validate(given)
-        except ValidationError as error:
-            raise _explain(error) from None
+        body = await parse(await read_bytes(request), cls._from_json)
         service_of(request).check_model(body.model)
         return body
+
+    @classmethod
+    def _from_json(cls, given: Any) -> Self:
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            raise _explain(error) from None
 
 
 class StreamOptions(Strict):
     include_usage: bool = False
     continuous_usage_stats: bool = False
+    include_obfuscation: bool = False  # OpenAI's padding of chunks, which carries nothing for a client
+
+    @model_validator(mode="after")
+    def _only_with_usage(self) -> Self:
+        self.continuous_usage_stats &= self.include_usage
+        return self
 
 
 class JsonSchema(Strict):
@@ -157,25 +166,9 @@ class Generation(Body):
         return {"json": schema.rules} if schema else {"json_object": True}
 
 
-async def read_bytes(request: Request) -> bytearray:
-    body, announced = bytearray(), int(request.headers.get("content-length", 0))
-    too_large = f"The body is over the limit of {limits.BODY_BYTES} bytes. Send less at once."
-    if announced > limits.BODY_BYTES:
-        raise ApiError(413, too_large)
-    try:
-        async with asyncio.timeout(limits.BODY_SECONDS):
-            async for chunk in request.stream():
-                body += chunk
-                if len(body) > limits.BODY_BYTES:
-                    raise ApiError(413, too_large)
-    except (TimeoutError, ClientDisconnect):
-        raise ApiError(408, f"The body did not arrive within {limits.BODY_SECONDS} seconds.") from None
-    return body
-
-
 def _explain(invalid: ValidationError) -> ApiError:
     error = invalid.errors(include_url=False)[0]
-    param = ".".join(map(str, error["loc"]))
+    param = ".".join(map(str, error["loc"]))[:_PARAM_CHARACTERS]
     if error["type"] == "extra_forbidden":
         return ApiError(400, f"{param} is not supported. Leave it out.", param, "unsupported_parameter")
     cause = "Input should be an object" if error["type"] == "model_type" else error["msg"].removeprefix("Value error, ")

@@ -5,6 +5,7 @@ from typing import Any
 from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
 
+from autodeploy.core.abandon import stop_if_abandoned
 from autodeploy.core.outputs import CompletionOutput, RequestOutput
 from autodeploy.engine.request import Request
 from autodeploy.errors import RequestError
@@ -53,6 +54,7 @@ class CompletionAnswer(Answer):
             own["prompt_logprobs"] = body.logprobs
         params = body.params(**own)
         for index, prompt in enumerate(self._prompts):
+            stop_if_abandoned()
             with numbered(index, len(self._prompts)):
                 request = intake.prepare(prompt, params, body.add_special_tokens)
             if body.echo and request.output.prompt is None and intake.tokenizer is not None:

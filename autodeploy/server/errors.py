@@ -1,4 +1,4 @@
-"""Every refusal and failure, in OpenAI's shape."""
+"""Every refusal and failure, in the shape of the API that was called."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +8,8 @@ from starlette.exceptions import HTTPException
 
 from autodeploy.errors import AutoDeployError, RequestError
 
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = {**_OPENAI_TYPES, 403: "permission_error", 404: "not_found_error", 413: "request_too_large"}
 
 
 class ApiError(Exception):
@@ -20,14 +21,27 @@ class ApiError(Exception):
         code: str | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> None:
-        kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-        self.status, self.headers = status, headers
+        self.status = status
         # A message may quote the request, which may hold what UTF-8 cannot.
-        message = message.encode(errors="replace").decode()
-        self.body: dict[str, Any] = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+        self.message = message.encode(errors="replace").decode()
+        self.param = param
+        self.code = code
+        self.headers = headers
 
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body, self.status, self.headers)
+    @property
+    def body(self) -> dict[str, Any]:
+        """OpenAI's shape."""
+        kind = _OPENAI_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
+        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+
+    @property
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
+        return {"type": "error", "error": {"type": kind, "message": self.message}}
+
+    def response(self, path: str) -> JSONResponse:
+        body = self.anthropic_body if path.startswith("/v1/messages") else self.body
+        return JSONResponse(body, self.status, self.headers)
 
 
 def as_api_error(error: Exception) -> ApiError:

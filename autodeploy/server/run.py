@@ -1,65 +1,107 @@
 """Listen, load the model, and serve until a signal comes or the engine dies."""
 
+import asyncio
 import gc
 import ipaddress
 import logging
+import select
 import signal
 import socket
 import sys
+import time
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
+from typing import Protocol
 
 import uvicorn
 from starlette.types import ASGIApp
 
-from autodeploy.configs.schema import Config
+from autodeploy.configs.schema import Config, ServerConfig
 from autodeploy.engine.distributed import torchrun
 from autodeploy.engine.engine_client import EngineClient
-from autodeploy.errors import ConfigError
+from autodeploy.errors import AutoDeployError, ConfigError
 from autodeploy.server import limits
+from autodeploy.server.access import guarded
 from autodeploy.server.app import create_app
+from autodeploy.server.exchange import with_exchanges
 from autodeploy.server.service import Service
+from autodeploy.server.startup import Startup
 
 log = logging.getLogger("autodeploy")
 
+_STDERR = 2  # its file descriptor
 _BACKLOG = 4096
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep a connection, or they may reuse one as it closes
+_LAST_WORD_SECONDS = 2  # for requests that were given up to send their error
+# A token needs the GIL several times on its way out. While a thread parses, each wait is this long; Python's is 5 ms.
+_SWITCH_SECONDS = 0.0002
 
 
-@dataclass(frozen=True)
-class Options:
-    host: str
-    port: int
-    api_key: str | None
-    name: str  # the model's, in the API
-    max_queue: int
+class Backend(Protocol):
+    """What the routes run on: one engine, or replicas."""
+
+    def load(self, enter_stage: Callable[[str], None]) -> ASGIApp:
+        """Start the model, and give its routes. It is called in a thread."""
+
+    def has_failed(self) -> bool: ...
+
+    def silent_seconds(self) -> float:
+        """Since it last made progress."""
+
+    def give_up(self) -> None:
+        """End the running requests with an error."""
 
 
-def run(model: str, config: Config, options: Options) -> int:
+class _OneEngine:
+    def __init__(self, model: str, config: Config) -> None:
+        self._model = model
+        self._config = config
+        self.engine: EngineClient | None = None
+
+    def load(self, enter_stage: Callable[[str], None]) -> ASGIApp:
+        enter_stage("loading the model")
+        self.engine = EngineClient(self._model, self._config)
+        return create_app(Service(self.engine, self._model, self._config.server))
+
+    def has_failed(self) -> bool:
+        return bool(self.engine and self.engine.error)
+
+    def silent_seconds(self) -> float:
+        return self.engine.silent_seconds if self.engine else 0
+
+    def give_up(self) -> None:
+        if self.engine:
+            self.engine.error = AutoDeployError("The server stopped before its requests had finished. Send them again.")
+        self.close()
+
+    def close(self) -> None:
+        if self.engine:
+            self.engine.close()
+
+
+def run(model: str, config: Config, api_key: str | None) -> int:
     """Gives the exit status."""
     end_on_sigterm()
     torchrun.follow(config)
-    with listen(options) as listener, closing(EngineClient(model, config)) as engine:
-        app = create_app(Service(engine, model, options.name, options.max_queue), options.api_key)
-        serve_http(app, listener, options, failed=lambda: engine.error is not None)
-        if engine.error:
-            log.error("%s", engine.error)
-        return 1 if engine.error else 0
+    with listen(config.server) as listener, closing(_OneEngine(model, config)) as backend:
+        serve_http(backend, listener, model, config.server, api_key)
+        if error := backend.engine and backend.engine.error:
+            log.error("%s", error)
+        return 1 if error else 0
 
 
 def end_on_sigterm() -> None:
-    """While loading, this ends the process. Later uvicorn takes over, and passes the signal on once it has drained."""
+    """This ends the process until uvicorn takes over, which passes the signal on once it has drained."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
 
-def listen(options: Options) -> socket.socket:
-    host, port = options.host, options.port
+def listen(settings: ServerConfig) -> socket.socket:
     try:
-        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        family, *_, address = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)[0]
         listener = socket.create_server(address, family=family, backlog=_BACKLOG)
     except (OSError, UnicodeError) as error:
-        raise ConfigError(f"Cannot listen on {host}:{port}: {error}. Choose another --port or --host.") from None
+        place = f"{settings.host}:{settings.port}"
+        raise ConfigError(f"Cannot listen on {place}: {error}. Choose another --port or --host.") from None
     # Connections inherit both.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if hasattr(socket, "TCP_USER_TIMEOUT"):
@@ -68,32 +110,91 @@ def listen(options: Options) -> socket.socket:
 
 
 def serve_http(
-    app: ASGIApp, listener: socket.socket, options: Options, failed: Callable[[], bool] = lambda: False
+    backend: Backend, listener: socket.socket, model: str, settings: ServerConfig, api_key: str | None
 ) -> None:
-    """Returns once running requests have finished, after SIGTERM or when `failed` says so."""
-
-    class Server(uvicorn.Server):
-        async def on_tick(self, counter: int) -> bool:
-            return await super().on_tick(counter) or failed()
-
-    settings = uvicorn.Config(
-        app,
-        interface="asgi3",
-        lifespan="off",
-        ws="none",
-        log_level="warning",
-        access_log=False,  # a URL may hold a key
-        backlog=_BACKLOG,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-    )
+    """Returns once running requests have ended, after SIGTERM or the backend's failure. Raises if it does not load."""
     address, port = listener.getsockname()[:2]
-    if not (options.api_key or ipaddress.ip_address(address).is_loopback):
+    url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+    on_loopback = ipaddress.ip_address(address).is_loopback
+    if not (api_key or on_loopback):
         log.warning("Anyone who can reach %s can use this server. Set AUTODEPLOY_API_KEY to require a key.", address)
-    gc.collect()
-    gc.freeze()  # or each full collection would pause every stream while it walks the libraries
-    log.info("Serving %s at http://%s:%d", options.name, f"[{address}]" if ":" in address else address, port)
+    log.info("Listening on %s. /ready shows how far loading is.", url)
+
+    def on_ready() -> None:
+        gc.collect()
+        gc.freeze()  # or each full collection would pause every stream while it walks the libraries
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        log.addFilter(_DropWhenBlocked())
+        log.info("Serving %s at %s", settings.names(model)[0], url)
+
+    startup = Startup(backend.load, on_ready)
+    hosts = [settings.host, *settings.allowed_hosts] if on_loopback else None
+    app = with_exchanges(guarded(startup, api_key, settings.allowed_origins, hosts))
     try:
-        Server(settings).run([listener])
+        _Server(app, startup, backend, settings.shutdown_timeout).run([listener])
     except SystemExit as stop:
         if stop.code:
             raise
+    if startup.error:
+        raise startup.error
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, app: ASGIApp, startup: Startup, backend: Backend, shutdown_timeout: float) -> None:
+        settings = uvicorn.Config(
+            app,
+            interface="asgi3",
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            log_level="warning",
+            access_log=False,  # ours leaves out the query, which may hold a key
+            backlog=_BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        )
+        super().__init__(settings)
+        self._startup = startup
+        self._backend = backend
+        self._shutdown_timeout = shutdown_timeout
+
+    async def main_loop(self) -> None:
+        self._startup.begin()
+        await super().main_loop()
+
+    async def on_tick(self, counter: int) -> bool:
+        return await super().on_tick(counter) or self._startup.error is not None or self._backend.has_failed()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._startup.stop_waiting()
+        limit = asyncio.create_task(self._limit_shutdown())
+        await super().shutdown(sockets)
+        limit.cancel()
+
+    async def _limit_shutdown(self) -> None:
+        """Running requests may finish for as long as the engine works and the timeout lasts."""
+        deadline = time.monotonic() + self._shutdown_timeout
+        while time.monotonic() < deadline and self._backend.silent_seconds() < limits.STALLED_AT_SHUTDOWN_SECONDS:
+            await asyncio.sleep(0.1)
+        if self.server_state.tasks:
+            log.warning("Giving up on %d unfinished requests.", len(self.server_state.tasks))
+            await asyncio.to_thread(self._backend.give_up)
+        await asyncio.sleep(_LAST_WORD_SECONDS)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()  # its client neither finishes its upload nor reads
+
+
+class _DropWhenBlocked(logging.Filter):
+    """Drops lines while standard error is a full pipe. A write to it would stop the event loop, and so every client."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._dropped = 0
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        _, writable, _ = select.select([], [_STDERR], [], 0)
+        if not writable:
+            self._dropped += 1
+        elif dropped := self._dropped:
+            self._dropped = 0
+            log.warning("%d log lines were dropped, because standard error was not being read.", dropped)
+        return bool(writable)

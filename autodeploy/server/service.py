@@ -1,6 +1,5 @@
 """What the routes share: the engine, the queue in front of it, and its metrics."""
 
-import asyncio
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import aclosing, contextmanager
@@ -10,10 +9,13 @@ from fastapi import Request as HttpRequest
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
+from autodeploy.configs.schema import ServerConfig
 from autodeploy.core.outputs import RequestOutput
 from autodeploy.engine.engine_client import EngineClient
 from autodeploy.engine.request import Request
+from autodeploy.errors import AutoDeployError
 from autodeploy.server.errors import ApiError
+from autodeploy.server.exchange import Exchange, current_exchange
 from autodeploy.server.metrics import Metrics, Timeline
 
 
@@ -36,31 +38,48 @@ class Places:
 
 
 class Service:
-    def __init__(self, engine: EngineClient, model: str, name: str, max_queue: int) -> None:
-        self.engine, self.intake, self.model, self.name = engine, engine.intake, model, name
+    def __init__(self, engine: EngineClient, model: str, settings: ServerConfig) -> None:
+        self.engine = engine
+        self.intake = engine.intake
+        self.names = settings.names(model)
+        self.name = self.names[0]  # the one that answers and metrics carry
         self.started = int(time.time())
-        self.metrics = Metrics(name, lambda: engine.stats(timeout=1))
-        self.queue = Places(max_queue, "sequences")
+        self.metrics = Metrics(self.name, lambda: engine.stats(timeout=1))
+        self.queue = Places(settings.max_queue, "sequences")
         self.intake.grammars.vocabulary()  # now, rather than during a request
 
     def check_model(self, name: str | None) -> None:
-        if name and name != self.name:
+        if name and name not in self.names:
             message = f"The model {brief(name)} is not served here. Ask for {self.name!r}."
             raise ApiError(404, message, "model", "model_not_found")
 
     async def run(self, requests: list[Request], arrived: float) -> AsyncGenerator[dict[int, RequestOutput], None]:
         """The engine's stream, measured."""
+        exchange = current_exchange()
+        exchange.release_body()
         timelines = [Timeline(self.metrics, arrived) for _ in requests]
         try:
             async with aclosing(self.engine.stream(requests)) as updates:
                 async for outputs in updates:
+                    exchange.facts.setdefault("first_token_seconds", round(time.monotonic() - exchange.arrived, 3))
                     for index, output in outputs.items():
                         timelines[index].update(output)
                     yield outputs
+        except AutoDeployError:
+            exchange.facts["code"] = "generation_failed"  # a stream's status says 200 all the same
+            raise
         finally:
-            for request in requests:
-                for sequence in request.output.outputs:
-                    self.metrics.ends[sequence.finish_reason or "abort"].inc()
+            self._record_end([request.output for request in requests], exchange)
+
+    def _record_end(self, outputs: list[RequestOutput], exchange: Exchange) -> None:
+        sequences = [sequence for output in outputs for sequence in output.outputs]
+        for sequence in sequences:
+            self.metrics.ends[sequence.finish_reason or "abort"].inc()
+        exchange.facts |= {
+            "prompt_tokens": sum(len(output.prompt_token_ids) for output in outputs),
+            "cached_tokens": sum(output.num_cached_tokens for output in outputs),
+            "output_tokens": sum(len(sequence.token_ids) for sequence in sequences),
+        }
 
 
 def service_of(http: HttpRequest) -> Service:
@@ -68,20 +87,11 @@ def service_of(http: HttpRequest) -> Service:
 
 
 class WhileConnected(Response):
-    """A response that `answer` works out and sends. It is cancelled if the client hangs up."""
+    """A response that `answer` works out and sends. Like any route, it is cancelled if the client hangs up."""
 
     def __init__(self, answer: Callable[[Send], Awaitable[None]]) -> None:
         super().__init__()
         self._answer = answer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # The body has been read, so the next thing received is the hang-up.
-        work, hang_up = asyncio.ensure_future(self._answer(send)), asyncio.ensure_future(receive())
-        try:
-            await asyncio.wait([work, hang_up], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            work.cancel()
-            hang_up.cancel()
-        await asyncio.wait([work])
-        if not work.cancelled():
-            work.result()
+        await self._answer(send)

@@ -1,4 +1,4 @@
-"""/health, /metrics and /v1/models"""
+"""The probes, /metrics, /version and /v1/models"""
 
 from collections.abc import Iterable
 from types import SimpleNamespace
@@ -8,18 +8,21 @@ from fastapi import APIRouter, Request, Response
 from prometheus_client import Metric
 from prometheus_client.exposition import choose_encoder
 
+import autodeploy
+from autodeploy.server import limits
 from autodeploy.server.errors import ApiError
 from autodeploy.server.service import Service, service_of
 
 router = APIRouter()
 
-STALLED_SECONDS = 60
-
 
 @router.api_route("/health", methods=["GET", "HEAD"])
+@router.api_route("/live", methods=["GET", "HEAD"])
+@router.api_route("/ready", methods=["GET", "HEAD"])
 async def health(request: Request) -> Response:
+    """The three differ only while the model loads, when `Startup` answers."""
     engine = service_of(request).engine
-    if engine.error or engine.silent_seconds > STALLED_SECONDS:
+    if engine.error or engine.silent_seconds > limits.STALLED_SECONDS:
         raise ApiError(503, "The engine is not making progress.")
     return Response()
 
@@ -35,23 +38,29 @@ def exposition(families: Iterable[Metric]) -> Response:
     return Response(encode(source), media_type=content_type)
 
 
+@router.get("/version")
+async def version() -> dict[str, str]:
+    return {"version": autodeploy.__version__}
+
+
 @router.get("/v1/models")
 async def models(request: Request) -> dict[str, Any]:
-    return {"object": "list", "data": [_card(service_of(request))]}
+    service = service_of(request)
+    return {"object": "list", "data": [_card(service, name) for name in service.names]}
 
 
 @router.get("/v1/models/{name:path}")
 async def model(request: Request, name: str) -> dict[str, Any]:
     service_of(request).check_model(name)
-    return _card(service_of(request))
+    return _card(service_of(request), name or service_of(request).name)
 
 
-def _card(service: Service) -> dict[str, Any]:
+def _card(service: Service, name: str) -> dict[str, Any]:
     return {
-        "id": service.name,
+        "id": name,
         "object": "model",
         "created": service.started,
         "owned_by": "autodeploy",
-        "root": service.model,
+        "root": service.name,
         "max_model_len": service.intake.max_seq_len,
     }

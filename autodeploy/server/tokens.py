@@ -1,6 +1,5 @@
 """/tokenize and /detokenize"""
 
-import asyncio
 from typing import Any
 
 from fastapi import APIRouter, Request
@@ -11,6 +10,7 @@ from autodeploy.server.bodies import Body
 from autodeploy.server.chat import Conversation
 from autodeploy.server.errors import ApiError
 from autodeploy.server.service import service_of
+from autodeploy.server.threads import in_counting_thread
 from autodeploy.text.chat import render_chat
 from autodeploy.text.prompts import need_tokenizer
 
@@ -46,11 +46,11 @@ async def tokenize(request: Request) -> JSONResponse:
         )
 
     with service.queue.taken(1):
-        return await asyncio.to_thread(answer)
+        return await in_counting_thread(answer)
 
 
 @router.post("/detokenize")
 async def detokenize(request: Request) -> JSONResponse:
     body, service = await DetokenizeBody.read(request), service_of(request)
     with service.queue.taken(1):
-        return JSONResponse({"prompt": await asyncio.to_thread(service.intake.decode, body.tokens)})
+        return JSONResponse({"prompt": await in_counting_thread(service.intake.decode, body.tokens)})

@@ -1,7 +1,5 @@
 """What needs no running Ray."""
 
-import json
-
 import pytest
 import torch
 
@@ -16,7 +14,7 @@ from autodeploy.replicas.run import _gpus
 
 
 def key(**request):
-    return prefix_key(json.dumps(request).encode())
+    return prefix_key(request)
 
 
 def chat(*texts):
@@ -31,7 +29,7 @@ def test_the_key_follows_the_start_of_the_prompt_alone():
     assert chat(long, "Hi") == chat(long, "Ho")
 
 
-@pytest.mark.parametrize("body", [b"", b"{", b"[]", b'{"prompt": 5}', b'{"input": "a"}', b"[" * 10_000])
+@pytest.mark.parametrize("body", [None, [], {"prompt": 5}, {"input": "a"}])
 def test_a_body_without_a_prompt_has_no_key(body):
     assert prefix_key(body) == ""
 
@@ -39,7 +37,9 @@ def test_a_body_without_a_prompt_has_no_key(body):
 @pytest.mark.parametrize(("settings", "gpus"), [({}, 1), ({"world_size": 4}, 4), ({"device": "cpu"}, 0)])
 def test_a_replica_reserves_a_gpu_for_each_rank(settings, gpus, monkeypatch):
     monkeypatch.setenv("AUTODEPLOY_API_KEY", "secret")
-    engines, api_key, _ = build(Arguments(model="any/model", replicas=3, settings=settings))._bound_deployment.init_args
+    engines, api_key, *_ = build(
+        Arguments(model="any/model", replicas=3, settings=settings)
+    )._bound_deployment.init_args
     deployment = engines._bound_deployment
     assert (deployment.num_replicas, deployment.ray_actor_options["num_gpus"], api_key) == (3, gpus, "secret")
 

@@ -1,10 +1,12 @@
 import json
 import math
+import re
 
 import httpx
 import openai
 import pytest
 
+import autodeploy
 from autodeploy.server import limits
 from tests.server.running import KEY, eventually, refusal, serving
 
@@ -77,6 +79,13 @@ def test_scoring_as_lm_eval_asks_for_it(server):
     assert (ended.finish_reason, len(ended.logprobs.token_logprobs)) == ("stop", 9)
 
 
+@pytest.mark.parametrize("include_usage", [False, True])
+def test_stream_options(server, include_usage):
+    options = {"include_usage": include_usage, "continuous_usage_stats": True, "include_obfuscation": True}
+    chunks = list(server.complete(ABC, max_tokens=2, stream=True, stream_options=options))
+    assert {chunk.usage is not None for chunk in chunks} == {include_usage}
+
+
 def test_byte_tokens_keep_distinct_names(server):
     [choice] = server.complete([47249], logprobs=20, max_tokens=1).choices
     assert len(choice.logprobs.top_logprobs[0]) == 20
@@ -119,6 +128,8 @@ def nested(depth):
         ({"temperature": math.nan}, "temperature"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"n": limits.N + 1}, "128"),
+        (dict.fromkeys(range(5000), 1), "5001 fields"),
+        ({"metadata": [[]] * limits.CONTAINERS}, "objects and arrays"),
         ({"logprobs": limits.LOGPROBS + 1}, "100"),
         ({"logprobs": limits.LOGPROBS, "n": limits.N, "max_tokens": 1000}, "log-probabilities"),
         ({"stop": ["a"] * (limits.STOP_STRINGS + 1)}, "64"),
@@ -162,8 +173,9 @@ def test_other_refusals_have_the_same_shape(server):
 
 def test_models_and_tokens(server):
     [model] = server.client.models.list().data
-    assert (model.id, model.root, model.max_model_len) == ("m", "openai-community/gpt2", 1024)
+    assert (model.id, model.root, model.max_model_len) == ("m", "m", 1024)
     assert server.client.models.retrieve("m") == model
+    assert server.http.get("/version").json() == {"version": autodeploy.__version__}
     assert server.http.post("/tokenize", json={"prompt": ABC}).json()["tokens"] == ABC_IDS
     assert server.http.post("/detokenize", json={"tokens": ABC_IDS}).json() == {"prompt": ABC}
     refusal(server.http.post("/detokenize", json={"tokens": [-1]}))
@@ -192,7 +204,9 @@ def test_metrics_count_a_request(server):
 
 
 def test_it_is_local_and_logs_no_prompt_or_key(server):
-    server.complete("a private prompt", max_tokens=1)
+    number = server.complete("a private prompt", max_tokens=1).id.removeprefix("cmpl-")
+    line = rf"POST /v1/completions 200 request_id={number} .* prompt_tokens=3 cached_tokens=0 output_tokens=1"
+    eventually(lambda: re.search(line, server.log.read_text()))
     server.http.post(f"/v1/completions?key={KEY}", json={"prompt": {"a private prompt": 1}})
     assert server.url.startswith("http://127.0.0.1:")
     assert "private" not in server.log.read_text()

@@ -12,7 +12,8 @@ import pytest
 from fastapi.testclient import TestClient
 
 from autodeploy.server.app import create_app
-from autodeploy.server.status import STALLED_SECONDS
+from autodeploy.server.exchange import with_exchanges
+from autodeploy.server.limits import STALLED_SECONDS
 from tests.server.running import ROOT, command, eventually, refusal, serving
 
 ENDLESS = {"prompt": [5, 6], "max_tokens": 60_000, "ignore_eos": True}
@@ -97,7 +98,7 @@ def test_a_dead_engine_fails_requests_and_the_process(model, tmp_path):
 @pytest.mark.parametrize(("silent_seconds", "status"), [(1, 200), (STALLED_SECONDS + 1, 503)])
 def test_health_follows_the_engines_progress(silent_seconds, status):
     service = SimpleNamespace(engine=SimpleNamespace(error=None, silent_seconds=silent_seconds))
-    assert TestClient(create_app(service, None)).get("/health").status_code == status
+    assert TestClient(with_exchanges(create_app(service))).get("/health").status_code == status
 
 
 def failure(*arguments, **environment):
