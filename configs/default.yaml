@@ -42,6 +42,7 @@ server:
 verify: false
 plugins: []
 transforms:
+  sparsify_experts: {}
   shard: {}
   normalize_sliding_window: {}
   cache_latent_attention: {}

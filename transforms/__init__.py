@@ -20,6 +20,7 @@ from autodeploy.transforms import (  # noqa: F401
     normalize_sliding_window,
     pack_cpu_weights,
     quantize_fp8,
+    sparsify_experts,
     tabulate_positions,
 )
 from autodeploy.transforms.shard import shard  # noqa: F401

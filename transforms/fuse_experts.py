@@ -5,10 +5,10 @@ import torch
 from torch.fx import Node
 
 from autodeploy.custom_ops.experts.experts import expert_linear, mix_experts
-from autodeploy.custom_ops.experts.fused_experts import VECTOR_CHOICES, fused_experts
+from autodeploy.custom_ops.experts.fused_experts import VECTOR_CHOICES, Layer, fused_experts
 from autodeploy.custom_ops.experts.route import Rule, route
 from autodeploy.custom_ops.launch.vectors import VECTOR
-from autodeploy.custom_ops.linear.activation import gated_activation
+from autodeploy.transforms.expert_patterns import ONES, activation_of
 from autodeploy.transforms.graph import argument, call, is_call, replace, reshape, value
 from autodeploy.transforms.patterns import (
     Call,
@@ -16,10 +16,11 @@ from autodeploy.transforms.patterns import (
     Either,
     Found,
     Item,
+    Via,
     add,
     alike,
+    between,
     hoist_constants,
-    match,
     matches,
     maybe_cast,
     mul,
@@ -36,57 +37,107 @@ def _maybe_reshaped(pattern: Any) -> Either:
     return Either(Call(aten.reshape.default, pattern, ...), pattern)
 
 
-CHOICES, ACTIVATION, ROUTE = Capture("choices"), Capture("activation"), Capture("route")
-UP = Capture("both", Call(expert_linear, Capture("x"), Capture("up"), None, CHOICES))
-INNER = Capture("inner", Call(gated_activation, UP, ACTIVATION))
-LAYER = Call(
-    mix_experts, Capture("rows", Call(expert_linear, INNER, Capture("down"), None, CHOICES)), Capture("weights")
-)
+def _activation(pattern: Any) -> Via:
+    """Any activation that the kernels have, of what fits `pattern`."""
+    return Via(lambda node: (found := activation_of(node)) and found.source, pattern)
 
+
+def _layer(first: Any, weights: Any) -> Call:
+    """mix_experts(expert_linear(activation(first), down, down_bias, choices), weights)"""
+    inner = Capture("inner", _activation(first))
+    return Call(mix_experts, Call(expert_linear, inner, Capture("down"), Capture("down_bias"), CHOICES), weights)
+
+
+CHOICES = Capture("choices")
+UP = Capture("first", Call(expert_linear, Capture("x"), Capture("up"), Capture("up_bias"), CHOICES))
+# expert_linear(x, up, None, choices) * weights.reshape(-1, 1)
+WEIGHED_UP = Capture("weighed", mul(UP, Call(aten.reshape.default, Capture("weights"), [-1, 1])))
+LAYER = Either(_layer(WEIGHED_UP, ONES), _layer(UP, Capture("weights")))
+
+# routed * factor + sigmoid(linear(x, gate)) * linear(activation(linear(x, shared_up)), shared_down)
 X = _maybe_reshaped(Capture("x"))
-ROUTED = Call(fused_experts, X, Capture("up"), Capture("down"), Item(ROUTE, 1), maybe_cast(Item(ROUTE, 0)), ACTIVATION)
-SHARED_INNER = Call(gated_activation, Call(aten.linear.default, X, Capture("shared_up")), ACTIVATION)
+ROUTE = Capture("route")
+ROUTED = Call(fused_experts, X, Capture("up"), Capture("down"), Item(ROUTE, 1), Item(ROUTE, 0), *[...] * 4, None, None)
+SCALED = Either(mul(Capture("routed", ROUTED), Capture("factor")), Capture("routed", ROUTED))
+SHARED_INNER = Capture("inner", _activation(Call(aten.linear.default, X, Capture("shared_up"))))
 SHARED = Capture("shared", Call(aten.linear.default, SHARED_INNER, Capture("shared_down")))
 GATE = Call(aten.sigmoid.default, Call(aten.linear.default, X, Capture("gate")))
-BOTH = add(_maybe_reshaped(Capture("routed", ROUTED)), _maybe_reshaped(Either(mul(GATE, SHARED), SHARED)))
+BOTH = add(maybe_cast(_maybe_reshaped(SCALED)), maybe_cast(_maybe_reshaped(Either(mul(GATE, SHARED), SHARED))))
 
 
 @transform(after=("fuse_routing", "fuse_activations"), before=("pack_cpu_weights", "fuse_linears"))
 def fuse_experts(program: Program) -> int:
-    """A layer of gated experts becomes one op. A shared MLP beside it becomes further experts, which all tokens choose.
+    """A layer of experts becomes one op. A shared MLP beside it becomes further experts, which all tokens choose.
 
     Each of the two counts as a match.
     """
-    constant, count = hoist_constants(program.graph), 0
+    constant = hoist_constants(program.graph)
+    count = 0
     for mix in program.calls(mix_experts):
-        found = match(LAYER, mix)
-        if found and _is_plain(mix, found, constant):
-            arguments = (found[name] for name in ("x", "up", "down", "choices", "weights", "activation"))
-            replace(mix, call(mix, fused_experts, *arguments))
+        if found := next((found for found in matches(LAYER, mix) if _can_fuse(mix, found, constant)), None):
+            _fuse(mix, found)
             count += 1
-    for total in program.calls(aten.add.Tensor) if count else ():
+    if not count:
+        return 0
+    constant = hoist_constants(program.graph)
+    for total in program.calls(aten.add.Tensor):
         if found := next((found for found in matches(BOTH, total) if _can_fold(program, total, found, constant)), None):
             _fold(total, found)
             count += 1
-    for layer in program.calls(fused_experts):
-        if found := match(Call(aten.to.dtype, Capture("wide"), ...), argument(layer, "weights")):
-            layer.update_arg(4, found["wide"])  # the kernels mix in float32
     return count
 
 
-def _is_plain(mix: Node, found: Found, constant: set[Node]) -> bool:
-    private = all(only_user(found[name]) for name in ("both", "inner", "rows"))
-    same_shapes = alike(mix, found["x"]) and value(found["weights"]).shape == value(found["choices"]).shape
-    return private and same_shapes and constant.issuperset([found["up"], found["down"]])
+def _can_fuse(mix: Node, found: Found, constant: set[Node]) -> bool:
+    weights = [found[name] for name in ("up", "down", "up_bias", "down_bias") if found[name] is not None]
+    return (
+        constant.issuperset(weights)
+        and between(found["first"], mix) is not None
+        and alike(mix, found["x"])
+        and value(found["weights"]).shape == value(found["choices"]).shape
+        and not ("weighed" in found and found["up_bias"] is not None)
+    )
+
+
+def _fuse(mix: Node, found: Found) -> None:
+    activation = activation_of(found["inner"])
+    assert activation
+    up = found["up"]
+    up_bias = found["up_bias"]
+    if activation.alternating:
+        up = _halves(mix, up)
+        up_bias = up_bias and _halves(mix, up_bias)
+    weights = found["weights"]
+    if is_call(weights, aten.to.dtype) and value(weights.args[0]).dtype == torch.float32:
+        weights = weights.args[0]  # The kernels mix in float32.
+    layer = Layer(found["choices"], weights, *activation.inner, "weighed" in found, up_bias, found["down_bias"])
+    replace(mix, call(mix, fused_experts, found["x"], up, found["down"], **layer._asdict()))
+
+
+def _halves(before: Node, weight: Node) -> Node:
+    """Each expert's even rows, and then its odd ones."""
+    rows = value(weight).shape[1]
+    halves = [call(before, aten.slice.Tensor, weight, 1, start, rows, 2) for start in range(2)]
+    return call(before, aten.cat.default, halves, 1)
 
 
 def _can_fold(program: Program, total: Node, found: Found, constant: set[Node]) -> bool:
-    router, matrices = found["route"], [found[name] for name in ("up", "down", "shared_up", "shared_down")]
+    router = found["route"]
+    routed = found["routed"]
+    matrices = [found[name] for name in ("up", "down", "shared_up", "shared_down")]
     if not is_call(router, route) or not constant.issuperset(matrices) or not all(map(only_user, matrices[2:])):
         return False
-    rule, (experts, hidden, inner) = Rule(*router.args[4:]), value(found["down"]).shape
+    layer = Layer(**routed.kwargs)
+    activation = activation_of(found["inner"])
+    if not activation or activation.alternating or activation.inner != layer.inner:
+        return False
+    rule = Rule(**router.kwargs)
+    experts, hidden, inner = value(found["down"]).shape
     shared, rest = divmod(value(found["shared_down"]).shape[-1], inner)
     if rest or rule.shared or rule.experts != experts or rule.top_k + shared > VECTOR_CHOICES:
+        return False
+    if layer.weighs_inputs and ("gate" in found or "factor" in found):
+        return False  # They multiply the experts' results, which its weights do not.
+    if not isinstance(found.get("factor", 1), int | float):
         return False
     if gate := found.get("gate"):
         router_reads_x = next(matches(X, router.args[0], {"x": found["x"]}), None)
@@ -94,27 +145,45 @@ def _can_fold(program: Program, total: Node, found: Found, constant: set[Node]) 
             return False
     same_rows = {value(node).shape[-1] for node in (total, found["x"], found["shared"])} == {hidden}
     one_format = len({in_fp8(program, matrix) for matrix in matrices}) == 1
-    return same_rows and one_format and alike(total, *total.args) and only_user(found["routed"]) is not None
+    return same_rows and one_format and alike(total, *total.args) and _only_added(routed, total)
+
+
+def _only_added(routed: Node, total: Node) -> bool:
+    """Whether nothing but `total` reads the layer's result, and that keeps its dtype or goes straight back to it."""
+    dtype = value(routed).dtype
+    widened = value(total).dtype == torch.float32 and _narrowed(total, dtype)
+    return between(routed, total) is not None and (value(total).dtype == dtype or bool(widened))
+
+
+def _narrowed(total: Node, dtype: torch.dtype) -> Node | None:
+    user = only_user(total)
+    return user if user and is_call(user, aten.to.dtype) and value(user).dtype == dtype else None
 
 
 def _fold(total: Node, found: Found) -> None:
-    def do(target: Any, *args: Any) -> Node:
-        return call(total, target, *args)
+    def do(target: Any, *args: Any, **keywords: Any) -> Node:
+        return call(total, target, *args, **keywords)
 
     def cut(weight: Node, shape: list[int], wanted: list[int]) -> Node:
         """The second axis of `shape` counts experts."""
         return do(aten.reshape.default, do(aten.transpose.int, do(aten.reshape.default, weight, shape), 0, 1), wanted)
 
+    routed = found["routed"]
+    parts = 1 + argument(routed, "gated")
     _, hidden, inner = value(found["down"]).shape
     shared = value(found["shared_down"]).shape[-1] // inner
-    up = cut(found["shared_up"], [2, shared, inner, hidden], [shared, 2 * inner, hidden])
-    down = cut(found["shared_down"], [hidden, shared, inner], [shared, hidden, inner])
-    up, down = do(aten.cat.default, [found["up"], up]), do(aten.cat.default, [found["down"], down])
+    shared_up = cut(found["shared_up"], [parts, shared, inner, hidden], [shared, parts * inner, hidden])
+    shared_down = cut(found["shared_down"], [hidden, shared, inner], [shared, hidden, inner])
+    up = do(aten.cat.default, [found["up"], shared_up])
+    down = do(aten.cat.default, [found["down"], shared_down])
 
-    x, weight, bias, choice_bias, *fields = found["route"].args
+    x, weight, *vectors = found["route"].args
     if gate := found.get("gate"):
-        weight = do(aten.cat.default, [weight, *[gate] * VECTOR])  # cuBLAS is slow on an odd size
-    routed = do(route, x, weight, bias, choice_bias, *Rule(*fields)._replace(shared=shared))
-    weights, choices = (do(operator.getitem, routed, index) for index in range(2))
-    fused = do(fused_experts, found["routed"].args[0], up, down, choices, weights, found["activation"])
-    replace(total, reshape(total, fused, value(total).shape))
+        weight = do(aten.cat.default, [weight, *[gate] * VECTOR])  # cuBLAS is slow on an odd size.
+    rule = Rule(**found["route"].kwargs)
+    rule = rule._replace(shared=shared, scale=rule.scale * found.get("factor", 1))
+    router = do(route, x, weight, *vectors, **rule._asdict())
+    chosen = {"weights": do(operator.getitem, router, 0), "choices": do(operator.getitem, router, 1)}
+    fused = do(fused_experts, routed.args[0], up, down, **{**routed.kwargs, **chosen})
+    result = _narrowed(total, value(fused).dtype) or total
+    replace(result, reshape(total, fused, value(total).shape))

@@ -68,7 +68,8 @@ def _stored(before: Node, weight: Any) -> list[Node]:
 def _quantize_experts(layer: Node) -> None:
     matrices = _matrices(layer)
     stored = [part for matrix in matrices for part in _stored(layer, matrix)]
-    replace(layer, call(layer, _EXPERT_OPS[layer.target], layer.args[0], *stored, *layer.args[1 + len(matrices) :]))
+    rest = layer.args[1 + len(matrices) :]
+    replace(layer, call(layer, _EXPERT_OPS[layer.target], layer.args[0], *stored, *rest, **layer.kwargs))
 
 
 def _quantize_linear(linear: Node, left: list[Node]) -> None:

@@ -3,21 +3,21 @@
 A pair is a token and one of its chosen experts. Pairs are rows, in token order.
 """
 
-import ctypes
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from autodeploy.custom_ops.experts.product import Matrices, Product
 from autodeploy.custom_ops.launch.kernel import current_gpu, kernel
 from autodeploy.custom_ops.launch.tensor_map import tensor_map
-from autodeploy.custom_ops.launch.vectors import ceil_div
-from autodeploy.custom_ops.linear.activation import ACTIVATION_NUMBERS
+from autodeploy.custom_ops.launch.vectors import VECTOR, ceil_div
 
 _UNSORTED_PAIRS = 32  # one warp groups so many by itself
 _SORT_THREADS, _SORT_BLOCKS = 1024, 32
 _VECTOR_WARPS = 4
-_WGMMA_ROWS, _WGMMA_THREADS, _WGMMA_SHARED = 128, 384, 224 * 1024 + 64  # as in expert_linear_wgmma.cu
+_MIX_THREADS = 128
+_WGMMA_ROWS, _WGMMA_THREADS, _WGMMA_SHARED = 128, 384, 225 * 1024  # as in expert_linear_wgmma.cu
 
 
 class Tiling(NamedTuple):
@@ -34,67 +34,11 @@ class Tiling(NamedTuple):
 _TILINGS = Tiling(16, 64, 128, 4, 4), Tiling(64, 128, 64, 4, 1), Tiling(128, 128, 64, 3, 1)
 
 
-class Operand(NamedTuple):
-    """Values in half precision, or FP8 codes with a float32 scale for each row. Rows start on 16 bytes."""
-
-    values: Tensor
-    scales: Tensor | None = None
-
-
-class Product(NamedTuple):
-    """Rows, one for each token or each pair, times contiguous weights [experts, outputs, inputs].
-
-    With an `activation` the outputs are a gate and an up projection, and the result is their gated_activation.
-    """
-
-    x: Operand
-    weight: Operand
-    dtype: torch.dtype
-    bias: Tensor | None = None
-    activation: str | None = None
-
-    @property
-    def outputs(self) -> int:
-        return self.weight.values.shape[1] // (2 if self.activation else 1)
-
-    @property
-    def inputs(self) -> int:
-        """In units of two bytes, as the kernels count."""
-        return self.weight.values.shape[2] * self.weight.values.itemsize // 2
-
-    def defines(self) -> dict[str, int]:
-        """The settings of expert_product.cuh."""
-        return {
-            "BF16": self.dtype == torch.bfloat16,
-            "FP8": self.weight.scales is not None,
-            "BIAS": self.bias is not None,
-            "ACTIVATION": ACTIVATION_NUMBERS[self.activation] if self.activation else -1,
-        }
-
-    def arguments(self, rows: int, pairs: int) -> tuple[Tensor, "_Arguments"]:
-        """An empty result with so many rows, and the kernels' struct."""
-        (x, x_scales), (weight, weight_scales) = self.x, self.weight
-        result = x.new_empty((rows, self.outputs), dtype=self.dtype)
-        pointers = (
-            None if t is None else t.data_ptr() for t in (result, x, weight, self.bias, x_scales, weight_scales)
-        )
-        sizes = pairs // len(x), x.stride(0) * x.itemsize // 2, len(weight), self.outputs, self.inputs
-        return result, _Arguments(*pointers, *sizes)
-
-
-class _Arguments(ctypes.Structure):
-    """The struct Product of expert_product.cuh."""
-
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("result", "x", "weight", "bias", "x_scales", "weight_scales")),
-        *((name, ctypes.c_int) for name in ("repeats", "x_stride", "experts", "outputs", "inputs")),
-    )
-
-
 class Groups:
     """The pairs, sorted into tiles of one expert each for any number of products. `choices` is contiguous int64."""
 
-    def __init__(self, choices: Tensor, experts: int) -> None:
+    def __init__(self, choices: Tensor, matrices: Matrices) -> None:
+        experts = matrices.shape[0]
         self._choices, pairs = choices, choices.numel()
         self._tiling, self._wgmma, self._most_tiles = _TILINGS[0], False, pairs
         self._order = self._tiles = None
@@ -115,7 +59,7 @@ class Groups:
 
     def multiply(self, product: Product) -> Tensor:
         """A row for each pair."""
-        tiling, pairs, weight = self._tiling, self._choices.numel(), product.weight.values
+        tiling, pairs, weight = self._tiling, self._choices.numel(), product.matrices.values
         result, arguments = product.arguments(pairs, pairs)
         if self._wgmma:
             kernel("expert_linear_wgmma", **product.defines()).launch(
@@ -134,15 +78,37 @@ class Groups:
         return result
 
 
-def multiply_vectors(product: Product, choices: Tensor, weights: Tensor) -> Tensor:
-    """A gated product gives a row for each pair. The plain one, which must follow it, mixes them by `weights`."""
+def activate_vectors(product: Product, choices: Tensor) -> Tensor:
+    """A layer's first product for a few tokens: a row for each pair."""
+    pairs = choices.numel()
+    columns = 1 if product.inner.gated else 2  # A warp multiplies two rows at a time.
+    result, arguments = product.arguments(pairs, pairs)
+    defines = {"MIXES": False, "INPUTS": product.inputs, "WARPS": _VECTOR_WARPS, "COLUMNS": columns}
+    kernel("expert_vector", **product.defines(), **defines).launch(
+        (ceil_div(product.outputs, _VECTOR_WARPS * columns), pairs), 32 * _VECTOR_WARPS, arguments, choices, None
+    )
+    return result
+
+
+def mix_vectors(product: Product, choices: Tensor, weights: Tensor | None) -> Tensor:
+    """The product that follows activate_vectors, and each token's sum of its pairs times their `weights`."""
     tokens, top_k = choices.shape
-    if product.activation:
-        rows, warps, columns = tokens * top_k, _VECTOR_WARPS, _VECTOR_WARPS
-    else:
-        rows, warps, columns = tokens, top_k, 4 if product.inputs <= 1024 else 2  # at most 16 loads for a lane
-    result, arguments = product.arguments(rows, tokens * top_k)
-    kernel("expert_vector", **product.defines(), INPUTS=product.inputs, WARPS=warps, COLUMNS=columns).launch(
-        (ceil_div(product.outputs, columns), rows), 32 * warps, arguments, choices, weights
+    columns = 4 if product.inputs <= 1024 else 2  # A lane has at most 16 loads in flight.
+    result, arguments = product.arguments(tokens, tokens * top_k)
+    defines = {"MIXES": True, "INPUTS": product.inputs, "WARPS": top_k, "COLUMNS": columns}
+    kernel("expert_vector", **product.defines(), **defines).launch(
+        (ceil_div(product.outputs, columns), tokens), 32 * top_k, arguments, choices, weights
+    )
+    return result
+
+
+def mix(rows: Tensor, top_k: int, weights: Tensor | None) -> Tensor:
+    """Each token's sum of its `rows`, times their contiguous `weights` if there are any."""
+    tokens = len(rows) // top_k
+    width = rows.shape[1]
+    result = rows.new_empty((tokens, width))
+    weight_bytes = 0 if weights is None else weights.itemsize
+    kernel("mix_experts", BF16=rows.dtype == torch.bfloat16, TOP_K=top_k, WEIGHT_BYTES=weight_bytes).launch(
+        (tokens, ceil_div(width, VECTOR * _MIX_THREADS)), _MIX_THREADS, result, rows, weights, rows.stride(0), width
     )
     return result

@@ -9,21 +9,11 @@ constexpr int ROW_WARPS = ROWS / 16, THREADS = 32 * ROW_WARPS * COLUMN_WARPS, WA
 constexpr int RESULTS = COLUMNS >> GATED;   // a gate's and an up projection's rows take turns, eight at a time
 constexpr int STAGE_ROWS = ROWS + COLUMNS;  // the pairs' inputs, then the weights
 constexpr int STAGE_BYTES = STAGE_ROWS * DEPTH * 2;
+constexpr int PANELS = DEPTH / 64;
 constexpr int STEP = THREADS / 8;  // rows that the block copies at once
 
 DEVICE int warp_row() { return threadIdx.x / 32 % ROW_WARPS * 16; }
 DEVICE int warp_column() { return threadIdx.x / 32 / ROW_WARPS * WARP_COLUMNS; }
-
-// At most 32 pairs need no sorting. Each pair has a block, and an expert's every ROWS-th starts a tile.
-DEVICE Tile tile_among_few(const i64* choices, int pairs, int experts, int* tile_pairs) {
-  const int own = lane() < pairs ? group_of(choices[lane()], experts) : -1;
-  const int expert = __shfl_sync(ALL_LANES, own, blockIdx.y);
-  const u32 same = __ballot_sync(ALL_LANES, own == expert);
-  const auto rank = [&](int pair) { return __popc(same & (1u << pair) - 1); };
-  const int first = rank(blockIdx.y), row = rank(lane()) - first;
-  if (threadIdx.x < 32 && own == expert && row >= 0 && row < ROWS) tile_pairs[row] = lane();
-  return {expert, first, first % ROWS ? 0 : min(ROWS, __popc(same) - first)};
-}
 
 // Adds one stage's products to `sums`.
 DEVICE void accumulate(float (&sums)[WARP_COLUMNS / 2], u32 stage) {
@@ -39,13 +29,39 @@ DEVICE void accumulate(float (&sums)[WARP_COLUMNS / 2], u32 stage) {
   }
 }
 
+// The same where each panel of 128 codes has scales of its own. Lane i holds those of the warp's i-th eight rows.
+DEVICE void accumulate_blocks(float (&sums)[WARP_COLUMNS / 2], u32 stage, const float (&scales)[PANELS]) {
+  const int weight_row = ROWS + warp_column() + lane() / 16 * 8 + lane() % 8;
+  UNROLL for (int panel = 0; panel < PANELS; panel++) {
+    u32 rows[4][4];
+    UNROLL for (int d = 0; d < 4; d++) {
+      const int chunk = 8 * panel + 2 * d + lane() / 16;
+      load_matrices<false>(rows[d], stage + swizzled<STAGE_ROWS>(warp_row() + lane() % 16, chunk));
+    }
+    UNROLL for (int c = 0; c < WARP_COLUMNS; c += 16) {
+      float part[8] = {};
+      UNROLL for (int d = 0; d < 4; d++) {
+        u32 weights[4];
+        const int chunk = 8 * panel + 2 * d + lane() / 8 % 2;
+        load_matrices<false>(weights, stage + swizzled<STAGE_ROWS>(weight_row, chunk) + c * 128);
+        mma_operands(part, rows[d], weights);
+        mma_operands(part + 4, rows[d], weights + 2);
+      }
+      UNROLL for (int half = 0; half < 2; half++) {
+        const float scale = __shfl_sync(ALL_LANES, scales[panel], c / 8 + half);
+        UNROLL for (int i = 4 * half; i < 4 * half + 4; i++) sums[c / 2 + i] += scale * part[i];
+      }
+    }
+  }
+}
+
 // `order` and `tiles` come from sort_by_expert, or are null for few pairs.
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
     expert_linear(Product product, const i64* choices, const int* order, const Tile* tiles, int pairs) {
   int* tile_pairs = reinterpret_cast<int*>(shared_memory + STAGES * STAGE_BYTES);
   start_next_kernel();
   wait_for_inputs();
-  const Tile tile = tiles ? tiles[blockIdx.y] : tile_among_few(choices, pairs, product.experts, tile_pairs);
+  const Tile tile = tiles ? tiles[blockIdx.y] : tile_among_few<ROWS>(choices, pairs, product.experts, tile_pairs);
   if (!tile.count) return;
   if (tiles && threadIdx.x < tile.count) tile_pairs[threadIdx.x] = order[tile.first + threadIdx.x];
   __syncthreads();
@@ -54,18 +70,21 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   const int first_column = blockIdx.x * RESULTS, own_row = threadIdx.x / 8, own_chunk = threadIdx.x % 8;
   // Rows past the tile's end repeat the last one, and are never stored.
   const auto pair_of = [&](int row) { return tile_pairs[min(row, tile.count - 1)]; };
+  const auto channel_of = [&](int row) {
+    return product.channel(tile.expert, first_column + (GATED ? row / 16 * 8 + row % 8 : row), GATED && row & 8);
+  };
   const half_t* sources[STAGE_ROWS / STEP];
   static_assert(ROWS % STEP == 0 && COLUMNS % STEP == 0 && STEP % 8 == 0);
   UNROLL for (int i = 0; i < STAGE_ROWS / STEP; i++) {
-    const int row = i * STEP + own_row - ROWS, column = first_column + (GATED ? row / 16 * 8 + row % 8 : row);
-    if (i < ROWS / STEP) sources[i] = product.row(pair_of(ROWS + row));
-    else sources[i] = product.weight + i64(product.channel(tile.expert, column, GATED && row & 8)) * inputs;
+    const int row = i * STEP + own_row;
+    if (i < ROWS / STEP) sources[i] = product.row(pair_of(row));
+    else sources[i] = product.weight + i64(channel_of(row - ROWS)) * inputs;
   }
   const auto stage_of = [](int step) { return shared_base() + step % STAGES * STAGE_BYTES; };
   const auto start_copy = [&](int step) {
     if (step < steps) {
       UNROLL for (int i = 0; i < STAGE_ROWS / STEP; i++) {
-        UNROLL for (int panel = 0; panel < DEPTH / 64; panel++) {
+        UNROLL for (int panel = 0; panel < PANELS; panel++) {
           const int input = step * DEPTH + panel * 64 + own_chunk * 8;
           const u32 target = stage_of(step) + swizzled<STAGE_ROWS>(own_row, panel * 8 + own_chunk) + i * STEP * 128;
           copy_chunk(target, sources[i] + min(input, inputs - 8), input < inputs);
@@ -79,11 +98,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   for (int step = 0; step < STAGES - 1; step++) start_copy(step);
   const int row = warp_row() + lane() / 4;
   const float2 row_scales = {product.row_scale(pair_of(row)), product.row_scale(pair_of(row + 8))};
+  const float* const block_scales = product.block_scales(channel_of(warp_column() + 8 * lane() % WARP_COLUMNS));
   for (int step = 0; step < steps; step++) {
+    float scales[PANELS];
+    UNROLL for (int panel = 0; SCALED_BLOCKS && panel < PANELS; panel++)
+      scales[panel] = block_scales[min(step * PANELS + panel, product.blocks_along() - 1)];
     wait_for_copies<STAGES - 2>();
     __syncthreads();
     start_copy(step + STAGES - 1);
-    accumulate(sums, stage_of(step));
+    if constexpr (SCALED_BLOCKS) accumulate_blocks(sums, stage_of(step), scales);
+    else accumulate(sums, stage_of(step));
   }
   __syncthreads();
 

@@ -11,6 +11,7 @@ constexpr int ROWS = 128, BOX = 128, DEPTH = 64, STAGES = 4;  // a stage has two
 constexpr int RESULTS = 2 * BOX >> GATED;                     // if gated, one box is the gate's
 constexpr int BOX_BYTES = BOX * DEPTH * 2, STAGE_BYTES = ROWS * DEPTH * 2 + 2 * BOX_BYTES;
 constexpr int STAGING = STAGES * STAGE_BYTES, WARP_STAGING = 16 * BOX * 2, BARRIERS = STAGING + 8 * WARP_STAGING;
+constexpr int SCALES = BARRIERS + 16 * STAGES;  // for each stage, the scales of its 32 blocks of eight rows
 
 DEVICE Ring<STAGES, STAGE_BYTES> ring() { return {shared_base(), shared_base() + BARRIERS}; }
 
@@ -36,9 +37,15 @@ DEVICE void produce(const Product& product, const TensorMap& map, const int* ord
       sources[i] = product.row(order[tile.first + min(16 * i + own_row, tile.count - 1)]);
     const int box = threadIdx.x / 32;
     const int channel = product.channel(tile.expert, first_column + (GATED ? 0 : box * BOX), GATED && box);
+    const int scaled_column = first_column + 8 * (GATED ? lane() % 16 : lane());
+    const float* const scales = product.block_scales(product.channel(tile.expert, scaled_column, GATED && lane() / 16));
 #pragma unroll 1
     for (int step = 0; step < steps; step++, use++)
       ring().fill(use, [&](u32 stage) {
+        if (SCALED_BLOCKS && box == 2) {
+          const u32 target = shared_base() + SCALES + use % STAGES * 128 + 4 * lane();
+          asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(scales + step) : "memory");
+        }
         if (box < 2 && !lane()) {
           expect_bytes(ring().filled(use), BOX_BYTES);
           copy_box(stage + ROWS * 128 + box * BOX_BYTES, map, channel, step * DEPTH * 2, ring().filled(use));
@@ -52,6 +59,49 @@ DEVICE void produce(const Product& product, const TensorMap& map, const int* ord
       });
   });
   wait_for_all_copies();
+}
+
+// Adds the products of a tile's stages to a warpgroup's `sums`.
+DEVICE void multiply(float (&sums)[BOX], int group_row, int steps, u32& use) {
+  for (int step = 0; step < steps; step++, use++) {
+    const u32 stage = ring().acquire(use);
+    fence_copies();
+    const u64 rows = describe(stage + group_row * 128, 16), weights = describe(stage + ROWS * 128, 16);
+    pin(sums);
+    wgmma_begin();
+    UNROLL for (int d = 0; d < DEPTH / 16; d++) add_product<2 * BOX>(sums, rows + 2 * d, weights + 2 * d);
+    wgmma_commit();
+    wgmma_wait<1>(sums);
+    if (step) ring().release(use - 1);
+  }
+  wgmma_wait<0>(sums);
+  if (steps) ring().release(use - 1);
+}
+
+// The same where each stage has scales of its own. There are registers for the products of one box at a time, and
+// while one warpgroup scales those, the other has the tensor cores.
+DEVICE void multiply_blocks(float (&sums)[BOX], int group_row, int steps, u32& use) {
+  float part[BOX / 2] = {};
+  for (int step = 0; step < steps; step++, use++) {
+    const float* const scales = reinterpret_cast<const float*>(shared_memory + SCALES + use % STAGES * 128);
+    const u32 stage = ring().acquire(use);
+    fence_copies();
+    const u64 rows = describe(stage + group_row * 128, 16);
+    UNROLL for (int box = 0; box < 2; box++) {
+      const u64 weights = describe(stage + ROWS * 128 + box * BOX_BYTES, 16);
+      pin(part);
+      wgmma_begin();
+      UNROLL for (int d = 0; d < DEPTH / 16; d++)
+        asm volatile("{.reg .pred add; setp.ne.b32 add, %66, 0;" PRODUCT(128) " {" SLOTS_64 "}, %64, %65, add, 1, 1;}"
+                     : FLOATS_64(part)
+                     : "l"(rows + 2 * d), "l"(weights + 2 * d), "r"(d));
+      wgmma_commit();
+      wgmma_wait<0>(part);
+      UNROLL for (int i = 0; i < BOX / 2; i++) sums[box * BOX / 2 + i] += scales[16 * box + i / 4] * part[i];
+    }
+    __syncwarp();
+    ring().release(use);
+  }
 }
 
 DEVICE void consume(const Product& product, const int* order, const Tile* tiles, int most_tiles) {
@@ -73,19 +123,8 @@ DEVICE void consume(const Product& product, const int* order, const Tile* tiles,
     const int own_pair = order[tile.first + min(16 * warp + lane() % 16, count - 1)];
     const float own_scale = product.row_scale(own_pair);
     float sums[BOX] = {};
-    for (int step = 0; step < steps; step++, use++) {
-      const u32 stage = ring().acquire(use);
-      fence_copies();
-      const u64 rows = describe(stage + group_row * 128, 16), weights = describe(stage + ROWS * 128, 16);
-      pin(sums);
-      wgmma_begin();
-      UNROLL for (int d = 0; d < DEPTH / 16; d++) add_product<2 * BOX>(sums, rows + 2 * d, weights + 2 * d);
-      wgmma_commit();
-      wgmma_wait<1>(sums);
-      if (step) ring().release(use - 1);
-    }
-    wgmma_wait<0>(sums);
-    if (steps) ring().release(use - 1);
+    if constexpr (SCALED_BLOCKS) multiply_blocks(sums, group_row, steps, use);
+    else multiply(sums, group_row, steps, use);
 
     // Through shared memory, so that each row leaves in pieces of 16 bytes.
     const float2 row_scales = {__shfl_sync(ALL_LANES, own_scale, lane() / 4),

@@ -8,3 +8,15 @@ struct alignas(16) Tile {  // `count` pairs of one expert, from `first` on in th
 
 // Choices that name no expert, as a padding row's may, form one more group.
 DEVICE int group_of(i64 choice, int experts) { return min(u64(choice), u64(experts)); }
+
+// At most 32 pairs need no sorting. Each pair has a block, and an expert's every MOST-th starts a tile.
+template <int MOST>
+DEVICE Tile tile_among_few(const i64* choices, int pairs, int experts, int* tile_pairs) {
+  const int own = lane() < pairs ? group_of(choices[lane()], experts) : -1;
+  const int expert = __shfl_sync(ALL_LANES, own, blockIdx.y);
+  const u32 same = __ballot_sync(ALL_LANES, own == expert);
+  const auto rank = [&](int pair) { return __popc(same & (1u << pair) - 1); };
+  const int first = rank(blockIdx.y), row = rank(lane()) - first;
+  if (threadIdx.x < 32 && own == expert && row >= 0 && row < MOST) tile_pairs[row] = lane();
+  return {expert, first, first % MOST ? 0 : min(MOST, __popc(same) - first)};
+}

@@ -5,16 +5,13 @@ A pair is a token and one of its chosen experts. Pairs are rows, in token order.
 
 from collections.abc import Callable
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from autodeploy.custom_ops.experts.expert_kernels import Groups, Operand, Product
-from autodeploy.custom_ops.launch.kernel import kernel
+from autodeploy.custom_ops.experts.expert_kernels import Groups, mix
+from autodeploy.custom_ops.experts.product import Matrices, Product
 from autodeploy.custom_ops.launch.library import cuda, fake, op, torch_path
-from autodeploy.custom_ops.launch.vectors import VECTOR, aligned, ceil_div, dense_weight, obstacle
-
-_MIX_THREADS = 128
+from autodeploy.custom_ops.launch.vectors import aligned, dense_weight, obstacle
 
 
 def by_expert(apply: Callable[[int, Tensor], Tensor], x: Tensor, weight: Tensor, choices: Tensor) -> Tensor:
@@ -55,20 +52,20 @@ def _(x: Tensor, weight: Tensor, bias: Tensor | None, choices: Tensor) -> Tensor
 def _(x: Tensor, weight: Tensor, bias: Tensor | None, choices: Tensor) -> Tensor:
     if reason := obstacle(x, weight.shape[2]) or obstacle(x, weight.shape[1]):
         return torch_path(expert_linear, reason)(x, weight, bias, choices)
-    return launch_linear(Operand(aligned(x)), Operand(dense_weight(weight)), x.dtype, bias, choices)
+    return launch_linear(x, Matrices(dense_weight(weight)), bias, choices)
 
 
-def launch_linear(x: Operand, weight: Operand, dtype: torch.dtype, bias: Tensor | None, choices: Tensor) -> Tensor:
-    """expert_linear's kernels, with a result of `dtype`."""
-    rows, matrices = x.values, weight.values
-    experts, _, inputs = matrices.shape
-    if matrices.dtype != rows.dtype or rows.shape not in ((len(choices), inputs), (choices.numel(), inputs)):
+def launch_linear(x: Tensor, matrices: Matrices, bias: Tensor | None, choices: Tensor) -> Tensor:
+    """expert_linear's kernels."""
+    experts, outputs, inputs = matrices.shape
+    rows_fit = x.shape in ((len(choices), inputs), (choices.numel(), inputs))
+    if not rows_fit or not matrices.takes(x.dtype) or (bias is not None and bias.shape != (experts, outputs)):
         raise ValueError(
-            f"Rows of {rows.dtype} {tuple(rows.shape)} do not fit experts of {matrices.dtype} {tuple(matrices.shape)} "
-            f"and choices of {tuple(choices.shape)}."
+            f"Rows of {x.dtype} {tuple(x.shape)} do not fit experts of {matrices.values.dtype} {matrices.shape}, "
+            f"their bias and choices of {tuple(choices.shape)}."
         )
-    bias = None if bias is None else dense_weight(bias, dtype)
-    return Groups(choices.long().contiguous(), experts).multiply(Product(x, weight, dtype, bias))
+    product = Product(matrices.operand(x), matrices, x.dtype, None if bias is None else dense_weight(bias, x.dtype))
+    return Groups(choices.long().contiguous(), matrices).multiply(product)
 
 
 @op()
@@ -89,9 +86,5 @@ def _(rows: Tensor, weights: Tensor) -> Tensor:
         return torch_path(mix_experts, reason)(rows, weights)
     if len(rows) != tokens * top_k:
         raise ValueError(f"{len(rows)} rows do not fit weights of {tuple(weights.shape)}.")
-    rows, weights = aligned(rows), (weights if weights.dtype == rows.dtype else weights.float()).contiguous()
-    result = _empty_tokens(rows, weights)
-    kernel("mix_experts", BF16=rows.dtype == torch.bfloat16, TOP_K=top_k, WEIGHT_BYTES=weights.itemsize).launch(
-        (tokens, ceil_div(width, VECTOR * _MIX_THREADS)), _MIX_THREADS, result, rows, weights, rows.stride(0), width
-    )
-    return result
+    weights = weights if weights.dtype == rows.dtype else weights.float()
+    return mix(aligned(rows), top_k, weights.contiguous())

@@ -1,15 +1,24 @@
-"""expert_linear and fused_experts in FP8. Scales are [experts, outputs], and each product quantises its rows."""
+"""expert_linear and fused_experts in FP8. Each product quantises its rows, with a scale for each.
+
+A weight's scales are float32: [experts, outputs] for its channels, or [experts, outputs / 8, inputs / 128] for its
+blocks, of which each row's last may be partial.
+"""
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from autodeploy.custom_ops.experts.expert_kernels import Operand
-from autodeploy.custom_ops.experts.experts import by_expert, launch_linear, mix_experts
-from autodeploy.custom_ops.experts.fused_experts import launch
-from autodeploy.custom_ops.launch.library import cuda, fake, op, references, torch_path
-from autodeploy.custom_ops.launch.vectors import dense_weight
+from autodeploy.custom_ops.experts.experts import by_expert, launch_linear
+from autodeploy.custom_ops.experts.fused_experts import Layer
+from autodeploy.custom_ops.experts.product import Matrices
+from autodeploy.custom_ops.launch.library import cuda, fake, op, torch_path
+from autodeploy.custom_ops.launch.vectors import ceil_div, dense_weight
 from autodeploy.custom_ops.linear import fp8
-from autodeploy.custom_ops.linear.activation import gated_activation
+
+_BLOCK_ROWS = 8  # as in expert_product.cuh
+_BLOCK_COLUMNS = 128
 
 
 def _linear(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, choices: Tensor) -> Tensor:
@@ -35,7 +44,7 @@ def _(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, choices: T
 def _(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, choices: Tensor) -> Tensor:
     if reason := _obstacle(x, weight):
         return torch_path(fp8_expert_linear, reason)(x, weight, scales, bias, choices)
-    return launch_linear(_quantized(x), _matrix(weight, scales), x.dtype, bias, choices)
+    return launch_linear(x, _matrices(weight, scales), bias, choices)
 
 
 @op()
@@ -48,31 +57,32 @@ def fp8_experts(
     choices: Tensor,
     weights: Tensor,
     activation: str,
+    gated: bool = True,
+    shaping: Sequence[float] | None = None,
+    weighs_inputs: bool = False,
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
 ) -> Tensor:
-    inner = references[gated_activation](_linear(x, up, up_scales, None, choices), activation).to(x.dtype)
-    return references[mix_experts](_linear(inner, down, down_scales, None, choices), weights).to(x.dtype)
+    layer = Layer(choices, weights, activation, gated, shaping, weighs_inputs, up_bias, down_bias)
+    return layer.reference(
+        x,
+        lambda rows, bias: _linear(rows, up, up_scales, bias, choices),
+        lambda rows, bias: _linear(rows, down, down_scales, bias, choices),
+    )
 
 
 @fake(fp8_experts)
-def _(x: Tensor, *args: object) -> Tensor:
+def _(x: Tensor, *args: object, **keywords: object) -> Tensor:
     return x.new_empty(x.shape)
 
 
 @cuda(fp8_experts)
 def _(
-    x: Tensor,
-    up: Tensor,
-    up_scales: Tensor,
-    down: Tensor,
-    down_scales: Tensor,
-    choices: Tensor,
-    weights: Tensor,
-    activation: str,
+    x: Tensor, up: Tensor, up_scales: Tensor, down: Tensor, down_scales: Tensor, *args: Any, **keywords: Any
 ) -> Tensor:
     if reason := _obstacle(x, down):
-        return torch_path(fp8_experts, reason)(x, up, up_scales, down, down_scales, choices, weights, activation)
-    matrices = [_matrix(up, up_scales), _matrix(down, down_scales)]
-    return launch(_quantized, x, matrices, fp8.FP8, choices, weights, activation)
+        return torch_path(fp8_experts, reason)(x, up, up_scales, down, down_scales, *args, **keywords)
+    return Layer(*args, **keywords).launch(x, _matrices(up, up_scales), _matrices(down, down_scales))
 
 
 def _obstacle(x: Tensor, weight: Tensor) -> str | None:
@@ -81,12 +91,9 @@ def _obstacle(x: Tensor, weight: Tensor) -> str | None:
     return fp8.PLAIN.obstacle(x)
 
 
-def _quantized(rows: Tensor) -> Operand:
-    codes, scales, _ = fp8.PLAIN.launch(rows)
-    return Operand(codes, scales)
-
-
-def _matrix(weight: Tensor, scales: Tensor) -> Operand:
-    if scales.shape != weight.shape[:2]:
+def _matrices(weight: Tensor, scales: Tensor) -> Matrices:
+    experts, outputs, inputs = weight.shape
+    blocks = experts, outputs // _BLOCK_ROWS, ceil_div(inputs, _BLOCK_COLUMNS)
+    if scales.shape not in ((experts, outputs), blocks):
         raise ValueError(f"Scales of {tuple(scales.shape)} do not fit experts of {tuple(weight.shape)}.")
-    return Operand(dense_weight(weight), dense_weight(scales, torch.float32))
+    return Matrices(dense_weight(weight), dense_weight(scales, torch.float32))

@@ -1,64 +1,122 @@
-"""A whole layer of gated experts: both products, the activation between them and the weighted sum."""
+"""A whole layer of experts: both products, the activation between them and the weighted sum."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from autodeploy.custom_ops.experts.expert_kernels import Groups, Operand, Product, multiply_vectors
+from autodeploy.custom_ops.experts.expert_kernels import Groups, activate_vectors, mix, mix_vectors
 from autodeploy.custom_ops.experts.experts import expert_linear, mix_experts
-from autodeploy.custom_ops.launch.library import cuda, cuda_paths, fake, op, references, torch_path
-from autodeploy.custom_ops.launch.vectors import aligned, dense_weight, obstacle
-from autodeploy.custom_ops.linear.activation import gated_activation
+from autodeploy.custom_ops.experts.inner import Inner
+from autodeploy.custom_ops.experts.product import Matrices, Product
+from autodeploy.custom_ops.launch.library import cuda, fake, op, references, torch_path
+from autodeploy.custom_ops.launch.vectors import dense_weight, obstacle
 
-VECTOR_CHOICES = 16  # a warp for each must fit in a block
-_VECTOR_TOKENS = 4  # more are likely to share experts, whose weights a tile reads only once
+VECTOR_CHOICES = 16  # A warp for each must fit in a block.
+_VECTOR_TOKENS = 4  # More are likely to share experts, whose weights a tile reads only once.
+
+Linear = Callable[[Tensor, Tensor | None], Tensor]  # from rows and a bias to each pair's product
+
+
+class Layer(NamedTuple):
+    """The arguments that follow the matrices, in whatever format those are."""
+
+    choices: Tensor
+    weights: Tensor
+    activation: str
+    gated: bool = True
+    shaping: Sequence[float] | None = None
+    weighs_inputs: bool = False
+    up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
+
+    @property
+    def inner(self) -> Inner:
+        return Inner(self.activation, self.gated, self.shaping)
+
+    def reference(self, x: Tensor, up: Linear, down: Linear) -> Tensor:
+        mixed_by = self.weights
+        if self.weighs_inputs:
+            rows = up(x, None)
+            rows = rows * self.weights.reshape(-1, 1).to(rows.dtype)
+            mixed_by = mixed_by.new_ones(mixed_by.shape)
+        else:
+            rows = up(x, self.up_bias)
+        rows = down(self.inner.reference(rows).to(x.dtype), self.down_bias)
+        return references[mix_experts](rows, mixed_by).to(x.dtype)
+
+    def launch(self, x: Tensor, up: Matrices, down: Matrices) -> Tensor:
+        self._check(x, up, down)
+        choices = self.choices.long().contiguous()
+        weights = self.weights.float().contiguous()
+        before, after = (weights, None) if self.weighs_inputs else (None, weights)
+        up_bias = None if self.up_bias is None else dense_weight(self.up_bias, x.dtype)
+        down_bias = None if self.down_bias is None else dense_weight(self.down_bias, x.dtype)
+
+        def second(rows: Tensor) -> Product:
+            return Product(down.operand(rows), down, x.dtype, down_bias)
+
+        first = Product(up.operand(x), up, x.dtype, up_bias, self.inner, before)
+        tokens, top_k = choices.shape
+        if tokens <= _VECTOR_TOKENS and top_k <= VECTOR_CHOICES:
+            return mix_vectors(second(activate_vectors(first, choices)), choices, after)
+        groups = Groups(choices, up)
+        return mix(groups.multiply(second(groups.multiply(first))), top_k, after)
+
+    def _check(self, x: Tensor, up: Matrices, down: Matrices) -> None:
+        experts, hidden, inner = down.shape
+        fits = (
+            x.shape == (len(self.choices), hidden)
+            and up.shape == (experts, inner * (1 + self.gated), hidden)
+            and self.weights.shape == self.choices.shape
+            and up.takes(x.dtype)
+            and down.takes(x.dtype)
+            and (self.up_bias is None or (self.up_bias.shape == up.shape[:2] and not self.weighs_inputs))
+            and (self.down_bias is None or self.down_bias.shape == down.shape[:2])
+        )
+        if not fits:
+            tensors = x, up.values, down.values, self.choices, self.weights, self.up_bias, self.down_bias
+            given = ", ".join(f"{tensor.dtype} {tuple(tensor.shape)}" for tensor in tensors if tensor is not None)
+            raise ValueError(f"The rows, experts, choices, weights and biases do not fit each other: {given}.")
 
 
 @op()
-def fused_experts(x: Tensor, up: Tensor, down: Tensor, choices: Tensor, weights: Tensor, activation: str) -> Tensor:
-    """expert_linear with `up`, gated_activation, expert_linear with `down`, then mix_experts.
+def fused_experts(
+    x: Tensor,
+    up: Tensor,
+    down: Tensor,
+    choices: Tensor,
+    weights: Tensor,
+    activation: str,
+    gated: bool = True,
+    shaping: Sequence[float] | None = None,
+    weighs_inputs: bool = False,
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+) -> Tensor:
+    """expert_linear with `up`, an `Inner` activation, expert_linear with `down`, then mix_experts.
 
-    x: [tokens, hidden]. up: [experts, 2 * inner, hidden]. down: [experts, hidden, inner].
+    x: [tokens, hidden]
+    up: [experts, inner, hidden], with twice the rows if `gated`
+    down: [experts, hidden, inner]
+    weighs_inputs: whether `weights` multiply what goes into the experts, which then have no `up_bias`, and not what
+        comes out
     """
-    inner = references[gated_activation](references[expert_linear](x, up, None, choices), activation)
-    return references[mix_experts](references[expert_linear](inner, down, None, choices), weights)
+    layer = Layer(choices, weights, activation, gated, shaping, weighs_inputs, up_bias, down_bias)
+    return layer.reference(
+        x,
+        lambda rows, bias: references[expert_linear](rows, up, bias, choices),
+        lambda rows, bias: references[expert_linear](rows, down, bias, choices),
+    )
 
 
 @fake(fused_experts)
-def _(x: Tensor, *args: object) -> Tensor:
+def _(x: Tensor, *args: object, **keywords: object) -> Tensor:
     return x.new_empty(x.shape)
 
 
 @cuda(fused_experts)
-def _(x: Tensor, up: Tensor, down: Tensor, choices: Tensor, weights: Tensor, activation: str) -> Tensor:
+def _(x: Tensor, up: Tensor, down: Tensor, *args: Any, **keywords: Any) -> Tensor:
     if reason := obstacle(x, x.shape[1]) or obstacle(x, down.shape[2]):
-        return torch_path(fused_experts, reason)(x, up, down, choices, weights, activation)
-    matrices = [Operand(dense_weight(weight)) for weight in (up, down)]
-    return launch(Operand, aligned(x), matrices, x.dtype, choices, weights, activation)
-
-
-def launch(
-    prepare: Callable[[Tensor], Operand],
-    x: Tensor,
-    matrices: list[Operand],
-    stored: torch.dtype,
-    choices: Tensor,
-    weights: Tensor,
-    activation: str,
-) -> Tensor:
-    """The layer's kernels. `prepare` turns each product's rows into `stored`, the dtype of both `matrices`."""
-    up, down = matrices
-    experts, hidden, inner = down.values.shape
-    shapes = (len(choices), hidden), (experts, 2 * inner, hidden), choices.shape
-    if (x.shape, up.values.shape, weights.shape) != shapes or {up.values.dtype, down.values.dtype} != {stored}:
-        given = ", ".join(f"{t.dtype} {tuple(t.shape)}" for t in (x, up.values, down.values, choices, weights))
-        raise ValueError(f"The rows, experts, choices and weights do not fit each other: {given}.")
-    choices, weights = choices.long().contiguous(), weights.float().contiguous()
-    first = Product(prepare(x), up, x.dtype, activation=activation)
-    if len(x) <= _VECTOR_TOKENS and choices.shape[1] <= VECTOR_CHOICES:
-        rows = multiply_vectors(first, choices, weights)
-        return multiply_vectors(Product(prepare(rows), down, x.dtype), choices, weights)
-    groups = Groups(choices, experts)
-    rows = groups.multiply(Product(prepare(groups.multiply(first)), down, x.dtype))
-    return cuda_paths[mix_experts](rows, weights)
+        return torch_path(fused_experts, reason)(x, up, down, *args, **keywords)
+    return Layer(*args, **keywords).launch(x, Matrices(dense_weight(up)), Matrices(dense_weight(down)))

@@ -1,5 +1,5 @@
 // From a router's logits to its choices and their weights, as route.py describes. A warp takes a token.
-// Definitions: WARPS, EXPERTS, TOP_K, SIGMOID, GROUPS, TOP_GROUPS, NORMALIZE, SHARED and SHARED_GATE.
+// Definitions: WARPS, EXPERTS, TOP_K, SIGMOID, GROUPS, TOP_GROUPS, GROUP_BEST, NORMALIZE, SHARED and SHARED_GATE.
 #include "csrc/activation.cuh"
 #include "csrc/mma.cuh"
 
@@ -13,7 +13,7 @@ DEVICE u32 ordered(float value) {
   return max(bits >> 31 ? ~bits : bits | 1u << 31, 1u);
 }
 
-// A bit for each of the TOP_GROUPS groups whose two best `merits` have the largest sum.
+// A bit for each of the TOP_GROUPS groups whose GROUP_BEST best `merits` have the largest sum.
 DEVICE u32 best_groups(const float (&merits)[HELD]) {
   __shared__ float all[WARPS][32 * HELD];
   float* const own = all[threadIdx.x / 32];
@@ -25,7 +25,7 @@ DEVICE u32 best_groups(const float (&merits)[HELD]) {
     second = fmaxf(second, fminf(best, merit));
     best = fmaxf(best, merit);
   }
-  const u32 key = ordered(best + second);
+  const u32 key = ordered(GROUP_BEST == 2 ? best + second : best);
   int better = 0;
   for (int group = 0; group < GROUPS; group++) {
     const u32 other = __shfl_sync(ALL_LANES, key, group);
@@ -36,7 +36,7 @@ DEVICE u32 best_groups(const float (&merits)[HELD]) {
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
     route(float* weights, i64* choices, const float* all_logits, int stride, int tokens, const float* bias,
-          const float* choice_bias, float eps, float scale) {
+          const float* choice_bias, const float* expert_scales, float closed, float eps, float scale) {
   __shared__ float all_scores[WARPS][32 * HELD];
   const i64 token = blockIdx.x * WARPS + threadIdx.x / 32;
   const float* const logits = all_logits + token * stride;
@@ -51,6 +51,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
   EACH_HELD(i, expert) if (expert < EXPERTS) scores[i] += logits[expert];
   const float shared_weight = SHARED_GATE ? sigmoid(logits[EXPERTS]) : 1.f;
 
+  // Where only their order counts, the logits are the merits: unlike the scores, they do not saturate.
+  const bool by_logits = !choice_bias && TOP_GROUPS >= GROUPS;
+  if (by_logits) EACH_HELD(i, expert) merits[i] = scores[i];
+
   if (SIGMOID) {
     EACH_HELD(i, expert) scores[i] = sigmoid(scores[i]);
   } else {
@@ -61,12 +65,18 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
     const float inverse = __fdividef(1.f, warp_sum(total));
     EACH_HELD(i, expert) scores[i] *= inverse;
   }
-  EACH_HELD(i, expert) merits[i] += all_scores[threadIdx.x / 32][expert] = scores[i];
+  EACH_HELD(i, expert) {
+    all_scores[threadIdx.x / 32][expert] = scores[i];
+    if (!by_logits) merits[i] += scores[i];
+  }
   __syncwarp();
 
   const u32 open = TOP_GROUPS < GROUPS ? best_groups(merits) : ALL_LANES;
   u32 keys[HELD];
-  EACH_HELD(i, expert) keys[i] = expert < EXPERTS && open >> expert / GROUP_SIZE & 1 ? ordered(merits[i]) : 0;
+  EACH_HELD(i, expert) {
+    const bool is_open = open >> expert / GROUP_SIZE & 1;
+    keys[i] = expert < EXPERTS && (is_open || closed > -INF) ? ordered(is_open ? merits[i] : closed) : 0;
+  }
   int choice = EXPERTS + lane() - TOP_K;  // lane k ends with the k-th choice, and the shared experts follow
   UNROLL for (int k = 0; k < TOP_K; k++) {
     u32 best = 0, first = EXPERTS;
@@ -80,6 +90,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
 
   float weight = lane() < TOP_K ? all_scores[threadIdx.x / 32][choice] : 0.f;
   if (NORMALIZE) weight /= warp_sum(weight) + eps;
+  if (expert_scales && lane() < TOP_K) weight *= expert_scales[choice];
   if (lane() < TOP_K + SHARED) {
     weights[token * (TOP_K + SHARED) + lane()] = lane() < TOP_K ? weight * scale : shared_weight;
     choices[token * (TOP_K + SHARED) + lane()] = choice;

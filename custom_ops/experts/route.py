@@ -1,5 +1,6 @@
 """A router: from each token's row to its chosen experts and their weights."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -21,14 +22,17 @@ class Rule(NamedTuple):
 
     experts: int
     top_k: int
-    wide: bool = False  # the logits are float32, as they always are on a GPU
-    sigmoid: bool = False  # of the logits gives the scores, or else their softmax
-    groups: int = 1  # of neighbouring experts, ranked by the sum of their best two
-    top_groups: int = 1  # that a token may choose from
-    normalize: bool = False  # divide the chosen scores by their sum plus `eps`
+    wide: bool = False  # The logits are float32, as they always are on a GPU.
+    wide_scores: bool = True  # So are the scores, whatever the logits are.
+    sigmoid: bool = False  # The scores are the logits' sigmoid, or else their softmax.
+    groups: int = 1  # Neighbouring experts form so many groups.
+    group_best: int = 2  # A group is ranked by the sum of its best one or two.
+    top_groups: int = 1  # So many groups are open to a token.
+    closed: float = -math.inf  # The experts of the other groups compete with this merit.
+    normalize: bool = False  # The chosen scores are divided by their sum plus `eps`.
     eps: float = 0.0
     scale: float = 1.0
-    shared: int = 0  # further experts that every token takes
+    shared: int = 0  # Every token takes so many further experts.
 
 
 @op()
@@ -37,34 +41,49 @@ def route(
     weight: Tensor,
     bias: Tensor | None,
     choice_bias: Tensor | None,
+    expert_scales: Tensor | None,
+    *,
     experts: int,
     top_k: int,
     wide: bool,
+    wide_scores: bool,
     sigmoid: bool,
     groups: int,
+    group_best: int,
     top_groups: int,
+    closed: float,
     normalize: bool,
     eps: float,
     scale: float,
     shared: int,
 ) -> tuple[Tensor, Tensor]:
-    """Float32 weights and int64 choices, both [tokens, top_k + shared], by the `Rule` of these arguments.
+    """Float32 weights and int64 choices, both [tokens, top_k + shared], by the `Rule` of the keywords.
 
-    The biases are float32 [experts]. `choice_bias` counts towards the choice, but not towards its weight. Shared
-    experts weigh 1, or if `weight` has more rows than `experts`, the sigmoid of the next row's logit.
+    The vectors are float32 [experts]. `choice_bias` counts towards the choice but not towards its weight, and
+    `expert_scales` only towards the weight. Shared experts weigh 1, or if `weight` has more rows than `experts`, the
+    sigmoid of the next row's logit.
     """
     rows = x.float() if wide else x
-    logits = F.linear(rows, weight[:experts].to(rows.dtype), None if bias is None else bias.to(rows.dtype)).float()
+    logits = F.linear(rows, weight[:experts].to(rows.dtype), None if bias is None else bias.to(rows.dtype))
+    logits = logits.float() if wide_scores else logits
     scores = logits.sigmoid() if sigmoid else logits.softmax(-1)
+
     merits = scores if choice_bias is None else scores + choice_bias
     if top_groups < groups:
         merits = merits.unflatten(1, (groups, -1))
-        ranks = merits.topk(2).values.sum(-1)
+        ranks = merits.topk(group_best).values.sum(-1)
         is_open = torch.zeros_like(ranks, dtype=torch.bool).scatter(1, ranks.topk(top_groups).indices, True)
-        merits = merits.where(is_open[..., None], -torch.inf).flatten(1)
+        merits = merits.where(is_open[..., None], closed).flatten(1)
+    elif choice_bias is None and wide_scores:
+        merits = logits  # They are in the same order, and do not saturate.
     choices = merits.topk(top_k).indices
+
     weights = scores.gather(1, choices)
-    weights = (weights / (weights.sum(-1, keepdim=True) + eps) if normalize else weights) * scale
+    if normalize:
+        weights = weights / (weights.sum(-1, keepdim=True) + eps)
+    weights = (weights * scale).float()
+    if expert_scales is not None:
+        weights = weights * expert_scales[choices]
     if shared:
         gate = F.linear(x, weight[experts, None].to(x.dtype)).sigmoid() if len(weight) > experts else x.new_ones(1, 1)
         always = torch.arange(experts, experts + shared, device=x.device)
@@ -74,25 +93,22 @@ def route(
 
 
 @fake(route)
-def _empty_results(
-    x: Tensor, weight: Tensor, bias: Tensor | None, choice_bias: Tensor | None, *fields: Any
-) -> tuple[Tensor, Tensor]:
-    rule = Rule(*fields)
+def _empty_results(x: Tensor, *tensors: Tensor | None, **fields: Any) -> tuple[Tensor, Tensor]:
+    rule = Rule(**fields)
     shape = x.shape[0], rule.top_k + rule.shared
     return x.new_empty(shape, dtype=torch.float32), x.new_empty(shape, dtype=torch.int64)
 
 
 @cuda(route)
-def _(
-    x: Tensor, weight: Tensor, bias: Tensor | None, choice_bias: Tensor | None, *fields: Any
-) -> tuple[Tensor, Tensor]:
-    rule = Rule(*fields)
+def _(x: Tensor, weight: Tensor, *vectors: Tensor | None, **fields: Any) -> tuple[Tensor, Tensor]:
+    rule = Rule(**fields)
     if reason := _obstacle(rule):
-        return torch_path(route, reason)(x, weight, bias, choice_bias, *rule)
+        return torch_path(route, reason)(x, weight, *vectors, **fields)
     if weight.shape[1:] != x.shape[1:] or len(weight) < rule.experts:
         raise ValueError(f"A router of {tuple(weight.shape)} does not fit {tuple(x.shape)} and {rule.experts} experts.")
-    biases = [None if vector is None else dense_weight(vector, torch.float32) for vector in (bias, choice_bias)]
-    logits, results = _logits(x, weight), _empty_results(x, weight, bias, choice_bias, *rule)
+    dense = [None if vector is None else dense_weight(vector, torch.float32) for vector in vectors]
+    logits = _logits(x, weight)
+    results = _empty_results(x, **fields)
     kernel(
         "route",
         WARPS=_WARPS,
@@ -101,13 +117,15 @@ def _(
         SIGMOID=rule.sigmoid,
         GROUPS=rule.groups,
         TOP_GROUPS=rule.top_groups,
+        GROUP_BEST=rule.group_best,
         NORMALIZE=rule.normalize,
         SHARED=rule.shared,
         SHARED_GATE=len(weight) > rule.experts,
     ).launch(
         (ceil_div(len(x), _WARPS),),
         32 * _WARPS,
-        *(*results, logits, len(weight), len(x), *biases, float(rule.eps), float(rule.scale)),
+        *(*results, logits, len(weight), len(x), *dense),
+        *(float(rule.closed), float(rule.eps), float(rule.scale)),
     )
     return results
 

@@ -17,6 +17,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "gelu": F.gelu,
+    "relu": F.relu,
+    "relu2": lambda x: F.relu(x).square(),
 }
 ACTIVATION_NUMBERS = {name: number for number, name in enumerate(ACTIVATIONS)}  # for csrc/activation.cuh
 THREADS = 128

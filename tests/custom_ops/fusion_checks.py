@@ -71,8 +71,8 @@ def compiling(capability):
     """Gives a function that takes an op's CUDA path on meta tensors, and returns all variants needed so far."""
     start_compiling, variants = kernel._start_compiling, dict[kernel.Kernel, Future]()
 
-    def take(target, *args):
-        cuda_paths[target](*args)
+    def take(target, *args, **keywords):
+        cuda_paths[target](*args, **keywords)
         assert all(cubin.result() for cubin in variants.values())
         return set(variants)
 

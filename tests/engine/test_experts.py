@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import CONFIG_MAPPING
 
-from autodeploy.custom_ops.experts.experts import expert_linear
+from autodeploy.custom_ops.experts.fused_experts import fused_experts
 from autodeploy.custom_ops.launch import kernel
 from autodeploy.transforms.graph import argument, constants, value
 from tests.engine.test_gpu import SIZES, check, on_gpu
@@ -80,7 +80,7 @@ def test_biases_and_the_clamp_count(tiny, tmp_path):
 
 def test_transposed_weights_are_laid_out_once_at_load(tiny):
     _, program = compiled(tiny("gpt_oss")[0])
-    weights = {argument(node, "weight") for node in program.calls(expert_linear)}
+    weights = {argument(node, name) for node in program.calls(fused_experts) for name in ("up", "down")}
     assert len(weights) == 8 and weights <= constants(program.graph)
     assert all(value(weight).is_contiguous() for weight in weights)
 

@@ -15,6 +15,7 @@ from autodeploy.transforms.fuse_recurrent import fuse_recurrent
 from autodeploy.transforms.graph import call, constants, value
 from autodeploy.transforms.program import Program
 from tests.compiler.verify.test_verdict import verdicts
+from tests.custom_ops.fusion_checks import assert_rounded
 from tests.helpers import compiled
 from tests.transforms.test_fusions import VIEWS, assert_equals_transformers, without
 
@@ -26,8 +27,14 @@ DEEPSEEK = {**ONE_LAYER, "first_k_dense_replace": 0, "n_shared_experts": 2, "rou
 MODELS = {
     "mixtral": (ONE_LAYER, [1, 1, 0]),
     "minimax_m2": (ONE_LAYER, [1, 1, 0]),
-    "gpt_oss": ({**ONE_LAYER, "layer_types": ["full_attention"]}, [1, 0, 0]),
-    "deepseek_v2": (DEEPSEEK, [1, 2, 0]),
+    "gpt_oss": ({**ONE_LAYER, "layer_types": ["full_attention"], "swiglu_limit": 1.0}, [1, 1, 0]),
+    "nemotron_h": ({"moe_shared_expert_intermediate_size": 64}, [1, 2, 0]),
+    "llama4_text": ({"num_experts_per_tok": 2, "attention_chunk_size": 64}, [4, 8, 0]),
+    "gemma4_text": (
+        {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 32},
+        [4, 4, 0],
+    ),
+    "deepseek_v2": ({**DEEPSEEK, "topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2}, [1, 2, 0]),
     "deepseek_v3": ({**DEEPSEEK, "n_group": 4, "topk_group": 2}, [1, 2, 0]),
     "qwen3_next": (HYBRID, [2, 4, 1]),
     "qwen3_5_text": (HYBRID, [0, 0, 1]),
@@ -143,6 +150,14 @@ def biased(scores, bias, keep_bias=False):
     return (scores + bias if keep_bias else scores).gather(1, choices), choices
 
 
+def in_groups(scores, closed):
+    ranks = scores.view(-1, 2, 2).topk(2, dim=-1)[0].sum(-1)
+    is_open = torch.zeros_like(ranks).scatter(1, ranks.topk(1)[1], 1)
+    is_open = is_open.unsqueeze(-1).expand(-1, 2, 2).reshape(-1, 4)
+    choices = best(scores.masked_fill(~is_open.bool(), closed))[1]
+    return scores.gather(1, choices), choices
+
+
 def kept_scores(module, logits):
     scores, choices = best(logits.softmax(-1), sorted=False)
     module.kept.append(scores)
@@ -164,13 +179,13 @@ def kept_merits(module, logits):
 class Sparse(torch.nn.Module):
     """Four experts of 8 beside an MLP of `width`. Each function may be replaced."""
 
-    def __init__(self, width=16, **functions):
+    def __init__(self, width=16, dtype=torch.float32, **functions):
         super().__init__()
         self.kept = []
         shapes = {"router": (4, 16), "bias": (4,), "up": (4, 16, 16), "down": (4, 16, 8), "up_bias": (4, 16)}
         shapes |= {"gate": (1, 16), "wide_gate": (16, 16), "shared_up": (2 * width, 16), "shared_down": (16, width)}
         for name, shape in shapes.items():
-            setattr(self, name, torch.nn.Parameter(0.3 * torch.randn(shape)))
+            setattr(self, name, torch.nn.Parameter(0.3 * torch.randn(shape, dtype=dtype)))
         for name, function in functions.items():
             setattr(self, name, function.__get__(self))
 
@@ -187,19 +202,25 @@ class Sparse(torch.nn.Module):
         gate, up = F.linear(x, self.shared_up).chunk(2, -1)
         return F.linear(activation(gate) * up, self.shared_down)
 
+    def activate(self, gate, up):
+        return F.silu(gate) * up
+
     def join(self, routed, x):
         return routed + self.mlp(x)
 
     def forward(self, x):
         weights, choices = self.choose(F.linear(x, self.router))
         gate, up = self.first(x, choices).chunk(2, -1)
-        return self.join(mix_experts(self.second(F.silu(gate) * up, choices), weights), x)
+        return self.join(mix_experts(self.second(self.activate(gate, up), choices), weights), x)
 
 
 CASES = {  # and the matches of fuse_routing and fuse_experts
     "plain": ({}, 1, 2),
     "normalised sigmoid": ({"choose": lambda m, z: normalized(z.sigmoid())}, 1, 2),
     "bias for the choice": ({"choose": lambda m, z: biased(z.sigmoid(), m.bias)}, 1, 2),
+    "closed groups count as zero": ({"choose": lambda m, z: in_groups(z.softmax(-1), 0.0)}, 1, 2),
+    "closed groups compete": ({"choose": lambda m, z: in_groups(z.softmax(-1), 0.3)}, 1, 2),
+    "scores in half precision": ({"choose": lambda m, z: in_groups(z.softmax(-1), 0.0), "dtype": torch.bfloat16}, 1, 2),
     "bias in the weights": ({"choose": lambda m, z: biased(z.sigmoid(), m.bias, True)}, 0, 1),
     "bias from the input": ({"choose": lambda m, z: biased(z.sigmoid(), z[0])}, 0, 1),
     "softmax over tokens": ({"choose": lambda m, z: best(z.softmax(0))}, 0, 1),
@@ -212,7 +233,22 @@ CASES = {  # and the matches of fuse_routing and fuse_experts
     "merits used again": ({"choose": kept_merits, "join": lambda m, y, x: y * m.kept.pop()[:, :1]}, 0, 1),
     "a number for a bias": ({"choose": lambda m, z: biased(z.sigmoid(), 0.0)}, 0, 1),
     "choices that are shifted": ({"choose": lambda m, z: ((top := best(z.softmax(-1)))[0], top[1] - 2)}, 1, 1),
-    "experts with a bias": ({"first": lambda m, x, c: expert_linear(x, m.up, m.up_bias, c)}, 1, 0),
+    "experts with a bias": ({"first": lambda m, x, c: expert_linear(x, m.up, m.up_bias, c)}, 1, 1),
+    "a bias from the input": ({"first": lambda m, x, c: expert_linear(x, m.up, x[:4], c)}, 1, 0),
+    "a scale for each expert": (
+        {"choose": lambda m, z: ((top := best(z.sigmoid()))[0] * m.bias[top[1]], top[1])},
+        1,
+        2,
+    ),
+    "another expert's scale": ({"choose": lambda m, z: (best(z.sigmoid())[0] * m.bias[best(-z)[1]], best(z)[1])}, 0, 1),
+    "clamped": ({"activate": lambda m, g, u: F.silu(g.clamp(max=0.5)) * u.clamp(-0.5, 0.5)}, 1, 1),
+    "clamped afterwards": ({"activate": lambda m, g, u: F.silu(g).clamp(max=0.5) * (u + 1)}, 1, 1),
+    "clamped unevenly": ({"activate": lambda m, g, u: F.silu(g) * u.clamp(-0.5, 1)}, 1, 0),
+    "clamped from below": ({"activate": lambda m, g, u: F.silu(g.clamp(min=0.5)) * u}, 1, 0),
+    "half clamped": ({"activate": lambda m, g, u: g * (2 * g.clamp(max=0.5)).sigmoid() * u}, 1, 0),
+    "an offset for each column": ({"activate": lambda m, g, u: F.silu(g) * (u + m.gate[:, :8])}, 1, 0),
+    "the second half is the gate": ({"activate": lambda m, g, u: F.silu(u) * g}, 1, 0),
+    "scaled routed": ({"join": lambda m, y, x: 2.5 * y + m.mlp(x)}, 1, 2),
     "two sets of choices": ({"second": lambda m, x, c: expert_linear(x, m.down, None, 3 - c)}, 1, 0),
     "gated shared": ({"join": lambda m, y, x: F.linear(x, m.gate).sigmoid() * m.mlp(x) + y}, 1, 2),
     "a gate for each column": ({"join": lambda m, y, x: F.linear(x, m.wide_gate).sigmoid() * m.mlp(x) + y}, 1, 1),
@@ -230,7 +266,8 @@ CASES = {  # and the matches of fuse_routing and fuse_experts
 def test_routers_and_experts_fire_only_on_their_pattern(case):
     torch.manual_seed(0)
     changes, *counts = CASES[case]
-    layer, x = Sparse(**changes), torch.randn(5, 16)
+    layer = Sparse(**changes)
+    x = torch.randn(5, 16, dtype=layer.up.dtype)
     module = torch.export.export(layer, (x,)).module(check_guards=False)
     for node in module.graph.nodes:
         if isinstance(example := node.meta.get("val"), torch.Tensor):
@@ -243,4 +280,7 @@ def test_routers_and_experts_fire_only_on_their_pattern(case):
             pipeline.run(stage, program)
     module.recompile()
     assert [program.matches[name] for name in FUSIONS[:2]] == counts
-    torch.testing.assert_close(module(x), layer(x))
+    if x.dtype == torch.float32:
+        torch.testing.assert_close(module(x), layer(x))
+    else:
+        assert_rounded(module(x), layer(x).float(), 3)

@@ -6,7 +6,9 @@ from hypothesis import strategies as st
 
 from autodeploy.custom_ops.experts.fp8_experts import fp8_expert_linear, fp8_experts
 from autodeploy.custom_ops.experts.fused_experts import fused_experts
+from autodeploy.custom_ops.experts.inner import Shaping
 from autodeploy.custom_ops.launch.library import cuda_paths, references
+from autodeploy.custom_ops.launch.vectors import ceil_div
 from autodeploy.custom_ops.linear.fp8 import quantize_weight
 from tests.custom_ops.experts.test_experts import NO_EXPERT, either_gpu, exact, layer, product_kernel  # noqa: F401
 from tests.custom_ops.fusion_checks import HALVES, assert_rounded, compiling, launching, random
@@ -21,6 +23,16 @@ SIZES = [  # tokens, choices, experts, hidden, inner
     (100, 4, 32, 368, 1040),
     (2500, 4, 8, 1040, 336),
 ]
+VARIANTS = {
+    "biased and clamped": {
+        "activation": "silu",
+        "shaping": Shaping(1.702, 1.0, up_limit=1.5, up_offset=1.0),
+        "biases": 1,
+    },
+    "capped afterwards": {"activation": "gelu_tanh", "shaping": Shaping(activated_limit=0.5, up_limit=0.5)},
+    "no gate": {"activation": "relu2", "gated": False},
+    "weighed inputs": {"activation": "silu", "weighs_inputs": True},
+}
 
 
 def experts(tokens, top_k, count, hidden, inner, device="cpu", dtype=torch.bfloat16):
@@ -31,15 +43,30 @@ def experts(tokens, top_k, count, hidden, inner, device="cpu", dtype=torch.bfloa
     return x, up, down, choices, torch.rand(tokens, top_k, device=device), "silu"
 
 
-def in_fp8(x, up, down, *rest):
-    """Channels get very different scales, so that a wrong one shows."""
-    quantized = [quantize_weight(weight) for weight in (up, down)]
-    return x, *(t for codes, scales in quantized for t in (codes, scales * (0.2 + torch.rand_like(scales)))), *rest
+def in_fp8(x, up, down, *rest, blocks=False):
+    """Channels or blocks get very different scales, so that a wrong one shows."""
+    matrices = []
+    for codes, scales in map(quantize_weight, (up, down)):
+        if blocks:
+            scales = scales[:, ::8, None].repeat(1, 1, ceil_div(codes.shape[2], 128))
+        matrices += codes, scales * (0.2 + torch.rand_like(scales))
+    return x, *matrices, *rest
 
 
 def exact_layer(x, up, down, choices, weights, _):
     gate, rows = exact(x, up, None, choices).chunk(2, -1)
     return (exact(F.silu(gate) * rows, down, None, choices).unflatten(0, choices.shape) * weights[..., None]).sum(1)
+
+
+def variant(name, *sizes, **options):
+    """Arguments of fused_experts for each kind of layer: those before the activation, and its keywords."""
+    x, up, down, choices, weights, _ = experts(*sizes, **options)
+    keywords = dict(VARIANTS[name])
+    if not keywords.get("gated", True):
+        up = up[:, : down.shape[2]].contiguous()
+    if keywords.pop("biases", False):
+        keywords |= {"up_bias": random(*up.shape[:2], **options), "down_bias": random(*down.shape[:2], **options)}
+    return (x, up, down, choices, weights), keywords
 
 
 def kernels(tokens, top_k, count):
@@ -91,14 +118,26 @@ def test_layers(sizes, either_gpu):  # noqa: F811
         assert_rounded(fused_experts(*args), exact_layer(*args), 2)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("sizes", [SIZES[1], SIZES[3], SIZES[6]], ids=str)
+@pytest.mark.parametrize("name", VARIANTS)
+def test_other_kinds_of_layer(name, sizes, either_gpu):  # noqa: F811
+    args, keywords = variant(name, *sizes, device="cuda", dtype=torch.bfloat16)
+    with launching(*kernels(*sizes[:3])):
+        result = fused_experts(*args, **keywords)
+    wide = {key: given.float() if torch.is_tensor(given) else given for key, given in keywords.items()}
+    assert_rounded(result, references[fused_experts](*(arg.float() for arg in args[:3]), *args[3:], **wide), 2)
+
+
 def assert_like_the_emulation(result, expected, bound):
     assert ((result.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)).max() < bound
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("sizes", SIZES, ids=str)
-def test_fp8_layers(sizes):
-    args = in_fp8(*experts(*sizes, device="cuda"))
+@pytest.mark.parametrize("blocks", [False, True], ids=["channels", "blocks"])
+def test_fp8_layers(sizes, blocks, either_gpu):  # noqa: F811
+    args = in_fp8(*experts(*sizes, device="cuda"), blocks=blocks)
     with launching(*kernels(*sizes[:3]), *["quantize_tokens"] * 2):
         result = fp8_experts(*args)
     # A last bit of an inner value now and then moves it to the next code, which is 6% or more away.
