@@ -10,8 +10,9 @@ from typing import Any, Self
 from autodeploy.configs.layers import File, load_config
 from autodeploy.core.outputs import EncodeOutput, RequestOutput
 from autodeploy.core.sampling_params import SamplingParams
+from autodeploy.engine import calls
 from autodeploy.engine.engine_client import EngineClient
-from autodeploy.engine.request import Request
+from autodeploy.engine.request import Request, snapshot
 from autodeploy.text.prompts import Prompt, as_list
 
 Stream = AsyncGenerator[RequestOutput, None]
@@ -42,13 +43,13 @@ class AsyncLLM:
     async def encode(
         self, prompts: Prompt | Sequence[Prompt], pooling: str | None = None, normalize: bool | None = None
     ) -> list[EncodeOutput]:
-        results = await asyncio.wrap_future(self._client.call("encode", as_list(prompts), pooling, normalize))
+        results = await asyncio.wrap_future(self._client.call(calls.encode, as_list(prompts), pooling, normalize))
         import torch
 
         return [EncodeOutput(**{**each, "data": torch.from_numpy(each["data"])}) for each in results]
 
     async def score(self, query: str, documents: Sequence[str]) -> list[float]:
-        scores, _ = await asyncio.wrap_future(self._client.call("score", query, documents))
+        scores, _ = await asyncio.wrap_future(self._client.call(calls.score, query, documents))
         return scores
 
     def stats(self) -> dict[str, Any]:
@@ -75,4 +76,4 @@ class AsyncLLM:
         request = await asyncio.to_thread(prepare, *arguments)  # a long prompt would hold up the other streams
         async with aclosing(self._client.stream([request])) as updates:
             async for outputs in updates:
-                yield outputs[0]
+                yield snapshot(outputs[0])

@@ -5,7 +5,6 @@ import os
 import threading
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
-from itertools import islice
 from typing import Any, Self
 
 import torch
@@ -15,6 +14,7 @@ from autodeploy.configs.layers import File, load_config
 from autodeploy.core.outputs import EncodeOutput, RequestOutput
 from autodeploy.core.sampling_params import SamplingParams
 from autodeploy.engine.deployment import Deployment
+from autodeploy.engine.in_process import run_requests
 from autodeploy.engine.request import Request
 from autodeploy.errors import AutoDeployError, RequestError
 from autodeploy.runtime.devices import running_on
@@ -106,24 +106,12 @@ class LLM:
 
         A request that fails raises its error. With `keep_going` it only finishes, and the caller reads `request.error`.
         """
-        engine, queued, running = self._deployment.engine, iter(requests), set[Request]()
-        with self._turn, running_on(self._deployment.device):
-            try:
-                while True:
-                    for request in islice(queued, concurrency and concurrency - len(running)):
-                        running.add(request)
-                        engine.add(request)
-                    if not running:
-                        return
-                    for request in engine.step():
-                        if request.error and not keep_going:
-                            raise request.error
-                        if request.output.finished:
-                            running.remove(request)
-                        yield request.output
-            finally:
-                for request in running:
-                    engine.abort(request)
+        updates = run_requests(self._deployment.engine, requests, concurrency)
+        with self._turn, running_on(self._deployment.device), closing(updates):
+            for request in updates:
+                if request.error and not keep_going:
+                    raise request.error
+                yield request.output
 
     @property
     def _deployment(self) -> Deployment:

@@ -9,7 +9,7 @@ from autodeploy.core.step import Step
 from autodeploy.custom_ops.recurrent.causal_conv import cached_causal_conv
 from autodeploy.custom_ops.recurrent.gated_delta import cached_gated_delta
 from autodeploy.custom_ops.recurrent.scan import cached_scan
-from autodeploy.runtime.batch import Layout, decode_shape, mixed_shape
+from autodeploy.runtime.batch import BatchLayout, decode_shape, mixed_shape
 
 SLOTS, GROUPS, HEADS, DIM, TAPS, REPEATS = 256, 16, 32, 128, 4, 5
 CHANNELS, SCAN_STATE = (2 * GROUPS + HEADS) * DIM, HEADS * DIM * DIM
@@ -32,7 +32,7 @@ def microseconds(call: Callable[[], object]) -> float:
 
 
 def measure(spans: int, length: int) -> tuple[float, float, float]:
-    tokens, layout = spans * length, Layout(SLOTS)
+    tokens, layout = spans * length, BatchLayout(SLOTS)
     shape = decode_shape(spans) if length == 1 else mixed_shape(tokens, SLOTS)
     step = Step(list(range(spans)), [32] * spans, [length] * spans, [0] * tokens)
     batch = layout.views(torch.from_numpy(layout.pack(step, shape)).cuda(), shape)

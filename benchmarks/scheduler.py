@@ -34,7 +34,7 @@ def new_sequence(prompt_len: int, max_tokens: int) -> Sequence:
 def run_step(scheduler: Scheduler) -> None:
     step = scheduler.schedule()
     assert step
-    scheduler.commit(step, [1] * len(step.sampled))
+    scheduler.commit(step, [[1]] * len(step.sampled))
 
 
 def fill_cache(scheduler: Scheduler, blocks: int) -> None:
@@ -54,7 +54,7 @@ def decode(windows: list[int], batch: int = 64, queue: int = 100, context: int =
         scheduler.add(new_sequence(context, 1))
     for _ in range(2 * batch + 2):  # past every prefill
         run_step(scheduler)
-    samples, times = [1] * batch, []
+    samples, times = [[1]] * batch, []
     step = scheduler.schedule()
     for _ in range(REPEATS):
         start = process_time()
@@ -63,7 +63,7 @@ def decode(windows: list[int], batch: int = 64, queue: int = 100, context: int =
             previous, step = step, scheduler.schedule()
             scheduler.commit(previous, samples)
         times.append(process_time() - start)
-    assert scheduler.running == batch and scheduler.waiting == queue and not scheduler.preemptions
+    assert scheduler.running == batch and scheduler.waiting == queue and not scheduler.counts.preemptions
     return median(times) / STEPS / batch * 1e6
 
 
@@ -83,7 +83,7 @@ def admit(windows: list[int], *, evict: bool, cached: bool) -> float:
         step = scheduler.schedule()
         times.append(process_time() - start)
         assert step and bool(sequence.cached_tokens) == cached
-        scheduler.commit(step, [1])
+        scheduler.commit(step, [[1]])
     return median(times) * 1e6
 
 

@@ -9,25 +9,24 @@ import random
 import time
 from typing import Any
 
-from autodeploy.core.step import Step
+from autodeploy.core.step import Step, StepResult
 from autodeploy.engine.engine import Engine
-from autodeploy.runtime.runner import Result, Runner
+from autodeploy.runtime.runner import Runner
 
 STEP_SECONDS, TOKEN_SECONDS, CACHED_TOKEN_SECONDS = 1.2e-3, 3e-6, 12e-9
 
 
-class Sleeping(Result):
+class Sleeping:
     busy_until = 0.0
 
     def __init__(self, step: Step) -> None:
-        super().__init__()
         seconds = STEP_SECONDS + TOKEN_SECONDS * len(step.tokens) + CACHED_TOKEN_SECONDS * sum(step.starts)
         self._ends = Sleeping.busy_until = max(Sleeping.busy_until, time.perf_counter()) + seconds
         self._tokens = random.choices(range(300, 30_000), k=len(step.sampled))
 
-    def wait(self) -> list[int]:
+    def wait(self) -> StepResult:
         time.sleep(max(self._ends - time.perf_counter(), 0))
-        return self._tokens
+        return StepResult([[token] for token in self._tokens])
 
 
 def with_overlap(engine: Engine, *arguments: Any, overlap: bool, start: Any = Engine.__init__) -> None:
@@ -35,5 +34,5 @@ def with_overlap(engine: Engine, *arguments: Any, overlap: bool, start: Any = En
 
 
 Engine.__init__ = with_overlap
-Runner.forward = lambda _, step: Sleeping(step)
-Runner.sample = lambda *_: None
+Runner.forward = lambda *_: None
+Runner.sample = lambda _, step, masks: Sleeping(step)

@@ -3,6 +3,7 @@ import copy
 import random
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from enum import StrEnum
 from pathlib import Path
@@ -13,11 +14,12 @@ from unittest.mock import Mock
 import psutil
 import pytest
 import torch
-from autodeploy.scheduling.request import Request
 from transformers import AutoTokenizer
 
 from autodeploy import LLM, AsyncLLM, AutoDeployError, CheckpointError, RequestError, SamplingParams
 from autodeploy.engine.engine_process import _Worker
+from autodeploy.engine.messages import Add
+from autodeploy.scheduling.sequence import Sequence
 from tests.helpers import save_tiny
 from tests.server.running import PARIS, SMOLLM2, eventually
 
@@ -134,14 +136,14 @@ def test_a_scripts_own_classes_do_not_end_the_engine(llm, monkeypatch):
 
 
 def test_a_grammar_that_fails_in_the_engines_process_is_answered():
-    deployment, parent = Mock(), SimpleNamespace(inbox=SimpleQueue(), send=Mock())
+    deployment, parent = Mock(threads=ThreadPoolExecutor(1)), SimpleNamespace(inbox=SimpleQueue(), send=Mock())
     deployment.intake.grammars.matcher.side_effect = OSError("Cannot allocate memory")
     worker = _Worker(deployment, parent)
-    worker.add([Request(7, [1], SamplingParams(structured_outputs={"regex": "a"}), 2)])
-    worker.compiled(parent.inbox.get(timeout=20)[1])
-    name, (number, error) = parent.send.call_args_list[0].args
-    assert (name, number) == ("error", 7)
-    assert "Cannot allocate memory" in str(error)
+    worker.take(Add([Sequence(7, [1], SamplingParams(structured_outputs={"regex": "a"}), 2)]))
+    worker.take(parent.inbox.get(timeout=20))
+    [failure] = parent.send.call_args.args[0].events
+    assert failure.sequence_id == 7
+    assert "Cannot allocate memory" in str(failure.error)
 
 
 def test_a_start_up_error_keeps_its_class_and_leaves_no_process(tmp_path):

@@ -9,6 +9,7 @@ from torch.fx import Graph, Node
 
 from autodeploy.configs.schema import KvCacheConfig
 from autodeploy.core.cache_spec import CacheSpec, Pool
+from autodeploy.core.providers import ProviderFactory
 from autodeploy.custom_ops.launch.kernel import Gpu
 from autodeploy.transforms.graph import value
 
@@ -50,6 +51,7 @@ class Program:
     tables: dict[str, list[str]] = field(default_factory=dict)  # each block table input, and the caches it serves
     gpu: Gpu | None = None  # what it is compiled for. One that is not here is planned with `device` the CPU
     capturable: bool = True  # a plugin may clear it, which turns the CUDA graphs off
+    providers: dict[str, ProviderFactory] = field(default_factory=dict)  # by the name of the graph input
     matches: dict[str, int] = field(default_factory=dict)
     costs: OpCosts = field(default_factory=OpCosts)  # known after the last transform
 
@@ -57,8 +59,11 @@ class Program:
         """The calls of these ops, in the order in which they run."""
         return [node for node in self.graph.nodes if node.op == "call_function" and node.target in targets]
 
-    def input(self, name: str, example: Any = None) -> Node:
-        """The graph input `name`. Given an example value, it is added if it is new."""
+    def input(self, name: str, example: Any = None, provider: ProviderFactory | None = None) -> Node:
+        """The graph input `name`. Given an example value, it is added if it is new.
+
+        The runner has the batch and the caches. Any other input needs a `provider`, which makes what will feed it.
+        """
         inputs = self.graph.find_nodes(op="placeholder")
         if found := [node for node in inputs if node.target == name]:
             return found[0]
@@ -67,6 +72,8 @@ class Program:
         with self.graph.inserting_after(inputs[-1]):
             node = self.graph.placeholder(name)
         node.meta["val"] = example
+        if provider:
+            self.providers[name] = provider
         return node
 
     @property

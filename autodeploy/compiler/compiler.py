@@ -78,7 +78,7 @@ def _snapshot(program: Program) -> Program:
     graph = Graph()
     graph.output(graph.graph_copy(program.graph, {}))
     changeable = {name: deepcopy(getattr(program, name)) for name in ("caches", "tables", "matches")}
-    return replace(program, graph=graph, **changeable)
+    return replace(program, graph=graph, providers=dict(program.providers), **changeable)
 
 
 @contextmanager

@@ -4,11 +4,13 @@ import torch
 
 from autodeploy.configs.schema import Config
 from autodeploy.core.cache_spec import SizedPool
+from autodeploy.core.providers import Limits
 from autodeploy.model.load import load
 from autodeploy.model.source import Source
 from autodeploy.model.task import Task
 from autodeploy.runtime.batch import Shape, decode_shape, mixed_shape
 from autodeploy.runtime.buckets import Buckets, powers_of_two
+from autodeploy.runtime.inputs import GraphInputs
 from autodeploy.runtime.kv_memory import KvMemory
 from autodeploy.runtime.network import Network
 from autodeploy.runtime.precompile import precompile
@@ -30,7 +32,9 @@ def warm_runner(network: Network, program: Program, pools: list[SizedPool], conf
     on_gpu = program.device.type == "cuda"
     graphs = config.cuda_graph_config if on_gpu and program.capturable else None
     buckets = Buckets(graphs, config.max_batch_size, config.max_num_tokens)
-    runner = Runner(network, KvMemory(program, pools, config.max_batch_size), buckets, config, program.device)
+    limits = Limits(program.device, config.max_batch_size, config.max_num_tokens)
+    inputs = GraphInputs(program, limits, KvMemory(program, pools, config.max_batch_size))
+    runner = Runner(network, inputs, buckets, config, program.device)
     if on_gpu:
         runner.warm_up(_shapes(config, Task.GENERATE))
     return runner

@@ -86,4 +86,8 @@ class SizedPool:
     share: float
     blocks: int  # that requests can hold: ids 1 to `blocks`, after NULL_BLOCK
     tokens_per_block: int
-    states: int = 0  # that a recurrent pool reserves after its blocks, one for each running request
+    states: int = 0  # that a recurrent pool reserves after its blocks, one for each running sequence
+
+    def state_block(self, slot: int) -> int:
+        """Where a recurrent pool keeps a slot's state. The states count down from the pool's end."""
+        return self.blocks + self.states - slot

@@ -1,6 +1,6 @@
 """A process of ours, and its connection to the one that started it. It never outlives that one.
 
-A message is a pickled (name, value).
+A message is a pickled dataclass. Those here serve every child, and each kind of child has more of its own.
 """
 
 import io
@@ -14,6 +14,7 @@ import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from importlib import import_module
 from logging.handlers import QueueHandler
 from multiprocessing import Pipe
@@ -30,6 +31,37 @@ _LAUNCH = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[3]); "
     "from autodeploy.engine.child import run; run(sys.argv[1], int(sys.argv[2]))"
 )
+
+
+@dataclass
+class Call:
+    """Asks a child to run `function(what it holds, *arguments)`. The function travels by its name."""
+
+    ticket: int
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+
+    def run(self, held: object) -> Any:
+        return self.function(held, *self.arguments, **self.keywords)
+
+
+@dataclass
+class Reply:
+    ticket: int
+    result: Any  # This is what the call's function gave, or the AutoDeployError that it raised.
+
+
+@dataclass
+class Failed:
+    """The child cannot go on."""
+
+    error: AutoDeployError
+
+
+@dataclass
+class Close:
+    """Asks a child to end."""
 
 
 def start(
@@ -54,49 +86,52 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-def pack(name: str, value: Any) -> bytes:
+def pack(message: object) -> bytes:
     """A message for a child, for `Connection.send_bytes`."""
-    _Pickler(buffer := io.BytesIO()).dump((name, value))
+    buffer = io.BytesIO()
+    _Pickler(buffer).dump(message)
     return buffer.getvalue()
 
 
-def receive(process: subprocess.Popen[bytes], connection: Connection, whose: str) -> tuple[str, Any]:
+def receive(process: subprocess.Popen[bytes], connection: Connection, whose: str) -> object:
     """A child's next message. Its log joins this process's, and its end reads as a failure."""
     try:
-        name, value = connection.recv()
+        message = connection.recv()
     except (EOFError, OSError):
         with suppress(subprocess.TimeoutExpired):
             process.wait(timeout=5)
-        return "failed", AutoDeployError(
+        error = AutoDeployError(
             f"{whose} process ended with status {process.returncode}. Its standard error may say why; "
             "-9 often means that the machine ran out of memory."
         )
-    if name == "log" and log.isEnabledFor(value.levelno):
-        log.handle(value)
-    return name, value
+        return Failed(error)
+    if isinstance(message, logging.LogRecord) and log.isEnabledFor(message.levelno):
+        log.handle(message)
+    return message
 
 
 class Parent(QueueHandler):
     """The child's end of the connection, which also carries its log."""
 
     def __init__(self, connection: Connection) -> None:
-        self.inbox = SimpleQueue[tuple[str, Any]]()
+        self.inbox = SimpleQueue[object]()
         super().__init__(self.inbox)
         self.before_exit: Callable[[], object] = bool
-        self._connection, self._sending = connection, threading.Lock()
+        self._connection = connection
+        self._sending = threading.Lock()
         threading.Thread(target=self._listen, daemon=True).start()
 
-    def send(self, name: str, value: Any) -> None:
+    def send(self, message: object) -> None:
         with self._sending, suppress(ConnectionError):  # `_listen` is about to end the process
-            self._connection.send((name, value))
+            self._connection.send(message)
 
     def enqueue(self, record: logging.LogRecord) -> None:
-        self.send("log", record)
+        self.send(record)
 
     def _listen(self) -> None:
         try:
             with suppress(EOFError, OSError):  # the parent is gone, however it ended
-                while (message := self._connection.recv())[0] != "close":
+                while not isinstance(message := self._connection.recv(), Close):
                     self.inbox.put(message)
             self.before_exit()
         finally:
@@ -115,4 +150,4 @@ def run(module: str, descriptor: int) -> None:
     try:
         import_module(module).main(parent)
     except AutoDeployError as error:
-        parent.send("failed", error)
+        parent.send(Failed(error))

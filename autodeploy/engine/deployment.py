@@ -3,7 +3,9 @@
 import logging
 import time
 import weakref
-from functools import cached_property, partial
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,13 +20,15 @@ from autodeploy.engine.distributed import torchrun
 from autodeploy.engine.distributed.ranks import Ranks
 from autodeploy.engine.distributed.remote_runner import RemoteRunner
 from autodeploy.engine.distributed.seats import seats
+from autodeploy.engine.distributed.shard import Shard
 from autodeploy.engine.encoder import Encoder
 from autodeploy.engine.engine import Engine
-from autodeploy.engine.intake import Intake
+from autodeploy.engine.intake import Intake, ModelFacts
 from autodeploy.engine.self_test import self_test
 from autodeploy.errors import RequestError
 from autodeploy.model.task import Task
 from autodeploy.runtime.devices import running_on
+from autodeploy.scheduling.scheduler import Counts
 from autodeploy.scheduling.settings import schedulers
 
 log = logging.getLogger("autodeploy")
@@ -35,7 +39,10 @@ class Deployment:
 
     def __init__(self, model: str, config: Config) -> None:
         started = time.perf_counter()
-        self._config, self._ranks = config, _start_ranks(config)  # they import while this process plans
+        self._config = config
+        self._ranks = _start_ranks(config)  # They import while this process plans.
+        self._encoder: Encoder | None = None
+        self.threads = ThreadPoolExecutor(thread_name_prefix="beside-the-loop")
         if self._ranks:
             weakref.finalize(self, self._ranks.close)
         try:
@@ -49,58 +56,89 @@ class Deployment:
 
     def _start(self, model: str, ranks: Ranks | None) -> None:
         config = self._config
-        self.plan = plan(model, config, ask_ranks=partial(ranks.run, "least_free_memory") if ranks else None)
-        source, program = self.plan.source, self.plan.program
+        self.plan = plan(model, config, ask_ranks=partial(ranks.run, Shard.least_free_memory) if ranks else None)
+        for line in self.plan.slow_paths:
+            log.warning("Slow path: %s", line)
+        source = self.plan.source
+        program = self.plan.program
         self.device = torch.device("cpu") if ranks else program.device  # of this process
-        self.generates, self._tokenizer = source.task is Task.GENERATE, source.tokenizer()
+        self.generates = source.task is Task.GENERATE
+        self._tokenizer = source.tokenizer()
         with running_on(self.device), compiles.warming_up():
             if config.verify:
                 verify_transforms(source, config, self.device, self.plan.max_seq_len)
             if ranks:
-                ranks.run("load", model, config, self.plan.max_seq_len, self.plan.sized_pools)
+                ranks.run(Shard.load, model, config, self.plan.max_seq_len, self.plan.sized_pools)
                 self._remote = RemoteRunner(ranks)
             else:
                 self._network = load_network(source, program, config)
-            _ = self.intake if self.generates else self.encoder
+            if self.generates:
+                self._engine = self._start_engine()
+            else:
+                self._encoder = self._start_encoder()
+        self.facts = self._describe()
+        self._intake = Intake(self._tokenizer, self.facts)
 
-    @cached_property
+    @property
     def engine(self) -> Engine:
+        self._need_generation()
+        return self._engine
+
+    @property
+    def intake(self) -> Intake:
+        self._need_generation()
+        return self._intake
+
+    @property
+    def encoder(self) -> Encoder:
+        """A language model warms this up on first use, since most never encode."""
+        if self._encoder is None:
+            with running_on(self.device), compiles.warming_up():
+                self._encoder = self._start_encoder()
+        return self._encoder
+
+    def _need_generation(self) -> None:
         if not self.generates:
             raise RequestError(f"{self.plan.source.files.name} does not generate text. Use encode or score.")
-        program, pools, config = self.plan.program, self.plan.sized_pools, self._config
+
+    def _start_engine(self) -> Engine:
+        """Allocate the caches, capture the graphs and run the self-test."""
+        program = self.plan.program
+        pools = self.plan.sized_pools
+        config = self._config
         new_scheduler = schedulers(pools, config)
         runner = self._remote if self._ranks else warm_runner(self._network, program, pools, config)
         self_test(self.plan, runner, config)
         # On a CPU nothing runs beside the host, and a step launched ahead of a stop would be pure waste.
         return Engine(new_scheduler, runner, overlap=program.device.type == "cuda")
 
-    @cached_property
-    def intake(self) -> Intake:
-        program, generation_config = self.plan.program, self.plan.source.generation_config()
-        if keys := not_applied(generation_config):
-            log.warning("generation_config.json sets %s, which transformers applies and we do not.", ", ".join(keys))
-        return Intake(
-            self._tokenizer, generation_config, program.vocab_size, program.max_seq_len, self.engine.scheduler
-        )
-
-    @cached_property
-    def encoder(self) -> Encoder:
-        """A language model warms this up on first use, since most never encode."""
+    def _start_encoder(self) -> Encoder:
         if self._ranks:
             raise RequestError("A model that is split over several ranks only generates. Encode with world_size 1.")
-        with running_on(self.device), compiles.warming_up():
-            return Encoder(self.plan.source, self.plan.program, self._network, self._tokenizer, self._config)
+        return Encoder(self.plan.source, self.plan.program, self._network, self._tokenizer, self._config)
+
+    def _describe(self) -> ModelFacts:
+        source = self.plan.source
+        if not self.generates:
+            return ModelFacts({}, source.vocab_size, self.encoder.max_len, capacity=None)
+        generation_config = source.generation_config()
+        if keys := not_applied(generation_config):
+            log.warning("generation_config.json sets %s, which transformers applies and we do not.", ", ".join(keys))
+        vocab_size = self.plan.program.vocab_size
+        return ModelFacts(generation_config, vocab_size, self.plan.max_seq_len, self._engine.scheduler.capacity)
 
     def stats(self) -> dict[str, Any]:
         scheduler = self.engine.scheduler if self.generates else None
         used = scheduler.blocks_in_use() if scheduler else []
-        counts = "preemptions", "prefix_hit_tokens", "running", "waiting"
         return {
             "kv_pools": [{**pool, "blocks_in_use": count} for pool, count in zip(self.plan.pools, used, strict=True)],
             "transforms": dict(self.plan.program.matches),
+            "slow_paths": self.plan.slow_paths,
             "compiles_after_warmup": self._compiles() - self._compiles_when_ready,
-            "max_seq_len": self.plan.max_seq_len if self.generates else self.encoder.max_len,
-            **{name: getattr(scheduler, name, 0) for name in counts},
+            "max_seq_len": self.facts.max_seq_len,
+            **asdict(scheduler.counts if scheduler else Counts()),
+            "running": scheduler.running if scheduler else 0,
+            "waiting": scheduler.waiting if scheduler else 0,
         }
 
     def check_ranks(self) -> None:

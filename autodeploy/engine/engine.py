@@ -1,133 +1,170 @@
-"""The loop: schedule a step, run it, commit its tokens."""
+"""The loop: schedule a step, run it, commit its tokens. It takes sequences of ids and gives events."""
 
+import time
 from collections import deque
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Protocol
 
-from autodeploy.core.outputs import Logprobs
-from autodeploy.core.step import Step
-from autodeploy.engine.request import Completion, Request
+from autodeploy.core.scores import Scores
+from autodeploy.core.step import NOT_FINITE, Step, StepResult
+from autodeploy.engine.constraints import Constraints, Mask
+from autodeploy.engine.events import Event, Failure, Progress, PromptDone
 from autodeploy.errors import AutoDeployError
-from autodeploy.scheduling.scheduler import Scheduler
+from autodeploy.scheduling.scheduler import Gain, Scheduler
 from autodeploy.scheduling.sequence import Sequence
-from autodeploy.text.grammar import Matcher, masks
+from autodeploy.text.grammar import Matcher
 
 _NOT_FINITE = (
     "The model's logits are not finite. In float16 that is an overflow: set dtype to bfloat16. "
     "Otherwise, check the checkpoint's weights."
 )
+_INTERRUPTED = "The engine was interrupted while this request ran. Send it again."
 
 
-class Result(Protocol):
-    def wait(self) -> list[int]: ...
-    def logprobs(self) -> list[Logprobs]: ...
-    def prompt_logprobs(self) -> list[tuple[int, list[Logprobs]]]: ...
+class Launched(Protocol):
+    """A step that the device may still be running."""
+
+    def wait(self) -> StepResult: ...
 
 
-class Runner(Protocol):
-    """The one in runtime/, or one that passes each step on to the ranks of a split model."""
+class StepRunner(Protocol):
+    """The runner in runtime/, or one that passes each step on to the ranks of a split model."""
 
-    def forward(self, step: Step) -> Result: ...
-    def sample(self, step: Step, result: Any, allowed: dict[int, Any] | None) -> None: ...
+    def forward(self, step: Step) -> None: ...
+    def sample(self, step: Step, masks: dict[int, Mask] | None) -> Launched: ...
+
+
+@dataclass(slots=True)
+class _Prefill:
+    """What is known of a prompt before its first token."""
+
+    scheduled_at: float = 0.0
+    scores: list[Scores] = field(default_factory=list)
 
 
 class Engine:
     """Not thread-safe. With `overlap`, a step is launched before the one ahead of it is committed."""
 
-    def __init__(self, new_scheduler: Callable[[], Scheduler], runner: Runner, overlap: bool) -> None:
-        self.scheduler, self.overlap = new_scheduler(), overlap
-        self._new_scheduler, self._runner = new_scheduler, runner
-        self._in_flight: deque[tuple[Step, Result]] = deque()
-        self._live: dict[Sequence, tuple[Request, Completion]] = {}
-        self._constrained = False  # whether any live sequence may have a grammar
+    def __init__(self, new_scheduler: Callable[[], Scheduler], runner: StepRunner, overlap: bool) -> None:
+        self.scheduler = new_scheduler()
+        self.overlap = overlap
+        self._new_scheduler = new_scheduler
+        self._runner = runner
+        self._constraints = Constraints()
+        self._sequences: dict[int, Sequence] = {}  # These have not ended.
+        self._prefills: dict[Sequence, _Prefill] = {}
+        self._in_flight: deque[tuple[Step, Launched]] = deque()
+        self._events: list[Event] = []
 
     @property
     def has_work(self) -> bool:
-        return self.scheduler.has_work
+        return self.scheduler.has_work or bool(self._events)
 
-    def add(self, request: Request) -> None:
-        self._constrained = bool(request.completions[0].matcher or (self._constrained and self._live))
-        for completion in request.completions:
-            self.scheduler.add(completion.sequence)
-            self._live[completion.sequence] = request, completion
+    def add(self, sequence: Sequence, matcher: Matcher | None = None) -> None:
+        self.scheduler.add(sequence)
+        self._sequences[sequence.id] = sequence
+        self._prefills[sequence] = _Prefill()
+        if matcher:
+            self._constraints.add(sequence, matcher)
 
-    def abort(self, request: Request, error: AutoDeployError | None = None) -> None:
-        if request.output.finished:
-            return
-        for completion in request.completions:
-            if self._live.pop(completion.sequence, None):
-                self.scheduler.abort(completion.sequence)
-                completion.finish("abort")
-        request.error, request.output.finished = error, True
+    def abort(self, sequence_ids: Iterable[int]) -> None:
+        """End sequences without an event. Those that have ended already are passed over."""
+        for sequence_id in sequence_ids:
+            if sequence := self._sequences.get(sequence_id):
+                self._end(sequence)
 
-    def step(self) -> list[Request]:
-        """Advance by one step. Gives the requests whose output changed."""
-        changed: list[Request] = []
+    def step(self) -> list[Event]:
+        """Advance by one step, and give what has happened to the sequences."""
         try:
-            if step := self.scheduler.schedule():
-                result, allowed = self._runner.forward(step), None
-                if self._constrained and self._constrained_rows(step):
-                    # A mask depends on the token before it, which arrives while this step's forward pass runs.
-                    if self._in_flight:
-                        changed = self._commit(*self._in_flight.popleft())
-                    allowed = self._masks(step, changed)
-                self._runner.sample(step, result, allowed)
-                self._in_flight.append((step, result))
-            if self._in_flight and not (step and self.overlap and len(self._in_flight) == 1):
-                changed += self._commit(*self._in_flight.popleft())
+            step = self._schedule()
+            if step:
+                self._run(step)
+            self._commit(leave=1 if step and self.overlap else 0)
         except BaseException:
             self._reset()
             raise
-        return changed
+        events = self._events
+        self._events = []
+        return events
 
-    def _constrained_rows(self, step: Step) -> list[tuple[int, Request, Matcher]]:
-        sequences = self.scheduler.spans(step)
-        rows = ((row, self._live.get(sequences[span])) for row, span in enumerate(step.sampled))
-        return [(row, live[0], live[1].matcher) for row, live in rows if live and live[1].matcher]
+    def _schedule(self) -> Step | None:
+        if self._constraints:
+            self._constraints.resume(idle=False)
+        step = self.scheduler.schedule()
+        if step is None and self._constraints and not self._in_flight:
+            self._constraints.resume(idle=True)
+        if step and step.admitted:
+            for sequence in self.scheduler.spans(step):
+                if (prefill := self._prefills.get(sequence)) and not prefill.scheduled_at:
+                    prefill.scheduled_at = time.monotonic()
+        return step
 
-    def _masks(self, step: Step, changed: list[Request]) -> dict[int, Any]:
-        """The tokens that each constrained row allows. A request whose grammar fails joins `changed`."""
-        allowed = {}
-        if rows := self._constrained_rows(step):
-            for (row, request, matcher), mask in zip(rows, masks([matcher for *_, matcher in rows]), strict=True):
-                if error := matcher.error:
-                    self.abort(request, error)
-                    changed += [] if request in changed else [request]
-                else:
-                    allowed[row] = mask
-        return allowed
+    def _run(self, step: Step) -> None:
+        self._runner.forward(step)
+        masks = self._masks(step) if self._constraints else None
+        self._in_flight.append((step, self._runner.sample(step, masks)))
 
-    def _commit(self, step: Step, result: Result) -> list[Request]:
-        tokens = result.wait()
-        for span, scores in result.prompt_logprobs():
-            if live := self._live.get(self.scheduler.spans(step)[span]):
-                live[0].output.prompt_logprobs += scores  # type: ignore[operator]
-        sequences = self.scheduler.commit(step, [max(token, 0) for token in tokens] if -1 in tokens else tokens)
-        logprobs: list[Any] = result.logprobs() or [None] * len(tokens)
-        changed: dict[Request, None] = {}
-        for sequence, token, scores in zip(sequences, tokens, logprobs, strict=True):
-            if sequence not in self._live:
-                continue
-            request, completion = self._live[sequence]
-            changed[request] = None
-            if token == -1:
-                self.abort(request, AutoDeployError(_NOT_FINITE))
-                continue
-            complete = completion.matcher and completion.matcher.advance(token)
-            completion.append(token, scores, "stop" if complete else sequence.finish_reason)
-            request.output.num_cached_tokens = request.completions[0].sequence.cached_tokens
-            if completion.output.finish_reason:
-                self.scheduler.abort(sequence)  # it knows nothing of stop strings and grammars
-                del self._live[sequence]
-                request.output.finished = all(each.output.finish_reason for each in request.completions)
-        return list(changed)
+    def _commit(self, leave: int) -> None:
+        """Commit the steps in flight, but for the last `leave` of them."""
+        while len(self._in_flight) > leave:
+            step, launched = self._in_flight.popleft()
+            result = launched.wait()
+            for span, scores in result.prompt_scores:
+                if prefill := self._prefills.get(self.scheduler.spans(step)[span]):
+                    prefill.scores.append(scores)
+            for row, gain in enumerate(self.scheduler.commit(step, result.tokens)):
+                if gain:
+                    self._report(gain, result, row)
+
+    def _masks(self, step: Step) -> dict[int, Mask]:
+        """The mask of each sampled span that has a grammar."""
+        spans = self.scheduler.spans(step)
+        sampling = [spans[span] for span in step.sampled]
+        if not any(sequence in self._constraints for sequence in sampling):
+            return {}
+        self._commit(leave=0)  # A mask depends on the token before it, which arrives during this step's forward pass.
+        rows = {sequence: row for row, sequence in enumerate(sampling) if sequence in self._constraints}
+        masks = {}
+        for sequence, mask in self._constraints.masks(list(rows)).items():
+            if error := self._constraints.error(sequence):
+                self._fail(sequence, error)
+            else:
+                masks[rows[sequence]] = mask
+        return masks
+
+    def _report(self, gain: Gain, result: StepResult, row: int) -> None:
+        sequence, tokens = gain
+        if tokens[-1] == NOT_FINITE:
+            self._fail(sequence, AutoDeployError(_NOT_FINITE))
+            return
+        complete = self._constraints.advance(sequence, tokens[-1])
+        event = Progress(sequence.id, tokens, None, "stop" if complete else sequence.finish_reason, None)
+        if result.logprobs and sequence.params.logprobs is not None:
+            event.logprobs = result.logprobs[row][: len(tokens)]
+        if prefill := self._prefills.pop(sequence, None):
+            event.prompt = PromptDone(sequence.cached_tokens, prefill.scores, prefill.scheduled_at)
+        self._events.append(event)
+        if event.finish_reason:
+            self._end(sequence)
+
+    def _fail(self, sequence: Sequence, error: AutoDeployError) -> None:
+        self._events.append(Failure(sequence.id, error))
+        self._end(sequence)
+
+    def _end(self, sequence: Sequence) -> None:
+        self.scheduler.abort(sequence)
+        self._constraints.remove(sequence)
+        self._prefills.pop(sequence, None)
+        del self._sequences[sequence.id]
 
     def _reset(self) -> None:
         """Forget everything. A step that was cut short, by Ctrl-C say, has offered blocks that it never wrote."""
-        for request, completion in self._live.values():
-            completion.output.finish_reason, request.output.finished = "abort", True
-            request.error = AutoDeployError("The engine was interrupted while this request ran. Send it again.")
-        self._live.clear()
+        self._events += [Failure(sequence_id, AutoDeployError(_INTERRUPTED)) for sequence_id in self._sequences]
+        self._sequences.clear()
+        self._prefills.clear()
         self._in_flight.clear()
-        old, self.scheduler = self.scheduler, self._new_scheduler()
-        self.scheduler.preemptions, self.scheduler.prefix_hit_tokens = old.preemptions, old.prefix_hit_tokens
+        self._constraints = Constraints()
+        counts = self.scheduler.counts
+        self.scheduler = self._new_scheduler()
+        self.scheduler.counts = counts

@@ -1,23 +1,34 @@
 """Start the engine's process, send it requests, and turn the tokens that come back into their outputs."""
 
 import asyncio
+import copy
+import itertools
 import subprocess
 import threading
 import time
-from collections import deque
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 from queue import SimpleQueue
-from typing import Any
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, overload
 
 from autodeploy.configs.schema import Config
 from autodeploy.core.outputs import RequestOutput
-from autodeploy.engine import child
+from autodeploy.core.sampling_params import SamplingParams
+from autodeploy.engine import calls, child
+from autodeploy.engine.child import Call, Close, Failed, Reply
 from autodeploy.engine.distributed import torchrun
 from autodeploy.engine.intake import Intake
-from autodeploy.engine.request import Completion, Request
+from autodeploy.engine.messages import Abort, Add, Ready, Start, Stepped
+from autodeploy.engine.request import OpenRequests, Request
 from autodeploy.errors import AutoDeployError
+from autodeploy.model.tokenizer import load_tokenizer
+
+if TYPE_CHECKING:
+    from autodeploy.engine.deployment import Deployment
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 _CLOSING_SECONDS = 10  # for the engine's process to end those of its ranks
 
@@ -25,8 +36,8 @@ _CLOSING_SECONDS = 10  # for the engine's process to end those of its ranks
 class _Reader:
     """A task that reads some requests. Only which of them changed is noted, so falling behind costs no memory."""
 
-    def __init__(self, requests: list[Request]) -> None:
-        self.requests, self.loop = requests, asyncio.get_running_loop()
+    def __init__(self) -> None:
+        self.loop = asyncio.get_running_loop()
         self.changed: set[int] = set()
         self.error: AutoDeployError | None = None
         self.waiting: asyncio.Future[None] | None = None
@@ -38,9 +49,11 @@ class EngineClient:
     def __init__(self, model: str, config: Config) -> None:
         self.error: AutoDeployError | None = None  # why the engine is gone
         self._stats: dict[str, Any] = {}
-        self._lock = threading.Lock()  # over the readers, their requests, and the next two
-        self._live: dict[int, tuple[_Reader, int, Completion]] = {}
-        self._calls = deque[Future[Any]]()
+        self._lock = threading.Lock()  # It guards the readers, their requests' outputs, and the replies.
+        self._open = OpenRequests(abort=lambda sequence_ids: self._send(Abort(sequence_ids)))
+        self._readers: dict[Request, tuple[_Reader, int]] = {}  # The number is the request's index for its reader.
+        self._replies: dict[int, Future[Any]] = {}
+        self._tickets = itertools.count()
         self._outbox = SimpleQueue[bytes | None]()
         self._has_ranks = config.world_size > 1
         torchrun.claim(config)
@@ -48,7 +61,7 @@ class EngineClient:
         self._writer = threading.Thread(target=self._write, daemon=True)
         self._writer.start()
         try:
-            self._send("start", (model, config))
+            self._send(Start(model, config))
             self.intake = self._await_start(config)
         except BaseException:
             self.close()
@@ -62,133 +75,152 @@ class EngineClient:
         return time.monotonic() - self._last_heard
 
     async def stream(self, requests: list[Request]) -> AsyncGenerator[dict[int, RequestOutput], None]:
-        """Run the requests. Yields a snapshot of each, by its index, that has changed since the last time."""
-        reader, unfinished = _Reader(requests), len(requests)
-        live = {
-            each.sequence.id: (reader, index, each)
-            for index, request in enumerate(requests)
-            for each in request.completions
-        }
+        """Run the requests. Yields the output of each, by its index, that has changed since the last time.
+
+        A request's output is one object throughout, which changes only while the caller waits for the next yield.
+        """
+        reader = _Reader()
+        outputs: dict[int, RequestOutput] = {}
+        unfinished = len(requests)
         try:
-            with self._lock:
-                self._raise(self.error)
-                self._live |= live
-                self._send("add", [completion.sequence for *_, completion in live.values()])
+            self._start(requests, reader)
             while unfinished:
                 with self._lock:
                     reader.waiting = waiting = None if reader.changed or reader.error else reader.loop.create_future()
-                await (waiting or asyncio.sleep(0))  # a reader that is always behind must let others run too
+                await (waiting or asyncio.sleep(0))  # A reader that is always behind must let others run too.
                 with self._lock:
                     self._raise(reader.error)
-                    outputs = {index: requests[index].snapshot() for index in sorted(reader.changed)}
+                    changed = sorted(reader.changed)
                     reader.changed.clear()
-                unfinished -= sum(output.finished for output in outputs.values())
-                yield outputs
+                    for index in changed:
+                        outputs[index] = requests[index].copy_output(outputs.get(index))
+                    scored = [requests[index] for index in changed if requests[index].unread_scores]
+                for request in scored:
+                    await asyncio.to_thread(request.read_scores)  # The copies share the list that this fills.
+                unfinished -= sum(outputs[index].finished for index in changed)
+                yield {index: outputs[index] for index in changed}
         finally:
-            # Without the lock: the garbage collector may get here in a thread that holds it.
-            self._abort(live)
+            # This goes without the lock, since the garbage collector may get here in a thread that holds it.
+            for request in requests:
+                self._readers.pop(request, None)
+                self._open.drop(request)
 
-    def call(self, method: str, *arguments: Any) -> Future[Any]:
-        """Have the engine's process run stats, encode or score, between two steps."""
+    @overload
+    def call(
+        self,
+        function: Callable[Concatenate["Deployment", Arguments], Future[Result]],
+        *arguments: Arguments.args,
+        **keywords: Arguments.kwargs,
+    ) -> Future[Result]: ...
+
+    @overload
+    def call(
+        self,
+        function: Callable[Concatenate["Deployment", Arguments], Result],
+        *arguments: Arguments.args,
+        **keywords: Arguments.kwargs,
+    ) -> Future[Result]: ...
+
+    def call(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Future[Any]:
+        """Have the engine's process run one of the functions in calls.py, between two steps."""
         reply = Future[Any]()
-        reply.set_running_or_notify_cancel()  # it cannot be called back
+        reply.set_running_or_notify_cancel()  # It cannot be called back.
+        ticket = next(self._tickets)
+        message = child.pack(Call(ticket, function, arguments, keywords))
         with self._lock:
             self._raise(self.error)
-            self._send("call", (method, arguments))
-            self._calls.append(reply)
+            self._replies[ticket] = reply
+        self._outbox.put(message)
         return reply
 
     def stats(self, timeout: float | None = None) -> dict[str, Any]:
         """As of the end of the current step, or the last known if that takes over `timeout` seconds."""
         with suppress(TimeoutError):
-            self._stats = self.call("stats").result(timeout)
+            self._stats = self.call(calls.stats).result(timeout)
         return self._stats
 
     def close(self) -> None:
         self.error = self.error or AutoDeployError("This AsyncLLM is closed. Create a new one.")
         if self._has_ranks:
-            self._send("close", None)
+            self._send(Close())
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(_CLOSING_SECONDS)
         self._process.kill()  # it holds nothing that needs saving
         self._process.wait()
 
     def _await_start(self, config: Config) -> Intake:
-        if not config.skip_tokenizer_init:
-            from transformers import AutoTokenizer  # slow, so done while the engine loads
-        while (message := self._receive())[0] != "ready":
-            if message[0] == "failed":
-                raise message[1]
-        folder, limits, self._stats, self.embeds = message[1]
-        if config.skip_tokenizer_init:
-            return Intake(None, *limits)
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=config.trust_remote_code)
-        tokenizer.encode("")  # the first call may change its settings, which threads must not race to do
-        return Intake(tokenizer, *limits)
+        if not config.skip_tokenizer_init:  # The import is slow, so it runs while the engine loads.
+            from transformers import AutoTokenizer  # noqa: F401
+        while not isinstance(message := self._receive(), Ready):
+            if isinstance(message, Failed):
+                raise message.error
+        self._stats = message.stats
+        self.embeds = message.embeds
+        tokenizer = load_tokenizer(message.tokenizer) if message.tokenizer else None
+        return Intake(tokenizer, message.facts, check_grammar=self._check_grammar)
 
-    def _send(self, name: str, value: Any) -> None:
-        self._outbox.put(child.pack(name, value))
+    def _check_grammar(self, params: SamplingParams) -> None:
+        self.call(calls.check_grammar, params).result()
+
+    def _start(self, requests: list[Request], reader: _Reader) -> None:
+        sequences = [completion.sequence for request in requests for completion in request.completions]
+        message = child.pack(Add(sequences))
+        with self._lock:
+            self._raise(self.error)
+            for index, request in enumerate(requests):
+                self._readers[request] = reader, index
+                self._open.add(request)
+            self._outbox.put(message)
+
+    def _send(self, message: object) -> None:
+        self._outbox.put(child.pack(message))
 
     def _write(self) -> None:
         with suppress(OSError):  # `_read` reports a dead engine
             while message := self._outbox.get():
                 self._connection.send_bytes(message)
 
-    def _receive(self) -> tuple[str, Any]:
+    def _receive(self) -> object:
         message = child.receive(self._process, self._connection, "The engine's")
         self._last_heard = time.monotonic()
         return message
 
     def _read(self) -> None:
         try:
-            while (message := self._receive())[0] != "failed":
+            while not isinstance(message := self._receive(), Failed):
                 with self._lock:
-                    _wake(self._take(*message))
-            self.error = self.error or message[1]
+                    self._take(message)
+            self.error = self.error or message.error
         finally:
             with self._lock:
                 self.error = self.error or AutoDeployError("Reading the engine's results failed. Start it again.")
-                readers = {reader for reader, *_ in list(self._live.values())}
-                for reader in readers:
+                running = [pair for request, pair in list(self._readers.items()) if not request.output.finished]
+                for reader, _ in running:
                     reader.error = self.error
-                _wake(readers)
-                for reply in self._calls:
+                _wake(reader for reader, _ in running)
+                for reply in self._replies.values():
                     reply.set_exception(self.error)
             self.close()
             self._hang_up()
 
-    def _take(self, name: str, value: Any) -> list[_Reader]:
-        """Act on a message. Gives the readers that it concerns."""
-        if name == "tokens":
-            return [reader for token in value if (reader := self._append(*token))]
-        if name == "error" and (live := self._live.get(value[0])):
-            live[0].error = value[1]
-            return [live[0]]
-        if name == "reply":
-            reply = self._calls.popleft()
-            (reply.set_exception if isinstance(value, AutoDeployError) else reply.set_result)(value)
-        return []
+    def _take(self, message: object) -> None:
+        match message:
+            case Stepped(events):
+                changed = self._open.apply(events)
+                _wake(reader for request in changed if (reader := self._note_change(request)))
+            case Reply(ticket, AutoDeployError() as error):
+                self._replies.pop(ticket).set_exception(error)
+            case Reply(ticket, result):
+                self._replies.pop(ticket).set_result(result)
 
-    def _append(self, number: int, token: int, logprobs: Any, reason: str | None, first: Any) -> _Reader | None:
-        if not (live := self._live.get(number)):
-            return None  # it ended here while the engine ran on
-        reader, index, completion = live
-        request = reader.requests[index]
-        if first and completion is request.completions[0]:
-            request.output.num_cached_tokens, request.output.prompt_logprobs = first
-        completion.append(token, logprobs, reason)
-        if completion.output.finish_reason:
-            request.output.finished = all(each.output.finish_reason for each in request.completions)
-            if reason:
-                self._live.pop(number, None)
-            else:
-                self._abort([number])  # at a stop string
+    def _note_change(self, request: Request) -> _Reader | None:
+        found = self._readers.get(request)
+        if found is None:
+            return None  # Its reader has just left.
+        reader, index = found
         reader.changed.add(index)
+        reader.error = reader.error or request.error
         return reader
-
-    def _abort(self, ids: Iterable[int]) -> None:
-        if running := [number for number in ids if self._live.pop(number, None)]:
-            self._send("abort", running)
 
     def _hang_up(self) -> None:
         self._outbox.put(None)
@@ -198,7 +230,7 @@ class EngineClient:
     @staticmethod
     def _raise(error: AutoDeployError | None) -> None:
         if error:
-            raise type(error)(*error.args)  # a copy, since every raise lengthens an exception's traceback
+            raise copy.copy(error)  # Every raise of the original would lengthen its traceback.
 
 
 def _wake(readers: Iterable[_Reader]) -> None:

@@ -4,126 +4,121 @@ The other end is engine_client.py.
 """
 
 import gc
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from queue import Empty
 from typing import Any
 
-from autodeploy.core.outputs import CompletionOutput, RequestOutput
-from autodeploy.engine.child import Parent
+from autodeploy.engine.child import Call, Parent, Reply
 from autodeploy.engine.deployment import Deployment
 from autodeploy.engine.distributed import ranks
-from autodeploy.engine.engine import Engine
-from autodeploy.engine.request import Completion, Request
-from autodeploy.errors import AutoDeployError, RequestError
+from autodeploy.engine.events import Failure
+from autodeploy.engine.messages import Abort, Add, Ready, Start, Stepped
+from autodeploy.errors import AutoDeployError
 from autodeploy.model.task import Task
 from autodeploy.runtime.devices import running_on
 from autodeploy.scheduling.sequence import Sequence
+from autodeploy.text.grammar import Matcher
 
-_IDLE_SECONDS = 1.0  # between signs of life when there is no work
+_IDLE_SECONDS = 1.0  # With no work, a sign of life is sent this often.
+
+
+@dataclass
+class _Compiled:
+    """A message from one of this process's own threads: a sequence's grammar is ready, or has failed."""
+
+    sequence: Sequence
+    matcher: Future[Matcher | None]
 
 
 class _Worker:
-    """Each sequence is a request of its own here, so that the parent can end one at a stop string."""
-
     def __init__(self, deployment: Deployment, parent: Parent) -> None:
-        self._deployment, self._parent = deployment, parent
-        self._requests: dict[int, Request] = {}
-        self._compiler = ThreadPoolExecutor(2)
+        self._deployment = deployment
+        self._parent = parent
+        self._compiling: dict[int, Future[Matcher | None]] = {}  # The keys are sequence ids.
 
     def run(self) -> None:
-        inbox, generates = self._parent.inbox, self._deployment.generates
+        inbox = self._parent.inbox
+        engine = self._deployment.engine if self._deployment.generates else None
         while True:
-            # Only what is there now, so that a flood of messages cannot keep a step from running.
-            for _ in range(inbox.qsize() or not (generates and self._engine.has_work)):
+            busy = engine is not None and engine.has_work
+            # Only what is there now is taken, so that a flood of messages cannot keep a step from running.
+            for _ in range(inbox.qsize() or not busy):
                 with suppress(Empty):
-                    name, value = inbox.get(timeout=_IDLE_SECONDS)
-                    getattr(self, name)(value)
+                    self.take(inbox.get(timeout=_IDLE_SECONDS))
             self._deployment.check_ranks()
-            self._report(self._engine.step() if generates else [])
+            self._parent.send(Stepped(engine.step() if engine else []))
 
-    @property
-    def _engine(self) -> Engine:
-        return self._deployment.engine
+    def take(self, message: object) -> None:
+        match message:
+            case Add(sequences):
+                for sequence in sequences:
+                    self._add(sequence)
+            case _Compiled(sequence, matcher):
+                self._add_compiled(sequence, matcher)
+            case Abort(sequence_ids):
+                self._abort(sequence_ids)
+            case Call():
+                self._call(message)
 
-    def add(self, sequences: list[Sequence]) -> None:
-        for sequence in sequences:
-            output = CompletionOutput(0, logprobs=None if sequence.params.logprobs is None else [])
-            whole = RequestOutput("", None, [], None if sequence.prompt_top is None else [None], [output])
-            request = self._requests[sequence.id] = Request(whole, [Completion(sequence, output, None, frozenset())])
-            if sequence.params.structured_outputs:
-                self._compiler.submit(self._compile, request)
-            else:
-                self._engine.add(request)
+    def _add(self, sequence: Sequence) -> None:
+        if sequence.params.structured_outputs is None:
+            self._deployment.engine.add(sequence)
+            return
+        # The client has had the grammar compiled, but the cache may have let it go since.
+        matcher = self._deployment.threads.submit(self._deployment.intake.grammars.matcher, sequence.params)
+        self._compiling[sequence.id] = matcher
+        matcher.add_done_callback(lambda _: self._parent.inbox.put(_Compiled(sequence, matcher)))
 
-    def compiled(self, request: Request) -> None:
-        if request.output.finished:
-            return  # aborted meanwhile
-        if request.error:
-            self._report([request])
+    def _add_compiled(self, sequence: Sequence, matcher: Future[Matcher | None]) -> None:
+        if self._compiling.pop(sequence.id, None) is None:
+            return  # It was aborted meanwhile.
+        if error := _error_of(matcher):
+            self._parent.send(Stepped([Failure(sequence.id, error)]))
         else:
-            self._engine.add(request)
+            self._deployment.engine.add(sequence, matcher.result())
 
-    def abort(self, ids: list[int]) -> None:
-        for number in ids:
-            if request := self._requests.pop(number, None):
-                self._engine.abort(request)
+    def _abort(self, sequence_ids: list[int]) -> None:
+        for sequence_id in sequence_ids:
+            if matcher := self._compiling.pop(sequence_id, None):
+                matcher.cancel()
+        self._deployment.engine.abort(sequence_ids)
 
-    def call(self, call: tuple[str, tuple[Any, ...]]) -> None:
-        """Run one of the next three methods. Every call gets a reply, in order."""
+    def _call(self, call: Call) -> None:
+        """Every call gets a reply. A function that gives a future is answered when that is done."""
         try:
-            reply = getattr(self, call[0])(*call[1])
+            result = call.run(self._deployment)
         except AutoDeployError as error:
-            reply = error
-        self._parent.send("reply", reply)
+            result = error
+        if isinstance(result, Future):
+            result.add_done_callback(partial(self._reply_with, call.ticket))
+        else:
+            self._parent.send(Reply(call.ticket, result))
 
-    def stats(self) -> dict[str, Any]:
-        return self._deployment.stats()
+    def _reply_with(self, ticket: int, done: Future[Any]) -> None:
+        self._parent.send(Reply(ticket, _error_of(done) or done.result()))
 
-    def encode(self, *arguments: Any) -> list[dict[str, Any]]:
-        """With arrays, since a tensor would travel through shared memory, and need torch at the other end."""
-        return [{**vars(each), "data": each.data.numpy()} for each in self._deployment.encoder.encode(*arguments)]
 
-    def score(self, query: str, documents: list[str]) -> tuple[list[float], int]:
-        return self._deployment.encoder.score(query, documents)
-
-    def _compile(self, request: Request) -> None:
-        [completion] = request.completions
-        try:
-            completion.matcher = self._deployment.intake.grammars.matcher(completion.sequence.params)
-        except RequestError as error:
-            request.error = error
-        except BaseException as error:  # llguidance's panics too. The pool would swallow it, and the sequence hang.
-            request.error = AutoDeployError(f"Compiling the grammar failed with {error!r}. Send the request again.")
-        self._parent.inbox.put(("compiled", request))
-
-    def _report(self, requests: list[Request]) -> None:
-        """One message a step, however many tokens it has. An empty one is a sign of life."""
-        tokens = []
-        for request in requests:
-            [completion] = request.completions
-            sequence, output = completion.sequence, completion.output
-            if request.error:
-                self._parent.send("error", (sequence.id, request.error))
-            else:
-                first = (sequence.cached_tokens, request.output.prompt_logprobs) if len(output.token_ids) == 1 else None
-                logprobs = output.logprobs.pop() if output.logprobs else None
-                tokens.append((sequence.id, output.token_ids[-1], logprobs, output.finish_reason, first))
-            if request.error or output.finish_reason:
-                del self._requests[sequence.id]
-        self._parent.send("tokens", tokens)
+def _error_of(done: Future[Any]) -> AutoDeployError | None:
+    """Any failure of a thread, llguidance's panics too, as an error that can be sent."""
+    error = done.exception()
+    if error is None or isinstance(error, AutoDeployError):
+        return error
+    return AutoDeployError(f"Preparing the request failed with {error!r}. Send it again.")
 
 
 def main(parent: Parent) -> None:
     parent.before_exit = ranks.close_all
-    deployment = Deployment(*parent.inbox.get()[1])
-    source, stats, scheduler = deployment.plan.source, deployment.stats(), None
+    start = parent.inbox.get()
+    assert isinstance(start, Start)
+    deployment = Deployment(start.model, start.config)
     if deployment.generates:
-        scheduler = deployment.engine.scheduler
-        deployment.intake.grammars.vocabulary()  # now, rather than between two steps
-    limits = source.generation_config(), source.vocab_size, stats["max_seq_len"], scheduler
+        deployment.intake.grammars.vocabulary()  # It takes a second, which is better spent now than between two steps.
     gc.collect()
-    gc.freeze()  # or each full collection would stall the GPU while it walks torch and transformers
-    parent.send("ready", (source.files.folder, limits, stats, source.task is Task.EMBED))
+    gc.freeze()  # Each full collection would otherwise stall the GPU while it walks torch and transformers.
+    source = deployment.plan.source
+    parent.send(Ready(deployment.facts, source.tokenizer_spec, deployment.stats(), source.task is Task.EMBED))
     with running_on(deployment.device):
         _Worker(deployment, parent).run()

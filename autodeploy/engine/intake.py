@@ -4,48 +4,64 @@ import hashlib
 import itertools
 import secrets
 from collections import abc
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from reprlib import repr as brief
 from typing import Any
 
-from autodeploy.core.outputs import CompletionOutput, RequestOutput
+from autodeploy.core.outputs import CompletionOutput, Logprobs, RequestOutput
 from autodeploy.core.sampling_params import SamplingParams
 from autodeploy.engine.request import Completion, Request
 from autodeploy.errors import RequestError
-from autodeploy.scheduling.scheduler import Scheduler
-from autodeploy.scheduling.sequence import Sequence
+from autodeploy.scheduling.capacity import Capacity
+from autodeploy.scheduling.sequence import HashKey, Sequence
 from autodeploy.text.chat import render_chat
 from autodeploy.text.detokenizer import Detokenizer
 from autodeploy.text.grammar import Grammars
 from autodeploy.text.prompts import Prompt, check_ids, check_text, need_tokenizer, token_ids
 
 
+@dataclass(frozen=True)
+class ModelFacts:
+    """All that an intake needs to know of a running model."""
+
+    generation_config: dict[str, Any]
+    vocab_size: int
+    max_seq_len: int
+    capacity: Capacity | None  # It is None for a model that only encodes.
+
+
 class Intake:
     def __init__(
-        self,
-        tokenizer: Any,
-        generation_config: dict[str, Any],
-        vocab_size: int,
-        max_seq_len: int,
-        scheduler: Scheduler | None,  # None for a model that only encodes
+        self, tokenizer: Any, facts: ModelFacts, check_grammar: Callable[[SamplingParams], None] | None = None
     ) -> None:
-        self.tokenizer, self.vocab_size, self.max_seq_len = tokenizer, vocab_size, max_seq_len
-        self._generation_config, self._scheduler = generation_config, scheduler
-        ends = generation_config.get("eos_token_id")
+        """Grammars are compiled where the engine is. If that is another process, `check_grammar` asks it to."""
+        self.tokenizer = tokenizer
+        self.vocab_size = facts.vocab_size
+        self.max_seq_len = facts.max_seq_len
+        self._facts = facts
+        self._check_grammar = check_grammar
+        ends = facts.generation_config.get("eos_token_id")
         if ends is None:
             ends = getattr(tokenizer, "eos_token_id", None)
         listed: list[Any] = ends if isinstance(ends, list) else [ends]
-        self._ends: set[int] = {end for end in listed if end in range(vocab_size)}
+        self._ends: set[int] = {end for end in listed if end in range(self.vocab_size)}
         self._ids = itertools.count()
-        self.grammars = Grammars(tokenizer if scheduler else None, vocab_size, self._ends)
+        self.grammars = Grammars(tokenizer if self.generates else None, self.vocab_size, self._ends)
 
-    def prepare(self, prompt: Prompt, params: SamplingParams | None = None, special_tokens: bool = True) -> Request:
+    def prepare(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        special_tokens: bool = True,
+        cache_salt: str | None = None,
+    ) -> Request:
         if isinstance(prompt, str):
             if not prompt:
                 raise RequestError("The prompt is empty. Give at least one token.")
-            return self._request(prompt, self._encode_prompt(prompt, special_tokens), params)
-        return self._request(None, token_ids(prompt, self.vocab_size), params)
+            return self._request(prompt, self._encode_prompt(prompt, special_tokens), params, cache_salt)
+        return self._request(None, token_ids(prompt, self.vocab_size), params, cache_salt)
 
     def prepare_chat(
         self,
@@ -53,14 +69,15 @@ class Intake:
         params: SamplingParams | None = None,
         tools: abc.Sequence[Any] | None = None,
         special_tokens: bool = False,  # the template writes any beginning-of-sequence token itself
+        cache_salt: str | None = None,
         **template_options: Any,
     ) -> Request:
         text = render_chat(need_tokenizer(self.tokenizer, "A chat"), messages, tools, **template_options)
-        return self._request(text, self._encode_prompt(text, special_tokens), params)
+        return self._request(text, self._encode_prompt(text, special_tokens), params, cache_salt)
 
     @property
     def generates(self) -> bool:
-        return self._scheduler is not None
+        return self._facts.capacity is not None
 
     def encode(self, text: str, special_tokens: bool) -> list[int]:
         check_text(text)
@@ -84,20 +101,36 @@ class Intake:
     def _longest_token(self) -> int:
         return max(map(len, need_tokenizer(self.tokenizer, "A text prompt").get_vocab()))
 
-    def _request(self, text: str | None, tokens: list[int], asked: SamplingParams | None) -> Request:
-        if self._scheduler is None:
+    def _request(
+        self, text: str | None, tokens: list[int], asked: SamplingParams | None, cache_salt: str | None
+    ) -> Request:
+        if self._facts.capacity is None:
             raise RequestError("This model does not generate text. Use it to embed, classify or rerank.")
         if not isinstance(asked := SamplingParams() if asked is None else asked, SamplingParams):
             raise RequestError(f"params must be SamplingParams, not {brief(asked)}.")
         self._check(tokens, asked)
-        params = asked.with_defaults(self._generation_config)
+        params = asked.with_defaults(self._facts.generation_config)
+        named_stops = frozenset(params.stop_token_ids)
+        stops = named_stops if params.ignore_eos else named_stops | self._ends
         number = next(self._ids)
-        completions = [self._completion(tokens, params, index, number) for index in range(params.n)]
-        self._scheduler.check(completions[0].sequence)
-        scores: Any = None if params.prompt_logprobs is None else [None]
-        return Request(
-            RequestOutput(str(number), text, tokens, scores, [each.output for each in completions]), completions
+        # The siblings are copies of this one, so they share all that is large.
+        first = Sequence(
+            id=number,
+            tokens=tokens,
+            params=params.unchecked(stop_token_ids=tuple(stops)),
+            max_len=min(len(tokens) + (params.max_tokens or self.max_seq_len), self.max_seq_len),
+            stop_tokens=stops,
+            prompt_top=params.prompt_logprobs,
+            group=number if params.n > 1 else None,
+            hash_keys=_salt_keys(cache_salt),
         )
+        self._facts.capacity.check(first)
+        if params.structured_outputs and self._check_grammar:
+            self._check_grammar(params)
+        completions = [self._completion(first, index, named_stops) for index in range(params.n)]
+        scores: list[Logprobs | None] | None = None if params.prompt_logprobs is None else [None]
+        outputs = [completion.output for completion in completions]
+        return Request(RequestOutput(str(number), text, tokens, scores, outputs), completions)
 
     def _check(self, tokens: list[int], params: SamplingParams) -> None:
         check_ids("stop_token_ids", params.stop_token_ids, self.vocab_size)
@@ -110,21 +143,22 @@ class Intake:
                 "Shorten the prompt, lower max_tokens, or raise max_seq_len."
             )
 
-    def _completion(self, tokens: list[int], params: SamplingParams, index: int, group: int) -> Completion:
-        named = frozenset(params.stop_token_ids)
-        stops = named if params.ignore_eos else named | self._ends
-        sequence = Sequence(
-            id=next(self._ids),
-            tokens=tokens,
-            params=replace(params, seed=_seed(params.seed, index), stop_token_ids=tuple(stops)),
-            max_len=min(len(tokens) + (params.max_tokens or self.max_seq_len), self.max_seq_len),
-            stop_tokens=stops,
-            prompt_top=None if index else params.prompt_logprobs,
-            group=group if params.n > 1 else None,
-        )
+    def _completion(self, first: Sequence, index: int, named_stops: frozenset[int]) -> Completion:
+        params = first.params.unchecked(seed=_seed(first.params.seed, index))
+        sequence = replace(first, id=next(self._ids), params=params, prompt_top=None if index else first.prompt_top)
         output = CompletionOutput(index, logprobs=None if params.logprobs is None else [])
-        detokenizer = None if self.tokenizer is None else Detokenizer(self.tokenizer, tokens, params)
-        return Completion(sequence, output, detokenizer, named, self.grammars.matcher(params))
+        detokenizer = None if self.tokenizer is None else Detokenizer(self.tokenizer, first.tokens, params)
+        matcher = None if self._check_grammar else self.grammars.matcher(params)
+        return Completion(sequence, output, detokenizer, named_stops, matcher)
+
+
+def _salt_keys(cache_salt: str | None) -> tuple[HashKey, ...]:
+    """Requests share cached blocks only if their salts are equal, so that a hit tells one caller nothing of another."""
+    if cache_salt is None:
+        return ()
+    if not isinstance(cache_salt, str) or not cache_salt:
+        raise RequestError(f"cache_salt must be a string that is not empty, not {brief(cache_salt)}.", "cache_salt")
+    return (HashKey(0, b"salt " + cache_salt.encode(errors="surrogatepass")),)
 
 
 def _seed(given: int | None, index: int) -> int:

@@ -1,8 +1,11 @@
-"""One prompt's work: its sequences, and the output that grows as they run."""
+"""One prompt's work, on the caller's side of the engine: its sequences, and the output that their events build."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 from autodeploy.core.outputs import CompletionOutput, Logprobs, RequestOutput
+from autodeploy.core.scores import Scores
+from autodeploy.engine.events import Event, Failure, Progress
 from autodeploy.errors import AutoDeployError
 from autodeploy.scheduling.sequence import Sequence
 from autodeploy.text.detokenizer import Detokenizer
@@ -11,17 +14,34 @@ from autodeploy.text.grammar import Matcher
 
 @dataclass(eq=False, slots=True)
 class Completion:
-    """One of a prompt's `n` sequences."""
+    """One of a prompt's `n` sequences, and its text."""
 
     sequence: Sequence
     output: CompletionOutput
     detokenizer: Detokenizer | None
-    named_stops: frozenset[int]  # the sequence's own stop tokens, as opposed to end-of-sequence
-    matcher: Matcher | None = None  # for structured output
-    keeps_stop_token: bool = False  # in the text
+    named_stops: frozenset[int]  # These are the request's own stop tokens, as opposed to end-of-sequence.
+    matcher: Matcher | None = None  # It is set if the output has a grammar and the engine is in this process.
+    keeps_stop_token: bool = False  # With this, the token that ends the sequence is part of the text.
 
-    def append(self, token: int, logprobs: Logprobs | None, reason: str | None) -> None:
-        """Take a committed token, and the reason why it is the last, if the engine has one."""
+    def extend(self, progress: Progress) -> None:
+        """Take committed tokens. Those after a stop string are dropped."""
+        last = len(progress.tokens) - 1
+        for index, token in enumerate(progress.tokens):
+            logprobs = progress.logprobs[index] if progress.logprobs else None
+            self._append(token, logprobs, progress.finish_reason if index == last else None)
+            if self.output.finish_reason:
+                return
+        if self.detokenizer:
+            self.output.text = self.detokenizer.text
+
+    def finish(self, reason: str, stop_reason: str | int | None = None) -> None:
+        if self.detokenizer:
+            self.detokenizer.finish()
+            self.output.text = self.detokenizer.text
+        self.output.finish_reason = reason
+        self.output.stop_reason = stop_reason
+
+    def _append(self, token: int, logprobs: Logprobs | None, reason: str | None) -> None:
         output = self.output
         output.token_ids.append(token)
         if logprobs and output.logprobs is not None:
@@ -31,34 +51,98 @@ class Completion:
             self.finish("stop", stop)
         elif reason:
             self.finish(reason, token if token in self.named_stops else None)
-        elif self.detokenizer:
-            output.text = self.detokenizer.text
-
-    def finish(self, reason: str, stop_reason: str | int | None = None) -> None:
-        if self.detokenizer:
-            self.detokenizer.finish()
-            self.output.text = self.detokenizer.text
-        self.output.finish_reason, self.output.stop_reason = reason, stop_reason
 
 
 @dataclass(eq=False, slots=True)
 class Request:
     output: RequestOutput
     completions: list[Completion]
-    error: AutoDeployError | None = None  # why it was aborted, if not by its caller
+    error: AutoDeployError | None = None  # It says why the request was aborted, if not by its caller.
+    scheduled_at: float | None = None  # This is time.monotonic() at its first step, known with its first token.
+    unread_scores: list[Scores] = field(default_factory=list)
 
-    def snapshot(self) -> RequestOutput:
-        """A copy that later tokens leave alone. It is made for every token, so not with the slower `replace`."""
-        whole = self.output
-        outputs = [
-            CompletionOutput(
-                each.index,
-                each.text,
-                each.token_ids.copy(),
-                None if each.logprobs is None else each.logprobs.copy(),
-                each.finish_reason,
-                each.stop_reason,
-            )
-            for each in whole.outputs
-        ]
-        return RequestOutput(**{**vars(whole), "outputs": outputs})
+    def read_scores(self) -> None:
+        """Put the prompt's scores into the output. That is slow for a long prompt, so the caller picks the thread."""
+        for scores in self.unread_scores:
+            if self.output.prompt_logprobs is not None:
+                self.output.prompt_logprobs += scores.read()
+        self.unread_scores = []
+
+    def copy_output(self, earlier: RequestOutput | None = None) -> RequestOutput:
+        """A copy that later tokens leave alone. An `earlier` copy is brought up to date, at the cost of what is new."""
+        if earlier is None:
+            return snapshot(self.output)
+        earlier.finished = self.output.finished
+        earlier.num_cached_tokens = self.output.num_cached_tokens
+        for copy, output in zip(earlier.outputs, self.output.outputs, strict=True):
+            copy.text = output.text
+            copy.token_ids += output.token_ids[len(copy.token_ids) :]
+            if copy.logprobs is not None and output.logprobs:
+                copy.logprobs += output.logprobs[len(copy.logprobs) :]
+            copy.finish_reason = output.finish_reason
+            copy.stop_reason = output.stop_reason
+        return earlier
+
+
+def snapshot(whole: RequestOutput) -> RequestOutput:
+    """A copy with lists of its own for all that grows with each token."""
+    outputs = []
+    for output in whole.outputs:
+        logprobs = None if output.logprobs is None else output.logprobs.copy()
+        outputs.append(replace(output, token_ids=output.token_ids.copy(), logprobs=logprobs))
+    return replace(whole, outputs=outputs)
+
+
+class OpenRequests:
+    """The requests that an engine is running. `abort` is how sequences are ended in that engine."""
+
+    def __init__(self, abort: Callable[[list[int]], None]) -> None:
+        self._abort = abort
+        self._by_sequence: dict[int, tuple[Request, Completion]] = {}
+
+    def add(self, request: Request) -> None:
+        for completion in request.completions:
+            self._by_sequence[completion.sequence.id] = request, completion
+
+    def apply(self, events: list[Event]) -> list[Request]:
+        """Build the outputs from the engine's events. Gives the requests that have changed."""
+        changed: dict[Request, None] = {}
+        for event in events:
+            found = self._by_sequence.get(event.sequence_id)
+            if found is None:
+                continue  # It ended here while the engine ran on.
+            request, completion = found
+            changed[request] = None
+            if isinstance(event, Failure):
+                self.abort(request, event.error)
+            else:
+                self._advance(request, completion, event)
+        return list(changed)
+
+    def drop(self, request: Request) -> list[Completion]:
+        """End a request's unfinished sequences in the engine, and give them. Any thread may call this."""
+        dropped = [each for each in request.completions if self._by_sequence.pop(each.sequence.id, None)]
+        if dropped:
+            self._abort([completion.sequence.id for completion in dropped])
+        return dropped
+
+    def abort(self, request: Request, error: AutoDeployError | None = None) -> None:
+        """Drop a request, and say so in its output."""
+        if request.output.finished:
+            return
+        for completion in self.drop(request):
+            completion.finish("abort")
+        request.error = error
+        request.output.finished = True
+
+    def _advance(self, request: Request, completion: Completion, progress: Progress) -> None:
+        if progress.prompt and completion is request.completions[0]:
+            request.output.num_cached_tokens = progress.prompt.cached_tokens
+            request.unread_scores = progress.prompt.scores
+            request.scheduled_at = progress.prompt.scheduled_at
+        completion.extend(progress)
+        if completion.output.finish_reason:
+            self._by_sequence.pop(progress.sequence_id, None)
+            if not progress.finish_reason:
+                self._abort([progress.sequence_id])  # The engine knows nothing of stop strings.
+            request.output.finished = all(each.output.finish_reason for each in request.completions)

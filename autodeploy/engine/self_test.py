@@ -11,8 +11,9 @@ from torch.fx import Interpreter, Node
 from autodeploy.compiler.planner import Plan
 from autodeploy.configs.schema import Config, SchedulerConfig
 from autodeploy.core.sampling_params import SamplingParams
-from autodeploy.engine.engine import Engine, Runner
-from autodeploy.engine.intake import Intake
+from autodeploy.engine.engine import Engine, StepRunner
+from autodeploy.engine.in_process import run_requests
+from autodeploy.engine.intake import Intake, ModelFacts
 from autodeploy.errors import UnsupportedModelError
 from autodeploy.model.source import Source
 from autodeploy.model.tracing.token_wise import at
@@ -32,7 +33,7 @@ _ERROR_RATIO, _TOP = 2.5, 20
 _Scores = dict[tuple[int, int], float]  # log-probabilities, by the row of the logits and the token
 
 
-def self_test(plan: Plan, runner: Runner, config: Config) -> None:
+def self_test(plan: Plan, runner: StepRunner, config: Config) -> None:
     """Score a prompt whole and alone, then in small cached steps beside another."""
     rng, length = random.Random(0), min(_LENGTH, plan.max_seq_len - 1)
     if length < _SMALL_STEP:
@@ -69,7 +70,7 @@ def self_test(plan: Plan, runner: Runner, config: Config) -> None:
 
 
 def _score(
-    plan: Plan, runner: Runner, config: Config, prompts: list[list[int]], step_tokens: int, top: int = 0
+    plan: Plan, runner: StepRunner, config: Config, prompts: list[list[int]], step_tokens: int, top: int = 0
 ) -> _Scores:
     """Of the last prompt's tokens and the `top` likeliest in their places, from a scheduler that is thrown away."""
     changes = {
@@ -79,14 +80,13 @@ def _score(
         "kv_cache_config": config.kv_cache_config.model_copy(update={"enable_block_reuse": False}),
     }
     engine = Engine(schedulers(plan.sized_pools, config.model_copy(update=changes)), runner, overlap=False)
-    intake = Intake(None, {}, plan.program.vocab_size, plan.max_seq_len, engine.scheduler)
+    intake = Intake(None, ModelFacts({}, plan.program.vocab_size, plan.max_seq_len, engine.scheduler.capacity))
     # The penalty is only there to warm up its kernels.
     params = SamplingParams(max_tokens=1, prompt_logprobs=top, repetition_penalty=1.1)
-    for prompt in prompts:
-        engine.add(request := intake.prepare(prompt, params))
-    while engine.has_work:
-        engine.step()
-    rows = enumerate((request.output.prompt_logprobs or [])[1:])
+    requests = [intake.prepare(prompt, params) for prompt in prompts]
+    for _ in run_requests(engine, requests):
+        pass
+    rows = enumerate((requests[-1].output.prompt_logprobs or [])[1:])
     return {(row, token): entry.logprob for row, entries in rows if entries for token, entry in entries.items()}
 
 

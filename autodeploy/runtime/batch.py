@@ -30,7 +30,7 @@ def mixed_shape(tokens: int, max_batch_size: int) -> Shape:
     return Shape(tokens, spans, min(tokens // 2, max_batch_size), spans)
 
 
-class Layout:
+class BatchLayout:
     """Where each tensor of a batch lies in the array."""
 
     def __init__(self, max_batch_size: int) -> None:

@@ -1,40 +1,59 @@
-"""The caches and block tables on the device."""
+"""The caches and block tables on the device, which are graph inputs like any other."""
+
+from collections.abc import Mapping
+from itertools import chain
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from autodeploy.core.cache_spec import SizedPool, StateSpec
+from autodeploy.core.step import Step, TableEntries
 from autodeploy.runtime.transfer import upload
 from autodeploy.transforms.program import Program
 
 
 class KvMemory:
+    """The provider of a program's caches and block tables."""
+
     def __init__(self, program: Program, pools: list[SizedPool], max_batch_size: int) -> None:
-        self.max_seq_len = program.max_seq_len
-        self.contiguous = program.kv_cache_config.layout == "contiguous"
+        self._contiguous = program.kv_cache_config.layout == "contiguous"
+        self._longest = program.max_seq_len
         # Zero is the null block, and the extra row, which padding uses, never holds another.
         self._tables = torch.zeros(table_shape(program, max_batch_size), dtype=torch.int32, device=program.device)
-        self.inputs = dict(zip(program.tables, self._tables, strict=True))  # by their names in the graph
+        self.tensors = dict(zip(program.tables, self._tables, strict=True))  # The keys are their names in the graph.
+        self.blocks: list[Tensor] = []  # Each pool has a view whose first axis is the block.
         for names, sized in zip(program.tables.values(), pools, strict=True):
-            spec, rows = sized.pool.spec, 1 + sized.blocks + sized.states
-            shape, dtype = spec.shape(rows, sized.tokens_per_block), getattr(torch, spec.dtype)
+            spec = sized.pool.spec
+            shape = spec.shape(1 + sized.blocks + sized.states, sized.tokens_per_block)
             # No op reads what was never written, and on a CPU untouched pages cost nothing.
-            caches = torch.empty(len(names), *shape, dtype=dtype, device=program.device)
-            self.inputs.update(zip(names, caches, strict=True))
-            if isinstance(spec, StateSpec):
-                self._states = caches[0]
+            caches = torch.empty(len(names), *shape, dtype=getattr(torch, spec.dtype), device=program.device)
+            self.tensors.update(zip(names, caches, strict=True))
+            self.blocks.append(caches.movedim(1 if isinstance(spec, StateSpec) else 2, 0))
 
-    def assign(self, new_blocks: list[tuple[int, int, int, int]]) -> None:
-        if new_blocks:
-            *cell, blocks = np.array(new_blocks).T
-            places = np.asarray(np.ravel_multi_index(cell, self._tables.shape))
-            device = self._tables.device
-            self._tables.view(-1).index_copy_(0, upload(places, device), upload(blocks.astype(np.int32), device))
+    def prepare(self, step: Step) -> None:
+        self.assign(step.new_blocks)
+        for pool, source, target in step.copies:
+            self.blocks[pool][target] = self.blocks[pool][source]
+        if self._contiguous and step.starts:
+            self._longest = max(start + length for start, length in zip(step.starts, step.lengths, strict=True))
 
-    def restore(self, restored: tuple[tuple[int, int], ...]) -> None:
-        """Copy each snapshot to a slot's state."""
-        for slot, snapshot in restored:
-            self._states[-1 - slot] = self._states[snapshot]
+    def inputs(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor | int]:
+        return {**self.tensors, "max_kv_len": self._longest}
+
+    def assign(self, new_blocks: list[TableEntries]) -> None:
+        """Write the entries into the block tables, in one copy."""
+        if not new_blocks:
+            return
+        _, slots, columns = self._tables.shape
+        cells = []
+        for pool, slot, first_column, blocks in new_blocks:
+            first = (pool * slots + slot) * columns + first_column
+            cells.append(range(first, first + len(blocks)))
+        places = np.fromiter(chain.from_iterable(cells), np.int64)
+        values = np.fromiter(chain.from_iterable(entries.blocks for entries in new_blocks), np.int32)
+        device = self._tables.device
+        self._tables.view(-1).index_copy_(0, upload(places, device), upload(values, device))
 
 
 def table_shape(program: Program, max_batch_size: int) -> tuple[int, int, int]:

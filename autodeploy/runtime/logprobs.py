@@ -1,36 +1,25 @@
 """Log-probabilities under the model's raw distribution, computed on the device and read later."""
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from autodeploy.core.outputs import Logprob, Logprobs
+from autodeploy.core.scores import Scores
 
 
-class Scores(NamedTuple):
+class ScoreTensors(NamedTuple):
     """Host tensors, valid once the device has run all that was queued when score() returned."""
 
     tokens: Tensor  # [rows, 1 + top]: the actual token, then the likeliest ones in order
     logprobs: Tensor  # the same shape
     ranks: Tensor  # [rows], of the actual token
 
-    def read(self, tops: Iterable[int]) -> list[Logprobs]:
-        """For each row, its actual token and its `tops[row]` likeliest. Tokens that tie share a rank."""
-        rows = []
-        for tokens, logprobs, actual_rank, top in zip(*(part.tolist() for part in self), tops, strict=True):
-            row = {tokens[0]: Logprob(logprobs[0], actual_rank)}
-            rank = 1
-            for place in range(1, min(top + 1, len(tokens))):
-                if logprobs[place] < logprobs[rank]:
-                    rank = place
-                row.setdefault(tokens[place], Logprob(logprobs[place], rank))
-            rows.append(row)
-        return rows
+    def arrays(self) -> Scores:
+        return Scores(*(part.numpy() for part in self))
 
 
-def score(logits: Tensor, tokens: Tensor, top: int) -> Scores:
+def score(logits: Tensor, tokens: Tensor, top: int) -> ScoreTensors:
     """Score `tokens[i]` and the `top` likeliest under `logits[i]`, without waiting for the device.
 
     It briefly takes up to two float32 copies of `logits`. A failed row's token, -1, is scored as token 0.
@@ -40,4 +29,4 @@ def score(logits: Tensor, tokens: Tensor, top: int) -> Scores:
     chosen = torch.cat([tokens.long().clamp(min=0)[:, None], likeliest], dim=1)
     values = logprobs.gather(1, chosen)
     ranks = logprobs.gt_(values[:, :1]).sum(-1).int() + 1  # in place, since summing booleans would widen them to int64
-    return Scores(*(part.to("cpu", non_blocking=True) for part in (chosen, values, ranks)))
+    return ScoreTensors(*(part.to("cpu", non_blocking=True) for part in (chosen, values, ranks)))

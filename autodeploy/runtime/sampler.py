@@ -85,7 +85,7 @@ def _settings(admission: Admission) -> Settings:
 
 
 def _marks(admission: Admission) -> dict[int, int]:
-    _, params, tokens, prompt_len = admission
+    _, params, tokens, prompt_len, _ = admission
     marks = dict.fromkeys(tokens[:prompt_len], IN_PROMPT) if params.repetition_penalty != 1 else {}
     stops = set(params.stop_token_ids) if params.min_tokens else ()
     for group, mark in (stops, STOPS), (params.logit_bias or (), BIASED), (tokens[prompt_len:], GENERATED):

@@ -4,7 +4,7 @@ from collections import OrderedDict, defaultdict
 from dataclasses import dataclass
 
 from autodeploy.core.cache_spec import NULL_BLOCK, SizedPool
-from autodeploy.core.step import Step
+from autodeploy.core.step import BlockCopy, Step, TableEntries
 from autodeploy.scheduling.kv_cache import Hit, KvCache
 from autodeploy.scheduling.sequence import Sequence
 
@@ -53,7 +53,8 @@ class HybridCache(KvCache):
     def attach(self, sequence: Sequence, hit: Hit, step: Step) -> None:
         *blocks, snapshot = hit.blocks
         super().attach(sequence, Hit(hit.columns, blocks), step)
-        step.restored += tuple((sequence.slot, block) for block in snapshot)
+        state = self._snapshots.sized.state_block(sequence.slot)
+        step.copies += [BlockCopy(len(self.pools), block, state) for block in snapshot]
         self._snapshots.share(snapshot)
         self._snapshots.release(snapshot)  # it is now the most recently used
         self._branches[sequence] = self._branch(sequence) if self._points.at_branches else -1
@@ -62,7 +63,7 @@ class HybridCache(KvCache):
         first = sequence.columns
         if not super().grow(sequence, length, step):
             return False
-        if self._snapshots.sized.blocks:
+        if self._snapshots.sized.blocks and sequence.columns > first:
             # When short of blocks, a branch is worth the most, and then the longest prefix.
             wanted = sorted(
                 self._snapshot_columns(sequence, first, sequence.columns), key=self._branches[sequence].__eq__
@@ -70,10 +71,8 @@ class HybridCache(KvCache):
             wanted = wanted[max(0, len(wanted) - self._snapshots.available) :]
             taken = dict(zip(wanted, self._snapshots.allocate(len(wanted)), strict=True))
             self._unwritten[sequence] |= taken
-            step.new_blocks += [
-                (len(self.pools), sequence.slot, column, taken.get(column, NULL_BLOCK))
-                for column in range(first, sequence.columns)
-            ]
+            blocks = [taken.get(column, NULL_BLOCK) for column in range(first, sequence.columns)]
+            step.new_blocks.append(TableEntries(len(self.pools), sequence.slot, first, blocks))
         return True
 
     def advance(self, sequence: Sequence) -> None:

@@ -1,12 +1,11 @@
 """Each sequence's blocks across all pools: prefix hits, growth, and release."""
 
-from array import array
-from hashlib import sha256
 from typing import NamedTuple
 
 from autodeploy.core.cache_spec import SizedPool
-from autodeploy.core.step import Step
+from autodeploy.core.step import Step, TableEntries
 from autodeploy.scheduling.block_pool import BlockPool
+from autodeploy.scheduling.hashing import extend_hashes
 from autodeploy.scheduling.memory import blocks_needed
 from autodeploy.scheduling.sequence import Sequence
 
@@ -91,7 +90,10 @@ class KvCache:
         return True
 
     def advance(self, sequence: Sequence) -> None:
-        """Publish the blocks that have filled up, and release those that have left their window."""
+        """Publish the blocks that have filled up, and release those that have left their window.
+
+        Neither goes by drafts, which may yet be rejected: a block is full only of committed tokens.
+        """
         self._hash(sequence, min(sequence.computed, len(sequence.tokens)) // self.block_size)
         full = min(sequence.computed // self.block_size, len(sequence.hashes))
         for pool, blocks in zip(self.pools, sequence.blocks, strict=True):
@@ -99,7 +101,7 @@ class KvCache:
             start = max(first, sequence.published)
             if start < full:
                 pool.publish(sequence.hashes[start:full], blocks[start - first : full - first])
-            if behind := pool.first_column(sequence.computed) - first:
+            if behind := pool.first_column(sequence.settled) - first:
                 pool.release(blocks[:behind])
                 del blocks[:behind]
         sequence.published = full
@@ -127,21 +129,14 @@ class KvCache:
 
     def _hash(self, sequence: Sequence, columns: int) -> None:
         """Extend a sequence's chain of hashes to `columns` blocks, unless it may share nothing."""
-        hashes = sequence.hashes
-        if len(hashes) >= columns or (not self._reuse_blocks and sequence.group is None):
+        if len(sequence.hashes) >= columns or (not self._reuse_blocks and sequence.group is None):
             return
-        tokens = array("I", sequence.tokens[len(hashes) * self.block_size : columns * self.block_size])
-        data, stride = tokens.tobytes(), self.block_size * tokens.itemsize
         # With reuse off, a salt keeps a group's blocks to its own siblings.
-        digest = hashes[-1] if hashes else sha256(b"" if self._reuse_blocks else str(sequence.group).encode()).digest()
-        for start in range(0, len(data), stride):
-            digest = sha256(digest + data[start : start + stride]).digest()
-            hashes.append(digest)
+        salt = b"" if self._reuse_blocks else str(sequence.group).encode()
+        extend_hashes(sequence, columns, self.block_size, salt)
 
 
 def _announce(step: Step, pool: int, sequence: Sequence, blocks: list[int]) -> None:
     """Tell the device's block table that `blocks` are the sequence's last columns."""
-    slot = sequence.slot
-    step.new_blocks += [
-        (pool, slot, column, block) for column, block in enumerate(blocks, sequence.columns - len(blocks))
-    ]
+    if blocks:
+        step.new_blocks.append(TableEntries(pool, sequence.slot, sequence.columns - len(blocks), blocks.copy()))

@@ -1,11 +1,12 @@
 """Decides what each step computes: first a token for every decoding sequence, then prompts with what is left."""
 
 from collections import OrderedDict, deque
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from autodeploy.core.cache_spec import SizedPool
-from autodeploy.core.step import PENDING, Admission, Scoring, Step
-from autodeploy.errors import RequestError
+from autodeploy.core.step import NOT_FINITE, PENDING, Admission, Scoring, Step
+from autodeploy.scheduling.capacity import Capacity
 from autodeploy.scheduling.chunking import POLICIES, equal_progress, first_come_first_served, whole_units
 from autodeploy.scheduling.hybrid_cache import HybridCache, SnapshotPoints
 from autodeploy.scheduling.kv_cache import Hit, KvCache
@@ -23,6 +24,31 @@ class _Need(NamedTuple):
         return self.tokens <= tokens and all(need <= have for need, have in zip(self.blocks, blocks, strict=True))
 
 
+class _Span(NamedTuple):
+    """A sequence's share of a step."""
+
+    sequence: Sequence
+    length: int
+    drafts: int = 0  # This many of its last tokens are drafts.
+
+
+class Gain(NamedTuple):
+    """The tokens that a commit has added to a sequence."""
+
+    sequence: Sequence
+    tokens: list[int]
+
+
+@dataclass(slots=True)
+class Counts:
+    """Totals since the start, under their names in `stats()`."""
+
+    preemptions: int = 0
+    prefix_hit_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+
 class Scheduler:
     """Every step from `schedule` must be run, and committed, in order. The next may be scheduled before that."""
 
@@ -37,10 +63,8 @@ class Scheduler:
         chunk_unit: int = 1,
         snapshots: SnapshotPoints | None = None,
     ) -> None:
-        self.preemptions = 0
-        self.prefix_hit_tokens = 0
+        self.counts = Counts()
         self._max_num_tokens = max_num_tokens
-        self._chunked = chunking is not None
         self._divide = POLICIES[chunking] if chunking else first_come_first_served
         self._chunk_unit = chunk_unit
         if states := pools[-1].states:
@@ -48,6 +72,8 @@ class Scheduler:
             max_batch_size = min(max_batch_size, states)
         else:
             self._cache = KvCache(pools, max_num_tokens, reuse_blocks)
+        token_pools = tuple(pool.sized for pool in self._cache.pools)
+        self.capacity = Capacity(token_pools, max_num_tokens, chunked=chunking is not None)
         # No more sequences run than a step has tokens, so each of them can always have one.
         self._free_slots = list(reversed(range(min(max_batch_size, max_num_tokens))))
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()
@@ -72,33 +98,8 @@ class Scheduler:
     def blocks_in_use(self) -> list[int]:
         return self._cache.in_use()
 
-    def check(self, sequence: Sequence) -> None:
-        """Refuse a sequence that could never run. This reads only constants, so any thread may call it."""
-        prompt = sequence.prompt_len
-        if not prompt:
-            raise RequestError("The prompt is empty. Give at least one token.")
-        if sequence.max_len <= prompt:
-            raise RequestError(
-                f"A prompt of {prompt} tokens leaves no room for output within {sequence.max_len} tokens. "
-                "Shorten the prompt, or raise max_tokens or max_seq_len."
-            )
-        if not self._chunked and prompt > self._max_num_tokens:
-            raise RequestError(
-                f"A prompt of {prompt} tokens does not fit in one step of {self._max_num_tokens}. "
-                "Set enable_chunked_prefill to true, or raise max_num_tokens."
-            )
-        for pool in self._cache.pools:
-            needed = self._cache.peak(pool, sequence.max_len - 1)  # the last token is never computed
-            if needed > pool.sized.blocks:
-                size = self._cache.block_size
-                raise RequestError(
-                    f"A prompt of {prompt} tokens and up to {sequence.max_len - prompt} more needs room for "
-                    f"{needed * size} tokens in a KV pool of {pool.sized.blocks * size}. Shorten the prompt, lower "
-                    "max_tokens, or raise kv_cache_config.max_tokens or kv_cache_config.free_gpu_memory_fraction."
-                )
-
     def add(self, sequence: Sequence) -> None:
-        self.check(sequence)
+        self.capacity.check(sequence)
         self._waiting[sequence] = None
 
     def abort(self, sequence: Sequence) -> None:
@@ -106,15 +107,26 @@ class Scheduler:
         if sequence.finish_reason is None:
             self._finish(sequence, "abort")
 
-    def schedule(self) -> Step | None:
-        """The next step, or None when nothing can run until a sequence is added or a step committed."""
+    def schedule(self, drafts: int = 0) -> Step | None:
+        """The next step, or None when nothing can run until a sequence is added or resumed, or a step committed.
+
+        Each decoding sequence gets up to `drafts` drafts, as far as the step's tokens and its own blocks allow.
+        """
         step = Step()
-        self._decode(step)
-        sequences = self._decoding.copy()
+        if drafts and self._decoding:
+            # Half of the step is left to prompts, so that drafts never starve them.
+            drafts = min(drafts, max(0, self._max_num_tokens // 2 // len(self._decoding) - 1))
+        sequences, spans = self._decode(step, drafts)
+        drafted = sum(span.drafts for span in spans)
         if self._waiting and self._free_slots:
-            self._admit(step)
+            self._admit(step, drafted)
         if self._prefilling:
-            sequences += self._prefill(step)
+            spans += self._prefill(step, drafted)
+        spans.sort(key=lambda span: span.length > 1)
+        for span in spans:
+            _add_span(step, span)
+            sequences.append(span.sequence)
+        self._end_prefills()
         if not sequences:
             return None
         self._uncommitted.append((step, sequences))
@@ -124,53 +136,96 @@ class Scheduler:
         """The sequence of each span of an uncommitted step."""
         return next(sequences for scheduled, sequences in self._uncommitted if scheduled is step)
 
-    def commit(self, step: Step, tokens: list[int]) -> list[Sequence | None]:
-        """Take a token for each of `step.sampled`. Gives the sequence that got each, or None if it had ended."""
+    def commit(self, step: Step, samples: list[list[int]]) -> list[Gain | None]:
+        """Take the tokens of each of `step.sampled`, and rewind past the drafts that were rejected.
+
+        Gives what each sequence gained, which stops at its last token, or None if it had already ended.
+        """
         oldest, sequences = self._uncommitted.popleft()
         assert step is oldest, "steps are committed in the order they were scheduled"
-        receivers: list[Sequence | None] = []
-        for span, token in zip(step.sampled, tokens, strict=True):
+        gains: list[Gain | None] = []
+        for span, tokens in zip(step.sampled, samples, strict=True):
             sequence = sequences[span]
             if sequence.finish_reason is not None:
-                receivers.append(None)
+                gains.append(None)
                 continue
-            receivers.append(sequence)
+            if drafts := step.drafts.get(span):
+                accepted = len(tokens) - 1
+                sequence.unverified -= drafts
+                sequence.computed -= drafts - accepted
+                self.counts.drafted_tokens += drafts
+                self.counts.accepted_tokens += accepted
+            gains.append(Gain(sequence, self._extend(sequence, tokens)))
+        return gains
+
+    def _extend(self, sequence: Sequence, tokens: list[int]) -> list[int]:
+        """Append tokens until one ends the sequence. Gives those that were appended."""
+        for count, token in enumerate(tokens, 1):
+            if token == NOT_FINITE:
+                self._finish(sequence, "abort")
+                return tokens[:count]
             sequence.tokens.append(token)
             if token in sequence.stop_tokens:
                 self._finish(sequence, "stop")
-            elif len(sequence.tokens) == sequence.max_len:
-                self._finish(sequence, "length")
-        return receivers
+                return tokens[:count]
+        if len(sequence.tokens) == sequence.max_len:  # No span is long enough to go past it.
+            self._finish(sequence, "length")
+        return tokens
 
-    def _decode(self, step: Step) -> None:
-        """Give each decoding sequence a span of one token. This is the hot loop."""
-        if due := [sequence for sequence in self._decoding if sequence.computed >= sequence.horizon]:
-            self._make_room(due, step)
-        for sequence in self._decoding:
+    def _decode(self, step: Step, drafts: int) -> tuple[list[Sequence], list[_Span]]:
+        """Add a span of one token for each decoding sequence without drafts. This is the hot loop.
+
+        Gives those sequences, and the spans with drafts, which must follow all spans of one token.
+        """
+        ready = [sequence for sequence in self._decoding if not sequence.paused]
+        if due := [sequence for sequence in ready if sequence.computed + drafts >= sequence.horizon]:
+            self._make_room(due, drafts, step)
+        plain: list[Sequence] = []
+        drafting: list[_Span] = []
+        for sequence in ready:
             position = sequence.computed
+            room = sequence.horizon - position
+            if room <= 0 or sequence.slot == NO_SLOT:
+                continue
+            if drafts and room > 1 and sequence.takes_drafts:
+                own = min(drafts, room - 1)
+                drafting.append(_Span(sequence, 1 + own, own))
+                continue
+            plain.append(sequence)
             sequence.computed = position + 1
             step.slots.append(sequence.slot)
             step.starts.append(position)
             step.tokens.append(sequence.tokens[position] if position < len(sequence.tokens) else PENDING)
-        step.lengths = [1] * len(step.slots)
-        step.sampled = list(range(len(step.slots)))
+        step.lengths = [1] * len(plain)
+        step.sampled = list(range(len(plain)))
+        return plain, drafting
 
-    def _make_room(self, due: list[Sequence], step: Step) -> None:
-        """Serve the decoding sequences that have reached the end of a block, or their own."""
+    def _make_room(self, due: list[Sequence], drafts: int, step: Step) -> None:
+        """Serve the decoding sequences that are reaching the end of a block, or their own.
+
+        One whose length is still in doubt preempts nobody. If it has no room, it waits for the commit.
+        """
         for sequence in due:
-            if sequence.computed + 1 == sequence.max_len:
-                self._vacate(sequence)  # its last sample is in flight, so others need not wait for the commit
+            if sequence.computed + 1 == sequence.max_len and not sequence.unverified:
+                self._vacate(sequence)  # Its last sample is in flight, so others need not wait for the commit.
             else:
                 self._cache.advance(sequence)
         for sequence in due:
-            while sequence.slot != NO_SLOT and not self._cache.grow(sequence, sequence.computed + 1, step):
+            while sequence.slot != NO_SLOT and not self._grow(sequence, 1, step) and not sequence.unverified:
                 self._preempt()
+        for sequence in due:
+            if drafts and sequence.takes_drafts and sequence.slot != NO_SLOT:
+                self._grow(sequence, 1 + drafts, step)  # Drafts only take blocks that are free.
             sequence.horizon = min(sequence.columns * self._cache.block_size, sequence.max_len - 1)
 
-    def _admit(self, step: Step) -> None:
+    def _grow(self, sequence: Sequence, tokens: int, step: Step) -> bool:
+        return self._cache.grow(sequence, min(sequence.computed + tokens, sequence.max_len - 1), step)
+
+    def _admit(self, step: Step, drafted: int) -> None:
         """Start waiting sequences in order, while there are slots, tokens, and blocks for their whole prompts."""
         cache = self._cache
-        tokens = self._max_num_tokens - len(self._decoding)
+        budget = self._max_num_tokens - len(self._decoding) - drafted
+        tokens = budget
         blocks = [pool.available for pool in cache.pools]
         underway: set[bytes] = set()  # what each prefilling sequence offers next
 
@@ -192,7 +247,7 @@ class Scheduler:
             hit = cache.find(sequence)
             if not underway.isdisjoint(cache.would_extend(sequence, hit)):
                 continue  # the hit is about to get longer
-            need = self._need(sequence, hit)
+            need = self._need(sequence, hit, budget)
             if not need.met_by(tokens, blocks):
                 self._unmet = need
                 break
@@ -201,11 +256,11 @@ class Scheduler:
         for sequence in self._prefilling[known:]:
             del self._waiting[sequence]
 
-    def _need(self, sequence: Sequence, hit: Hit) -> _Need:
+    def _need(self, sequence: Sequence, hit: Hit, budget: int) -> _Need:
         left = len(sequence.tokens) - hit.columns * self._cache.block_size
         # Even with chunking off, a recompute that has outgrown a step has to be split.
-        whole = not self._chunked and left <= self._max_num_tokens
-        least = min(left, self._chunk_unit, self._max_num_tokens - len(self._decoding))
+        whole = not self.capacity.chunked and left <= self._max_num_tokens
+        least = min(left, self._chunk_unit, budget)
         return _Need(sequence, left if whole else least, self._cache.to_start(sequence, hit))
 
     def _start(self, sequence: Sequence, hit: Hit, step: Step) -> None:
@@ -214,38 +269,42 @@ class Scheduler:
         sequence.horizon = 0
         self._cache.attach(sequence, hit, step)
         if first_time:
+            sequence.tokens = sequence.tokens.copy()  # It is about to grow, and siblings were made from one list.
             sequence.cached_tokens = sequence.computed
-            self.prefix_hit_tokens += sequence.computed
+            self.counts.prefix_hit_tokens += sequence.computed
         self._prefilling.append(sequence)
         self._unmet = None
-        step.admitted.append(Admission(sequence.slot, sequence.params, sequence.tokens.copy(), sequence.prompt_len))
+        tokens = sequence.tokens.copy()
+        step.admitted.append(Admission(sequence.slot, sequence.params, tokens, sequence.prompt_len, sequence.extras))
 
-    def _prefill(self, step: Step) -> list[Sequence]:
-        """Divide the rest of the step among the prompts. Gives the sequences of the spans that it adds."""
+    def _prefill(self, step: Step, drafted: int) -> list[_Span]:
+        """Divide the rest of the step among the prompts."""
         while True:
             wanted = [sequence.longest_span for sequence in self._prefilling]
-            lengths = self._divide(wanted, self._max_num_tokens - len(self._decoding))
+            lengths = self._divide(wanted, self._max_num_tokens - len(self._decoding) - drafted)
             if self._chunk_unit > 1:
                 lengths = [
                     length if length == rest else whole_units(sequence.computed, length, self._chunk_unit)
                     for sequence, length, rest in zip(self._prefilling, lengths, wanted, strict=True)
                 ]
             chunks = [
-                (sequence, length)
+                _Span(sequence, length)
                 for sequence, length in zip(self._prefilling, lengths, strict=True)
                 if length and self._cache.grow(sequence, sequence.computed + length, step)
             ]
             # A prompt that is short of blocks waits for others to finish, unless they are all waiting.
             if chunks or self._decoding:
-                break
+                return chunks
             self._preempt()
-        chunks.sort(key=lambda chunk: chunk[1] > 1)  # one-token spans come first
-        for sequence, length in chunks:
-            _add_span(step, sequence, length)
-            self._cache.advance(sequence)  # only after all growth: this step still reads what it releases
+
+    def _end_prefills(self) -> None:
+        """Move on the prompts of a step that is complete. Until then it could still take the blocks that they free."""
+        if not self._prefilling:
+            return
+        for sequence in self._prefilling:
+            self._cache.advance(sequence)
         self._decoding += [sequence for sequence in self._prefilling if sequence.sample_in_flight]
         self._prefilling = [sequence for sequence in self._prefilling if not sequence.sample_in_flight]
-        return [sequence for sequence, _ in chunks]
 
     def _preempt(self) -> None:
         """Send the sequence that came last back to the head of the queue, to be recomputed."""
@@ -253,7 +312,7 @@ class Scheduler:
         self._vacate(sequence)
         self._waiting[sequence] = None
         self._waiting.move_to_end(sequence, last=False)
-        self.preemptions += 1
+        self.counts.preemptions += 1
 
     def _finish(self, sequence: Sequence, reason: str) -> None:
         sequence.finish_reason = reason
@@ -268,15 +327,24 @@ class Scheduler:
         sequence.slot = NO_SLOT
 
 
-def _add_span(step: Step, sequence: Sequence, length: int) -> None:
-    span, start = len(step.slots), sequence.computed
-    sequence.computed = end = start + length
+def _add_span(step: Step, span: _Span) -> None:
+    sequence, length, drafts = span
+    index = len(step.slots)
+    start = sequence.computed
+    end = start + length
+    sequence.computed = end
     step.slots.append(sequence.slot)
     step.starts.append(start)
     step.lengths.append(length)
-    step.tokens += sequence.tokens[start:end]
+    if drafts:
+        step.tokens.append(sequence.tokens[start] if start < len(sequence.tokens) else PENDING)
+        step.tokens += range(PENDING - 1, PENDING - 1 - drafts, -1)
+        step.drafts[index] = drafts
+        sequence.unverified += drafts
+    else:
+        step.tokens += sequence.tokens[start:end]
     if sequence.prompt_top is not None and sequence.scoring and start == sequence.scored:
         sequence.scored = min(end, sequence.prompt_len - 1)
-        step.scored.append(Scoring(span, sequence.tokens[start + 1 : sequence.scored + 1], sequence.prompt_top))
-    if end == len(sequence.tokens):
-        step.sampled.append(span)
+        step.scored.append(Scoring(index, sequence.tokens[start + 1 : sequence.scored + 1], sequence.prompt_top))
+    if end >= len(sequence.tokens):
+        step.sampled.append(index)

@@ -3,12 +3,14 @@
 import asyncio
 import base64
 import uuid
+from collections.abc import Callable
 from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 from pydantic_core import to_json
 
+from autodeploy.engine import calls
 from autodeploy.server import limits
 from autodeploy.server.bodies import Body, Strict
 from autodeploy.server.errors import ApiError
@@ -42,7 +44,7 @@ async def embeddings(request: Request) -> Response:
     body = await EmbeddingsBody.read(request)
     if not 1 <= len(prompts := as_list(body.input)) <= limits.SEQUENCES:
         raise ApiError(400, f"input must hold 1 to {limits.SEQUENCES} texts, not {len(prompts)}.", "input")
-    results = await _call(service, len(prompts), "encode", prompts, None, None)
+    results = await _call(service, len(prompts), calls.encode, prompts, None, None)
 
     def vector(array: Any) -> Any:
         return array.tolist() if body.encoding_format == "float" else base64.b64encode(array.astype("<f4")).decode()
@@ -57,7 +59,7 @@ async def rerank(request: Request) -> Response:
     texts = [each if isinstance(each, str) else each.text for each in body.documents]
     if len(body.query) * len(texts) > limits.BODY_BYTES:
         raise ApiError(400, f"The query, once for each document, is over {limits.BODY_BYTES} characters.", "query")
-    scores, tokens = await _call(service, len(texts), "score", body.query, texts)
+    scores, tokens = await _call(service, len(texts), calls.score, body.query, texts)
     best = sorted(range(len(texts)), key=lambda index: -scores[index])[: body.top_n or None]
     results = [{"index": index, "relevance_score": scores[index]} for index in best]
     if body.return_documents:
@@ -74,9 +76,9 @@ def _encoding_service(request: Request) -> Service:
     return service
 
 
-async def _call(service: Service, sequences: int, method: str, *arguments: Any) -> Any:
+async def _call(service: Service, sequences: int, function: Callable[..., Any], *arguments: Any) -> Any:
     with service.queue.taken(sequences):
-        return await asyncio.wrap_future(service.engine.call(method, *arguments))
+        return await asyncio.wrap_future(service.engine.call(function, *arguments))
 
 
 def _response(service: Service, tokens: int, **fields: Any) -> Response:

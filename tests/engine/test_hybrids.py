@@ -94,21 +94,21 @@ def test_bfloat16_keeps_a_float32_state(tiny, model_type):
 
 def test_first_tokens_come_in_arrival_order(tiny):
     llm = hybrid(tiny("lfm2")[0], max_seq_len=256, max_num_tokens=32)
-    requests = [llm.prepare(random_tokens(200, seed), greedy(4)) for seed in range(4)]
+    sequences = [llm.prepare(random_tokens(200, seed), greedy(4)).completions[0].sequence for seed in range(4)]
     engine, waits, steps = llm._deployment.engine, {}, 0
-    for request in requests:
-        engine.add(request)
+    for sequence in sequences:
+        engine.add(sequence)
     while engine.has_work:
         steps += 1
-        for request in engine.step():
-            waits.setdefault(request, steps)
-    assert list(waits) == requests
-    assert sum(waits.values()) / 4 <= 0.7 * waits[requests[-1]]
+        for event in engine.step():
+            waits.setdefault(event.sequence_id, steps)
+    assert list(waits) == [sequence.id for sequence in sequences]
+    assert sum(waits.values()) / 4 <= 0.7 * waits[sequences[-1].id]
 
 
 def test_stats_describe_the_recurrent_pool(tiny):
     llm = hybrid(tiny("bamba")[0], max_batch_size=3)
-    llm._deployment.engine.add(llm.prepare(PROMPTS[1], greedy()))
+    llm._deployment.engine.add(llm.prepare(PROMPTS[1], greedy()).completions[0].sequence)
     llm._deployment.engine.step()
     full, pool = llm.stats()["kv_pools"]
     assert (full["kind"], pool["kind"], pool["layers"], pool["bytes_per_token"]) == ("full", "recurrent", 2, 0)
@@ -138,7 +138,7 @@ def test_reuse_forces_chunking_and_warns_once(tiny, caplog, points, setting, chu
     def first_chunk(**reuse):
         choice = {"enable_chunked_prefill": chunked, "scheduler_config": {"context_chunking_policy": policy}}
         llm = hybrid(tiny("lfm2")[0], max_num_tokens=10, **reuse, **choice)
-        llm._deployment.engine.add(llm.prepare(PROMPTS[0], greedy()))
+        llm._deployment.engine.add(llm.prepare(PROMPTS[0], greedy()).completions[0].sequence)
         return llm._deployment.engine.scheduler.schedule().lengths
 
     assert first_chunk(points=points) == [8]

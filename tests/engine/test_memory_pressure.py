@@ -69,7 +69,7 @@ def test_preemption_changes_nothing(checkpoint, overlap):
 def test_a_long_request_holds_a_window_and_a_chunk_in_the_sliding_pool(tiny):
     llm = small_blocks(tiny("gemma3_text")[0], max_num_tokens=8)
     engine, held = llm._deployment.engine, []
-    engine.add(llm.prepare(PROMPTS[0], greedy(20)))
+    engine.add(llm.prepare(PROMPTS[0], greedy(20)).completions[0].sequence)
     while engine.has_work:
         engine.step()
         held.append({pool["kind"]: pool["blocks_in_use"] for pool in llm.stats()["kv_pools"]})
@@ -101,7 +101,8 @@ def test_without_chunking_a_long_prompt_is_refused(tiny):
 
 def test_padding_a_batch_of_3_to_4_writes_only_the_null_block(tiny, monkeypatch):
     def caches_after_a_run(llm):
-        caches = [cache.zero_() for name, cache in llm._deployment.engine._runner._kv.inputs.items() if "cache" in name]
+        inputs = llm._deployment.engine._runner._inputs.inputs({})
+        caches = [cache.zero_() for name, cache in inputs.items() if "cache" in name]
         llm.generate([[5], [6], [7]], greedy(), use_tqdm=False)
         return torch.stack(caches)
 
@@ -137,3 +138,13 @@ def test_blocks_of_an_interrupted_step_are_never_reused(tiny, monkeypatch):
         llm.generate(PROMPTS, greedy(), use_tqdm=False)
     assert_matches(llm, model, PROMPTS, score_prompts=False)
     assert llm.stats()["prefix_hit_tokens"] == 0
+
+
+def test_only_requests_with_the_same_cache_salt_share_blocks(tiny):
+    llm = small_blocks(tiny("llama")[0])
+
+    def cached_tokens(salt):
+        request = llm._deployment.intake.prepare(PROMPTS[0], greedy(1), cache_salt=salt)
+        return list(llm.stream([request]))[-1].num_cached_tokens
+
+    assert [cached_tokens(salt) for salt in ("a", "b", None, "a", None)] == [0, 0, 0, 36, 36]

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from autodeploy import ConfigError
 from autodeploy.configs.schema import CudaGraphConfig
 from autodeploy.core.step import Step
-from autodeploy.runtime.batch import Layout, decode_shape, mixed_shape
+from autodeploy.runtime.batch import BatchLayout, decode_shape, mixed_shape
 from autodeploy.runtime.buckets import Buckets
 
 BATCH, TOKENS = 12, 600
@@ -25,7 +25,7 @@ def steps(draw):
 
 @given(steps())
 def test_a_packed_step_says_what_the_step_says(step):
-    buckets, layout = Buckets(CudaGraphConfig(), BATCH, TOKENS), Layout(BATCH)
+    buckets, layout = Buckets(CudaGraphConfig(), BATCH, TOKENS), BatchLayout(BATCH)
     shape = buckets.shape(step)
     assert shape in buckets.shapes()
     assert layout.size(shape) <= layout.size(mixed_shape(TOKENS, BATCH))

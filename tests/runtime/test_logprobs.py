@@ -28,13 +28,13 @@ def test_rows_hold_the_actual_token_and_their_own_number_of_the_likeliest(data, 
     tokens = data.draw(st.lists(st.integers(0, vocab - 1), **three))
     tops = data.draw(st.lists(st.integers(0, 15), **three))
     original = logits.clone()
-    check(logits, tokens, tops, score(logits, torch.tensor(tokens, dtype=torch.int32), max(tops)).read(tops))
+    check(logits, tokens, tops, score(logits, torch.tensor(tokens, dtype=torch.int32), max(tops)).arrays().read(tops))
     assert torch.equal(logits, original)
 
 
 def test_a_failed_row_leaves_the_others_alone():
     logits = torch.tensor([[math.nan, 0.0], [0.0, -math.inf]])
-    _, row = score(logits, torch.tensor([-1, 1]), 1).read([1, 1])
+    _, row = score(logits, torch.tensor([-1, 1]), 1).arrays().read([1, 1])
     assert [(token, entry.logprob, entry.rank) for token, entry in row.items()] == [(1, -math.inf, 2), (0, 0, 1)]
 
 
@@ -49,4 +49,4 @@ def test_scoring_does_not_wait_for_the_device():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     torch.cuda.synchronize()
-    check(logits, tokens, [5, 0, 2, 1], scores.read([5, 0, 2, 1]))
+    check(logits, tokens, [5, 0, 2, 1], scores.arrays().read([5, 0, 2, 1]))

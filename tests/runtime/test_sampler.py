@@ -55,7 +55,7 @@ def random_logits(rows, vocab, scale=1.0, seed=0):
 
 def processed(logits, request):
     """The scores that transformers would sample from, with OpenAI's two penalties in their place."""
-    _, params, tokens, prompt_len = request
+    _, params, tokens, prompt_len, _ = request
     ids, scores = torch.tensor([tokens]), logits.float().cpu()[None]
     if params.logit_bias:
         scores = transformers.SequenceBiasLogitsProcessor({(t,): b for t, b in params.logit_bias.items()})(ids, scores)

@@ -7,7 +7,7 @@ from itertools import count
 from autodeploy.core.cache_spec import CacheSpec, Pool, SizedPool, StateSpec
 from autodeploy.core.step import PENDING
 from autodeploy.scheduling.scheduler import Scheduler
-from autodeploy.scheduling.sequence import NO_SLOT, Sequence
+from autodeploy.scheduling.sequence import NO_SLOT, HashKey, Sequence
 
 FIRST_COME, EQUAL, FORCE = "FIRST_COME_FIRST_SERVED", "EQUAL_PROGRESS", "FORCE_CHUNK"
 VOCAB = 5
@@ -35,22 +35,53 @@ def alone(sequence):
 
 
 class FakeRunner:
-    """Knows only what the steps tell it. A sequence's `params` is its seed."""
+    """Knows only what the steps tell it. A sequence's `params` is its seed.
+
+    Its extra "pictures" maps positions to inputs other than tokens, which shape the cache as tokens do.
+    """
 
     def __init__(self, pools):
         self.pools = [pool for pool in pools if not pool.states]
         self.recurrent = pools[-1] if pools[-1].states else None
-        self.states, self.snapshots, self.snapshot_table = {}, {}, {}  # by slot, by block, by slot and column
+        self.states, self.snapshot_table = {}, {}  # by block, by slot and column
         self.cache = {}  # by pool, block and offset
         self.admissions, self.tables, self.tokens = {}, {}, {}  # by slot
+        self.spans = []  # of the latest step, with their true starts
 
     def run(self, step):
         for admission in step.admitted:
             self.admissions[admission.slot] = admission
             self.tables[admission.slot] = {}
             self.tokens[admission.slot] = list(admission.tokens)
-        assert len({entry[:3] for entry in step.new_blocks}) == len(step.new_blocks), "two entries for one cell"
-        for pool, slot, column, block in step.new_blocks:
+        self.assign(step.new_blocks)
+        for pool, source, target in step.copies:
+            assert pool == len(self.pools)
+            self.states[target] = self.states.get(source)
+
+        self.spans, given = [], iter(step.tokens)
+        for span, (slot, start, length) in enumerate(zip(step.slots, step.starts, step.lengths, strict=True)):
+            tokens = [next(given) for _ in range(length)]
+            self.spans.append((slot, self.resolve(slot, start, tokens, step.drafts.get(span, 0)), length))
+        for pool in range(len(self.pools)):
+            for slot, start, length in self.spans:
+                for position in range(start, start + length):
+                    self.cache[self.address(pool, slot, position)] = self.prefix(slot, position + 1)
+            for slot, start, length in self.spans:
+                for position in range(self.first_seen(pool, start), start + length):
+                    found = self.cache.get(self.address(pool, slot, position))
+                    assert found == self.prefix(slot, position + 1), "stale read"
+        if self.recurrent:
+            self.advance_states()
+        return [self.verify(*self.spans[span], step.drafts.get(span, 0)) for span in step.sampled]
+
+    def assign(self, new_blocks):
+        cells = [
+            (pool, slot, column, block)
+            for pool, slot, first, blocks in new_blocks
+            for column, block in enumerate(blocks, first)
+        ]
+        assert len({cell[:3] for cell in cells}) == len(cells), "two entries for one cell"
+        for pool, slot, column, block in cells:
             if pool == len(self.pools):
                 assert 0 <= block <= self.recurrent.blocks
                 self.snapshot_table[slot, column] = block  # like the device's, it keeps what earlier sequences left
@@ -58,40 +89,50 @@ class FakeRunner:
                 assert 1 <= block <= self.pools[pool].blocks
                 self.tables[slot][pool, column] = block
 
-        spans = list(zip(step.slots, step.starts, step.lengths, strict=True))
-        rows = [(slot, position) for slot, start, length in spans for position in range(start, start + length)]
-        for (slot, position), token in zip(rows, step.tokens, strict=True):
-            if token == PENDING:
-                assert position == len(self.tokens[slot]) - 1 >= len(self.admissions[slot].tokens), "wrong token"
-            else:
-                assert token == self.tokens[slot][position], "wrong token"
-        for pool in range(len(self.pools)):
-            for slot, position in rows:
-                self.cache[self.address(pool, slot, position)] = self.tokens[slot][: position + 1]
-            for slot, start, length in spans:
-                for position in range(self.first_seen(pool, start), start + length):
-                    found = self.cache.get(self.address(pool, slot, position))
-                    assert found == self.tokens[slot][: position + 1], "stale read"
-        if self.recurrent:
-            self.advance_states(step.restored, rows)
+    def resolve(self, slot, start, tokens, drafts):
+        """Check a span's tokens, add its drafts to the slot's, and give its true start."""
+        own, known = self.tokens[slot], len(tokens) - drafts
+        if tokens[0] == PENDING:
+            assert known == 1 and len(own) > len(self.admissions[slot].tokens), "wrong token"
+            assert len(own) - 1 <= start, "the host's bound is too low"
+            start = len(own) - 1
+        else:
+            assert tokens[:known] == own[start : start + known], "wrong token"
+        assert tokens[known:] == [PENDING - number for number in range(1, drafts + 1)], "wrong token"
+        assert not drafts or start == len(own) - 1, "drafts before the last token"
+        for _ in range(drafts):
+            is_right = zlib.crc32(repr((slot, *own)).encode()) % 3
+            own.append((sample(self.admissions[slot].params, own) + (not is_right)) % VOCAB)
+        return start
 
-        samples = []
-        for slot, start, length in (spans[span] for span in step.sampled):
-            assert start + length == len(self.tokens[slot]), "sampled before the last token"
-            samples.append(sample(self.admissions[slot].params, self.tokens[slot]))
-            self.tokens[slot].append(samples[-1])
-        return samples
+    def verify(self, slot, start, length, drafts):
+        """Sample until a draft differs, and forget the drafts from there on."""
+        own = self.tokens[slot]
+        assert start + length == len(own), "sampled before the last token"
+        first = len(own) - drafts
+        for end in range(first, len(own) + 1):
+            token = sample(self.admissions[slot].params, own[:end])
+            if own[end : end + 1] != [token]:
+                break
+        own[end:] = [token]
+        if self.recurrent and drafts:
+            self.states[self.recurrent.state_block(slot)] = self.prefix(slot, end)
+        return own[first:]
 
-    def advance_states(self, restored, rows):
-        for slot, block in restored:
-            self.states[slot] = self.snapshots.get(block)
-        for slot, position in rows:
+    def prefix(self, slot, length):
+        pictures = self.admissions[slot].extras.get("pictures", {})
+        return self.tokens[slot][:length], {at: picture for at, picture in pictures.items() if at < length}
+
+    def advance_states(self):
+        for slot, start, length in self.spans:
             assert slot < self.recurrent.states, "no state reserved"
-            assert not position or self.states.get(slot) == self.tokens[slot][:position], "stale state"
-            self.states[slot] = self.tokens[slot][: position + 1]
-            columns, rest = divmod(position + 1, self.recurrent.tokens_per_block)
-            if not rest and (block := self.snapshot_table.get((slot, columns - 1))):
-                self.snapshots[block] = self.states[slot]
+            state = self.recurrent.state_block(slot)
+            assert not start or self.states.get(state) == self.prefix(slot, start), "stale state"
+            for end in range(start + 1, start + length + 1):
+                self.states[state] = self.prefix(slot, end)
+                columns, rest = divmod(end, self.recurrent.tokens_per_block)
+                if not rest and (block := self.snapshot_table.get((slot, columns - 1))):
+                    self.states[block] = self.states[state]
 
     def first_seen(self, pool, position):
         window = self.pools[pool].pool.spec.window
@@ -130,10 +171,14 @@ class FakeEngine:
         self.uncommitted = deque()
         self.targets = defaultdict(list)
         self.computed_tokens = 0
+        self.drafts = 0  # that the next steps ask for
         self._ids = count()
 
-    def add(self, prompt, max_tokens=1, **fields):
+    def add(self, prompt, max_tokens=1, pictures=None, **fields):
         number = next(self._ids)
+        if pictures:
+            fields["extras"] = {"pictures": pictures}
+            fields["hash_keys"] = tuple(HashKey(at, picture) for at, picture in pictures.items())
         sequence = Sequence(number, list(prompt), number, len(prompt) + max_tokens, **fields)
         self.scheduler.add(sequence)
         self.sequences.append(sequence)
@@ -141,9 +186,12 @@ class FakeEngine:
 
     def launch(self):
         decoding = [r for r in self.sequences if r.slot != NO_SLOT and r.computed in self._decode_positions(r)]
-        step = self.scheduler.schedule()
+        decoding = [r for r in decoding if not r.paused and not r.unverified]  # the others may sit a step out
+        self.check_for_leaks()
+        step = self.scheduler.schedule(self.drafts)
         if step is None:
-            assert self.uncommitted or not self.scheduler.has_work, "left unfinished"
+            paused = any(r.paused and r.slot != NO_SLOT for r in self.sequences)
+            assert self.uncommitted or paused or not self.scheduler.has_work, "left unfinished"
             return None
         sequences = self.scheduler.spans(step)
         assert all(sequence in sequences or sequence.slot == NO_SLOT for sequence in decoding), "starved decode"
@@ -162,7 +210,11 @@ class FakeEngine:
         step, samples = self.uncommitted.popleft()
         sequences = [self.scheduler.spans(step)[span] for span in step.sampled]
         expected = [None if sequence.finish_reason else sequence for sequence in sequences]
-        assert self.scheduler.commit(step, samples) == expected
+        before = [len(sequence.tokens) for sequence in sequences]
+        gains = self.scheduler.commit(step, samples)
+        assert [gain and gain.sequence for gain in gains] == expected
+        for gain, length in zip(gains, before, strict=True):
+            assert not gain or gain.tokens == gain.sequence.tokens[length:]
 
     def step(self):
         step = self.launch()
@@ -172,6 +224,8 @@ class FakeEngine:
 
     def finish(self, overlap=False):
         """Run until nothing is left, and check every result."""
+        for sequence in self.sequences:
+            sequence.paused = False
         for _ in range(5000):
             if not self.scheduler.has_work:
                 break
@@ -182,6 +236,12 @@ class FakeEngine:
         assert not any(self.scheduler.blocks_in_use()), "leak"
         for sequence in self.sequences:
             self._check_result(sequence)
+
+    def check_for_leaks(self):
+        running = [sequence for sequence in self.sequences if sequence.slot != NO_SLOT]
+        pools = range(len(self.runner.pools))
+        held = [len({block for sequence in running for block in sequence.blocks[pool]}) for pool in pools]
+        assert self.scheduler.blocks_in_use()[: len(held)] == held, "leak"
 
     def _decode_positions(self, sequence):
         """Where a running sequence is once it has sampled since its admission, and while it needs another token."""
@@ -194,13 +254,14 @@ class FakeEngine:
         assert {admission.slot for admission in step.admitted} <= set(step.slots)
         assert step.lengths == sorted(step.lengths, key=lambda length: length > 1)
         for sequence, start, length in zip(sequences, step.starts, step.lengths, strict=True):
+            assert sequence.takes_drafts or length == 1 or start + length <= len(sequence.tokens), "unwanted drafts"
             assert sequence.finish_reason is None and start < start + length < sequence.max_len
             if self.chunking is None and len(sequence.tokens) <= self.max_num_tokens:
                 assert start + length >= len(sequence.tokens), "chunked with chunking off"
 
     def _check_writes(self, step):
-        needed = {r.slot: (r.computed, r.computed) for r in self.sequences if r.slot != NO_SLOT}
-        for slot, start, length in zip(step.slots, step.starts, step.lengths, strict=True):
+        needed = {r.slot: (r.settled, r.settled) for r in self.sequences if r.slot != NO_SLOT}
+        for slot, start, length in self.runner.spans:
             needed[slot] = (start, start + length)
         read = {slot: self.runner.blocks(slot, *span, write=False) for slot, span in needed.items()}
         for slot in step.slots:

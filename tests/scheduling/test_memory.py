@@ -137,7 +137,7 @@ def test_concurrent_requests_do_run_together(blocks, window, seq_len):
         engine.add([number], max_tokens=seq_len - 1)
     assert len(engine.step().slots) == count
     engine.finish()
-    assert engine.scheduler.preemptions == 0
+    assert engine.scheduler.counts.preemptions == 0
 
 
 def states(size):

@@ -22,7 +22,7 @@ def test_sliding_pool_holds_a_window_and_a_chunk(chunk):
     sequence = engine.add(text(40), max_tokens=20)
     while engine.step():
         assert engine.scheduler.blocks_in_use()[1] <= 3
-    assert sequence.tokens == alone(sequence) and engine.scheduler.preemptions == 0
+    assert sequence.tokens == alone(sequence) and engine.scheduler.counts.preemptions == 0
 
 
 def test_prompt_that_can_never_fit_is_refused_and_the_queue_goes_on():
@@ -75,7 +75,7 @@ def test_prompt_waits_for_room_for_all_of_it():
     engine.add(text(8), max_tokens=8)
     engine.add(text(36, 200))
     engine.finish()
-    assert engine.scheduler.preemptions == 0
+    assert engine.scheduler.counts.preemptions == 0
 
 
 @pytest.mark.parametrize(("reuse_blocks", "hit"), [(True, 20), (False, 0)])
@@ -85,7 +85,7 @@ def test_next_turn_reuses_prompt_and_output(reuse_blocks, hit):
     engine.finish()
     second = engine.add(first.tokens + text(5))
     engine.finish()
-    assert (first.cached_tokens, second.cached_tokens, engine.scheduler.prefix_hit_tokens) == (0, hit, hit)
+    assert (first.cached_tokens, second.cached_tokens, engine.scheduler.counts.prefix_hit_tokens) == (0, hit, hit)
 
 
 def test_sliding_hit_implies_none_at_a_shorter_length():
@@ -125,7 +125,7 @@ def test_groups_share_nothing_with_each_other_when_reuse_is_off():
     for group in (0, 1, None):
         engine.add(text(18), group=group)
         engine.finish()
-    assert engine.scheduler.prefix_hit_tokens == 0
+    assert engine.scheduler.counts.prefix_hit_tokens == 0
 
 
 @pytest.mark.parametrize("chunking", [FIRST_COME, EQUAL])
@@ -149,7 +149,7 @@ def test_scoring_resumes_after_preemption():
     engine = FakeEngine([sized(7)], max_num_tokens=3, reuse_blocks=False)
     engine.add(text(2), max_tokens=14)
     sequence = engine.add(text(23, 200), prompt_top=0)
-    while not engine.scheduler.preemptions:
+    while not engine.scheduler.counts.preemptions:
         engine.step()
     assert 0 < len(engine.targets[sequence]) < 22
     engine.finish()
@@ -163,7 +163,7 @@ def test_preemption_changes_no_output(chunking, overlap):
     engine = FakeEngine([sized(8)], max_num_tokens=6, chunking=chunking, reuse_blocks=False)
     sequences = [engine.add(text(3, first), max_tokens=25) for first in (100, 200, 300)]
     engine.finish(overlap)
-    assert engine.scheduler.preemptions >= 2
+    assert engine.scheduler.counts.preemptions >= 2
     assert [sequence.tokens for sequence in sequences] == [alone(sequence) for sequence in sequences]
 
 
@@ -172,8 +172,8 @@ def test_overlap_wastes_one_span_after_a_stop():
     sequence = engine.add(text(3), max_tokens=9, stop_tokens=frozenset({42}))
     first, second = engine.launch(), engine.launch()
     assert second.tokens == [PENDING]
-    assert engine.scheduler.commit(first, [42]) == [sequence]
-    assert engine.scheduler.commit(second, [1]) == [None]
+    assert engine.scheduler.commit(first, [[42]]) == [(sequence, [42])]
+    assert engine.scheduler.commit(second, [[1]]) == [None]
     assert (sequence.tokens, sequence.finish_reason) == ([*text(3), 42], "stop")
 
 
@@ -204,7 +204,7 @@ def test_slabs_limit_the_batch_and_are_never_preempted():
         engine.add(text(8), max_tokens=120)
     assert engine.step().lengths == [8, 8]
     engine.finish(overlap=True)
-    assert engine.scheduler.preemptions == 0
+    assert engine.scheduler.counts.preemptions == 0
 
 
 def lines_run_by_decode_steps(queue=3, context=40, cached=20):
@@ -228,7 +228,7 @@ def lines_run_by_decode_steps(queue=3, context=40, cached=20):
     sys.settrace(trace)
     try:
         for _ in range(16):
-            engine.scheduler.commit(engine.scheduler.schedule(), [1])
+            engine.scheduler.commit(engine.scheduler.schedule(), [[1]])
     finally:
         sys.settrace(previous)
     assert engine.scheduler.waiting == queue

@@ -73,6 +73,8 @@ class Traffic(RuleBasedStateMachine):
         stop_tokens=st.sampled_from([frozenset(), frozenset(), frozenset({0})]),
         prompt_top=st.sampled_from([None, None, 0, 2]),
         n=st.integers(1, 3),
+        pictures=st.sampled_from([None, None, {0: b"salt"}, {5: b"cat"}, {5: b"dog"}, {4: b"cat"}]),
+        takes_drafts=st.sampled_from([True, True, True, False]),
     )
     def add(self, text, length, n, **fields):
         refused = self.engine.chunking is None and length > self.engine.max_num_tokens
@@ -81,9 +83,10 @@ class Traffic(RuleBasedStateMachine):
             with pytest.raises(RequestError) if refused else nullcontext():
                 self.engine.add(text[:length], group=group, **fields)
 
-    @rule(steps=st.integers(1, 6), catch_up=st.booleans())
-    def step(self, steps, catch_up):
+    @rule(steps=st.integers(1, 6), catch_up=st.booleans(), drafts=st.sampled_from([0, 3, 1, 0, 7]))
+    def step(self, steps, catch_up, drafts):
         """Leaves up to two steps in flight for the other rules to meet."""
+        self.engine.drafts = drafts
         for _ in range(steps):
             if len(self.engine.uncommitted) > self.overlap:
                 self.engine.commit()
@@ -97,16 +100,22 @@ class Traffic(RuleBasedStateMachine):
     def abort(self, age):
         self.engine.scheduler.abort(self.engine.sequences[-1 - age % len(self.engine.sequences)])
 
+    @precondition(lambda self: self.engine.sequences)
+    @rule(age=st.integers(0, 7))
+    def pause_or_resume(self, age):
+        sequence = self.engine.sequences[-1 - age % len(self.engine.sequences)]
+        sequence.paused = not sequence.paused
+
     @invariant()
     def blocks_in_use_are_those_of_running_sequences(self):
         running = [sequence for sequence in self.engine.sequences if sequence.slot != NO_SLOT]
         assert not any(sequence.finish_reason for sequence in running)
         assert self.engine.scheduler.running == len(running)
-        held = [{block for sequence in running for block in sequence.blocks[pool]} for pool in range(len(self.pools))]
+        self.engine.check_for_leaks()
         in_use = self.engine.scheduler.blocks_in_use()
-        assert in_use[: len(held)] == [len(blocks) for blocks in held], "leak"
-        # A state each, and at most a snapshot for the block that it is in.
-        assert all(len(running) <= count <= 2 * len(running) for count in in_use[len(held) :]), "leak"
+        # A state each, and at most a snapshot for each block that it has not yet offered.
+        unpublished = sum(sequence.columns - sequence.published for sequence in running)
+        assert all(len(running) <= count <= len(running) + unpublished for count in in_use[len(self.pools) :]), "leak"
 
     @invariant()
     def only_siblings_share_when_reuse_is_off(self):
@@ -192,9 +201,36 @@ def forget_to_restore(patch):
 
     def forgetful(self, sequence, hit, step):
         attach(self, sequence, hit, step)
-        step.restored = ()
+        step.copies.clear()
 
     patch.setattr(HybridCache, "attach", forgetful)
+
+
+def ignore_the_hash_keys(patch):
+    add = Scheduler.add
+
+    def keyless(self, sequence):
+        sequence.hash_keys = ()
+        add(self, sequence)
+
+    patch.setattr(Scheduler, "add", keyless)
+
+
+def release_as_if_every_draft_were_accepted(patch):
+    patch.setattr(Sequence, "settled", property(lambda self: self.computed))
+
+
+def never_rewind(patch):
+    commit = Scheduler.commit
+
+    def optimistic(self, step, samples):
+        before = {sequence: sequence.computed for sequence in self.spans(step)}
+        gains = commit(self, step, samples)
+        for sequence, computed in before.items():
+            sequence.computed = computed
+        return gains
+
+    patch.setattr(Scheduler, "commit", optimistic)
 
 
 @pytest.mark.parametrize(
@@ -209,6 +245,9 @@ def forget_to_restore(patch):
         (hit_past_unscored_tokens, "wrong row"),
         (forget_preempted_sequences, "left unfinished"),
         (forget_to_restore, "stale state"),
+        (ignore_the_hash_keys, "stale read|stale state"),
+        (release_as_if_every_draft_were_accepted, "stale read|write to a shared block"),
+        (never_rewind, "stale read|left unfinished|wrong output"),
     ],
 )
 def test_planted_bug_is_caught(plant, symptom, monkeypatch):

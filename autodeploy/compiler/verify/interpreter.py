@@ -17,7 +17,10 @@ from torch.fx.node import map_arg
 from autodeploy.compiler.verify.changes import operations
 from autodeploy.compiler.verify.sample import Sample, Served
 from autodeploy.core.cache_spec import SizedPool, StateSpec
+from autodeploy.core.providers import Limits
+from autodeploy.core.step import Step
 from autodeploy.custom_ops.linear.fp8 import FP8
+from autodeploy.runtime.inputs import GraphInputs
 from autodeploy.runtime.kv_memory import KvMemory
 from autodeploy.transforms.graph import TOKENS, constants, value
 from autodeploy.transforms.program import Program
@@ -32,6 +35,7 @@ class Interpreter:
     def __init__(self, program: Program, sample: Sample) -> None:
         self._program, self._sample = program, sample
         self._constant = constants(program.graph)
+        self._providers = GraphInputs(program, Limits(program.device, sample.size, sample.tokens))
         self.pieces = _pieces(program)
 
     def sources(self, piece: Piece) -> list[Node]:
@@ -51,7 +55,11 @@ class Interpreter:
         weights = {node: _compute_constant(node, read) for node in _outside(piece) if node in self._constant}
         if self.caches(piece):
             return self._run_in_steps(piece, sources, weights)
-        return _run(piece, sources | weights, self._sample.inputs)
+        return _run(piece, sources | weights, self._provide(self._sample.step, self._sample.inputs))
+
+    def _provide(self, step: Step, batch: dict[str, Any]) -> dict[str, Any]:
+        self._providers.prepare(step)
+        return self._providers.inputs(batch)
 
     @cached_property
     def _service(self) -> tuple[list[SizedPool], list[Served]]:
@@ -64,13 +72,13 @@ class Interpreter:
         own = {tables[pool][0]: [name for name in tables[pool][1] if name in caches] for pool in used}
         kv = KvMemory(replace(self._program, tables=own), [pools[pool] for pool in used], self._sample.size)
         for name in caches:
-            kv.inputs[name].fill_(_STALE)
+            kv.tensors[name].fill_(_STALE)
 
         results: dict[Node, Any] = {}
         for step, rows, inputs in steps:
-            kv.assign([(used.index(pool), *rest) for pool, *rest in step.new_blocks if pool in used])  # type: ignore[misc]
+            kv.assign([each._replace(pool=used.index(each.pool)) for each in step.new_blocks if each.pool in used])
             given = {node: self._take(rows, value(node), whole) for node, whole in sources.items()}
-            for node, part in _run(piece, given | weights, inputs | kv.inputs).items():
+            for node, part in _run(piece, given | weights, self._provide(step, inputs) | kv.tensors).items():
                 results[node] = self._put(rows, value(node), part, results.get(node))
         return results
 

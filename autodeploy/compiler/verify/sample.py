@@ -10,7 +10,7 @@ from torch import Tensor
 from autodeploy.core.cache_spec import SizedPool
 from autodeploy.core.sampling_params import SamplingParams
 from autodeploy.core.step import Step
-from autodeploy.runtime.batch import Layout
+from autodeploy.runtime.batch import BatchLayout
 from autodeploy.runtime.buckets import Buckets
 from autodeploy.scheduling.memory import size_pools
 from autodeploy.scheduling.scheduler import Scheduler
@@ -36,7 +36,8 @@ class Sample:
         self._sequences = [torch.randint(vocab_size, (length,), generator=generator).tolist() for length in lengths]
         self._first_rows = list(accumulate(lengths, initial=0))
         self.tokens, self.size, spans = sum(lengths), _SEQUENCES, list(range(_SEQUENCES))
-        self.inputs = self._inputs(Step(spans, [0] * _SEQUENCES, lengths, [*chain(*self._sequences)], spans))
+        self.step = Step(spans, [0] * _SEQUENCES, lengths, [*chain(*self._sequences)], spans)
+        self.inputs = self._inputs(self.step)
 
     def serve(self, program: Program) -> tuple[list[SizedPool], list[Served]]:
         """Small pools, and the steps that take the sample through them: chunked prefill, mixed steps, then decode."""
@@ -56,16 +57,16 @@ class Sample:
             scheduler.add(Sequence(index, prompt, SamplingParams(), len(tokens) + 1))
         served = []
         while step := scheduler.schedule():
-            requests = scheduler.spans(step)
-            firsts = [self._first_rows[each.id] + start for each, start in zip(requests, step.starts, strict=True)]
+            sequences = scheduler.spans(step)
+            firsts = [self._first_rows[each.id] + start for each, start in zip(sequences, step.starts, strict=True)]
             rows = torch.cat([first + torch.arange(count) for first, count in zip(firsts, step.lengths, strict=True)])
             served.append(Served(step, rows.to(self._device), self._inputs(step)))
-            sampled = [requests[span] for span in step.sampled]
-            scheduler.commit(step, [[*self._sequences[each.id], 0][len(each.tokens)] for each in sampled])
+            sampled = [sequences[span] for span in step.sampled]
+            scheduler.commit(step, [[[*self._sequences[each.id], 0][len(each.tokens)]] for each in sampled])
         return pools, served
 
     def _inputs(self, step: Step) -> dict[str, Any]:
-        layout, shape = Layout(_SEQUENCES), Buckets(None, _SEQUENCES, self.tokens).shape(step)
+        layout, shape = BatchLayout(_SEQUENCES), Buckets(None, _SEQUENCES, self.tokens).shape(step)
         batch = layout.views(torch.from_numpy(layout.pack(step, shape)).to(self._device), shape)
         longest = max(map(sum, zip(step.starts, step.lengths, strict=True)))
         return {**batch, "token_types": torch.zeros_like(batch["tokens"]), "max_kv_len": longest}

@@ -5,20 +5,27 @@ No rank runs in the caller's process, so one that waits for a dead peer inside a
 
 import itertools
 import os
-import pickle
 import socket
 import subprocess
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
-from typing import Any
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 from autodeploy.engine import child
-from autodeploy.engine.distributed.seats import Seat
+from autodeploy.engine.child import Call, Close, Failed, Reply
+from autodeploy.engine.distributed.seats import Join, Seat
 from autodeploy.errors import AutoDeployError
+
+if TYPE_CHECKING:
+    from autodeploy.engine.distributed.shard import Shard
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 _CLOSING_SECONDS = 5  # for rank 0 to tell those that others have started
 
@@ -26,13 +33,15 @@ _started = weakref.WeakSet["Ranks"]()
 
 
 class Ranks:
-    """A call runs a method of `Shard` on every rank. Its result is rank 0's."""
+    """A call runs a function of a `Shard`, such as one of its methods, on every rank. Its result is rank 0's."""
 
     def __init__(self, seats: list[Seat]) -> None:
         self.error: AutoDeployError | None = None  # why they are gone
         self.processes: list[subprocess.Popen[bytes]] = []
-        self._by_torchrun, self._tickets = seats[0].by_torchrun, itertools.count()
-        self._outbox, self._replies = SimpleQueue[bytes | None](), SimpleQueue[tuple[int, Any] | None]()
+        self._by_torchrun = seats[0].by_torchrun
+        self._tickets = itertools.count()
+        self._outbox = SimpleQueue[bytes | None]()
+        self._replies = SimpleQueue[Reply | None]()
         _started.add(self)
         try:
             self._start(seats)
@@ -40,20 +49,30 @@ class Ranks:
             self.close()
             raise
 
-    def call(self, method: str, *arguments: Any) -> int:
-        """Gives a ticket for the result, without waiting."""
+    def call(
+        self,
+        function: Callable[Concatenate["Shard", Arguments], object],
+        *arguments: Arguments.args,
+        **keywords: Arguments.kwargs,
+    ) -> int:
+        """Gives a ticket for the result, without waiting. A result of None is never sent."""
         ticket = next(self._tickets)
-        self._outbox.put(pickle.dumps(("call", (ticket, method, arguments))))
+        self._outbox.put(child.pack(Call(ticket, function, arguments, keywords)))
         return ticket
 
-    def run(self, method: str, *arguments: Any) -> Any:
-        return self.result(self.call(method, *arguments))
+    def run(
+        self,
+        function: Callable[Concatenate["Shard", Arguments], Result],
+        *arguments: Arguments.args,
+        **keywords: Arguments.kwargs,
+    ) -> Result:
+        return self.result(self.call(function, *arguments, **keywords))
 
     def result(self, ticket: int | None) -> Any:
         """Wait for a call's result, dropping all earlier ones, or with no ticket for the ranks' end."""
         while not self.error:
-            if (reply := self._replies.get()) and reply[0] == ticket:
-                return reply[1]
+            if (reply := self._replies.get()) and reply.ticket == ticket:
+                return reply.result
         return self.check()
 
     def check(self) -> None:
@@ -64,7 +83,7 @@ class Ranks:
     def close(self) -> None:
         """Returns once the processes are gone."""
         if self._by_torchrun and self.processes and not self.error:
-            self._outbox.put(pickle.dumps(("close", None)))
+            self._outbox.put(child.pack(Close()))
             with suppress(subprocess.TimeoutExpired):
                 self.processes[0].wait(_CLOSING_SECONDS)
         self._end(AutoDeployError("The ranks have been stopped. Start the model again."))
@@ -76,7 +95,7 @@ class Ranks:
             for seat in seats:
                 process, connection = child.start(f"{__package__}.worker", _environment(seats), [listener.fileno()])
                 self.processes.append(process)
-                connection.send(("join", (seat, listener.fileno())))
+                connection.send(Join(seat, listener.fileno()))
                 connections.append(connection)
         for seat, *own in zip(seats, self.processes, connections, strict=True):
             threading.Thread(target=self._read, args=(seat.rank, *own), daemon=True).start()
@@ -92,10 +111,10 @@ class Ranks:
             process.wait()
 
     def _read(self, rank: int, process: subprocess.Popen[bytes], connection: Connection) -> None:
-        while (message := child.receive(process, connection, f"Rank {rank}'s"))[0] != "failed":
-            if message[0] == "reply":
-                self._replies.put(message[1])
-        self._end(message[1])
+        while not isinstance(message := child.receive(process, connection, f"Rank {rank}'s"), Failed):
+            if isinstance(message, Reply):
+                self._replies.put(message)
+        self._end(message.error)
 
     def _write(self, connection: Connection) -> None:
         """In a thread, where Ctrl-C cannot cut a message short."""

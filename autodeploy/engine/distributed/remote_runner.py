@@ -1,34 +1,11 @@
 """A runner whose steps run on the ranks. Like the one on a single device, it waits only for results."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
 
-from autodeploy.core.outputs import Logprobs
-from autodeploy.core.step import Step
+from autodeploy.core.step import Step, StepResult
 from autodeploy.engine.distributed.ranks import Ranks
-
-
-class Outcome(NamedTuple):
-    tokens: list[int]
-    logprobs: list[Logprobs]
-    prompt_logprobs: list[tuple[int, list[Logprobs]]]
-    compiles: int  # so far, on rank 0
-
-
-class RemoteResult:
-    ticket: int
-
-    def __init__(self, runner: "RemoteRunner") -> None:
-        self._runner = runner
-
-    def wait(self) -> list[int]:
-        self._outcome = self._runner.outcome(self.ticket)
-        return self._outcome.tokens
-
-    def logprobs(self) -> list[Logprobs]:
-        return self._outcome.logprobs
-
-    def prompt_logprobs(self) -> list[tuple[int, list[Logprobs]]]:
-        return self._outcome.prompt_logprobs
+from autodeploy.engine.distributed.shard import Outcome, Shard
+from autodeploy.runtime.runner import Masks
 
 
 class RemoteRunner:
@@ -36,14 +13,22 @@ class RemoteRunner:
         self._ranks = ranks
         self.compiles = 0
 
-    def forward(self, step: Step) -> RemoteResult:
-        self._ranks.call("forward", step)
-        return RemoteResult(self)
+    def forward(self, step: Step) -> None:
+        self._ranks.call(Shard.forward, step)
 
-    def sample(self, step: Step, result: RemoteResult, allowed: dict[int, Any] | None = None) -> None:
-        result.ticket = self._ranks.call("sample", allowed)
+    def sample(self, step: Step, masks: Masks | None = None) -> "_RemoteStep":
+        return _RemoteStep(self, self._ranks.call(Shard.sample, masks))
 
-    def outcome(self, ticket: int) -> Outcome:
+    def outcome(self, ticket: int) -> StepResult:
         outcome: Outcome = self._ranks.result(ticket)
         self.compiles = outcome.compiles
-        return outcome
+        return outcome.result
+
+
+@dataclass
+class _RemoteStep:
+    runner: RemoteRunner
+    ticket: int
+
+    def wait(self) -> StepResult:
+        return self.runner.outcome(self.ticket)

@@ -37,3 +37,10 @@ def seats(config: Config) -> list[Seat]:
     own = dict(enumerate(devices)) if rank is None else {rank: devices[int(os.environ["LOCAL_RANK"])]}
     backend = "nccl" if devices[0].type == "cuda" else "gloo"
     return [Seat(index, size, str(device), backend, rank is not None) for index, device in own.items()]
+
+
+class Join(NamedTuple):
+    """The first message to a rank's process."""
+
+    seat: Seat
+    listener: int  # This is the descriptor of the socket at which the ranks meet.

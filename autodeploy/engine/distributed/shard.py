@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -11,14 +11,19 @@ from autodeploy.compiler.compiler import compile_program, quiet
 from autodeploy.compiler.loading import load_network, warm_runner
 from autodeploy.configs.schema import Config
 from autodeploy.core.cache_spec import SizedPool
-from autodeploy.core.step import Step
+from autodeploy.core.step import Step, StepResult
 from autodeploy.custom_ops.launch import compiles
-from autodeploy.engine.distributed.remote_runner import Outcome
 from autodeploy.engine.distributed.seats import Seat
 from autodeploy.model.source import Source
 from autodeploy.runtime.devices import free_memory
+from autodeploy.runtime.runner import Masks
 from autodeploy.transforms.plugins import load_plugins
 from autodeploy.transforms.program import Rank
+
+
+class Outcome(NamedTuple):
+    result: StepResult
+    compiles: int  # This counts those of rank 0 so far.
 
 
 class Shard:
@@ -44,9 +49,9 @@ class Shard:
         return True
 
     def forward(self, step: Step) -> None:
-        self._step, self._result = step, self._runner.forward(step)
+        self._step = step
+        self._runner.forward(step)
 
-    def sample(self, allowed: dict[int, Any] | None) -> Callable[[], Outcome]:
-        result = self._result
-        self._runner.sample(self._step, result, allowed)
-        return lambda: Outcome(result.wait(), result.logprobs(), result.prompt_logprobs(), compiles.total())
+    def sample(self, masks: Masks | None) -> Callable[[], Outcome]:
+        arriving = self._runner.sample(self._step, masks)
+        return lambda: Outcome(arriving.wait(), compiles.total())

@@ -13,8 +13,8 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from autodeploy.engine.child import Parent
-from autodeploy.engine.distributed.seats import Seat
+from autodeploy.engine.child import Failed, Parent, Reply
+from autodeploy.engine.distributed.seats import Join, Seat
 from autodeploy.errors import AutoDeployError
 from autodeploy.runtime.devices import running_on
 
@@ -25,7 +25,9 @@ _GRACE_SECONDS = 1.0  # a rank's end makes the others fail too, and the first ca
 
 
 def main(parent: Parent) -> None:
-    seat, listener = parent.inbox.get()[1]
+    join = parent.inbox.get()
+    assert isinstance(join, Join)
+    seat, listener = join
     if seat.rank:
         logging.getLogger("autodeploy").setLevel(logging.ERROR)  # rank 0 gives the same notices
     try:
@@ -54,14 +56,16 @@ def _join(seat: Seat, listener: socket.socket) -> None:
 def _serve(parent: Parent, seat: Seat, calls: dist.ProcessGroup) -> NoReturn:
     from autodeploy.engine.distributed.shard import Shard  # slow, so only once the ranks watch each other
 
-    shard, replies = Shard(seat, calls), SimpleQueue[tuple[int, Any]]()
+    shard = Shard(seat, calls)
+    replies = SimpleQueue[tuple[int, Any]]()
     threading.Thread(target=_reply, args=(parent, seat, replies), daemon=True).start()
     while True:
-        call: list[Any] = [None if seat.rank else parent.inbox.get()[1]]
-        dist.broadcast_object_list(call, 0, calls)
-        ticket, method, arguments = call[0]
-        if (result := getattr(shard, method)(*arguments)) is not None and not seat.rank:
-            replies.put((ticket, result))
+        received: list[Any] = [None if seat.rank else parent.inbox.get()]
+        dist.broadcast_object_list(received, 0, calls)
+        [call] = received
+        result = call.run(shard)
+        if result is not None and not seat.rank:
+            replies.put((call.ticket, result))
 
 
 def _reply(parent: Parent, seat: Seat, replies: SimpleQueue[tuple[int, Any]]) -> NoReturn:
@@ -69,7 +73,7 @@ def _reply(parent: Parent, seat: Seat, replies: SimpleQueue[tuple[int, Any]]) ->
     try:
         while True:
             ticket, result = replies.get()
-            parent.send("reply", (ticket, result() if callable(result) else result))
+            parent.send(Reply(ticket, result() if callable(result) else result))
     except Exception as error:
         _fail(parent, seat, error)
 
@@ -102,5 +106,5 @@ def _fail(parent: Parent, seat: Seat, error: Exception) -> NoReturn:
         time.sleep(_GRACE_SECONDS)
         traceback.print_exception(error)
         error = AutoDeployError(f"Rank {seat.rank} failed with {type(error).__name__}: {error}")
-    parent.send("failed", error)
+    parent.send(Failed(error))
     os._exit(1)  # an orderly exit would wait for collectives that never finish

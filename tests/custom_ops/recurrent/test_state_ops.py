@@ -15,7 +15,7 @@ from autodeploy.custom_ops.launch.library import cuda_paths
 from autodeploy.custom_ops.recurrent.causal_conv import cached_causal_conv, causal_conv
 from autodeploy.custom_ops.recurrent.gated_delta import cached_gated_delta
 from autodeploy.custom_ops.recurrent.scan import cached_scan, scan
-from autodeploy.runtime.batch import Layout, decode_shape, mixed_shape
+from autodeploy.runtime.batch import BatchLayout, decode_shape, mixed_shape
 from tests.custom_ops.fusion_checks import CAPABILITIES, assert_rounded, compiling, device_work
 
 OFFSET, SLOTS = 32, 80
@@ -130,7 +130,7 @@ def run_step(case, weights, rows, step, states, table, block):
     """One padded step. Its inputs are slices of wider tensors, as they are of a merged projection."""
     tokens, device = len(step.tokens), states.device
     shape = decode_shape(tokens + 1) if tokens == len(step.slots) else mixed_shape(tokens + 3, SLOTS)
-    layout = Layout(SLOTS)
+    layout = BatchLayout(SLOTS)
     batch = layout.views(torch.from_numpy(layout.pack(step, shape)).to(device), shape)
     padded = [torch.cat([x, x.new_full((shape.tokens - tokens, *x.shape[1:]), torch.nan)]).to(device) for x in rows]
     inputs = [torch.cat([x, x], 1)[:, x.shape[1] :] for x in padded]

@@ -1,0 +1,44 @@
+"""What passes between the engine's process and its client, besides the calls and replies of child.py."""
+
+from dataclasses import dataclass
+
+from autodeploy.configs.schema import Config
+from autodeploy.engine.events import Event
+from autodeploy.engine.intake import ModelFacts
+from autodeploy.model.tokenizer import TokenizerSpec
+from autodeploy.scheduling.sequence import Sequence
+
+
+@dataclass
+class Start:
+    """The client's first message."""
+
+    model: str
+    config: Config
+
+
+@dataclass
+class Ready:
+    """The engine's answer to Start, once it is warmed up."""
+
+    facts: ModelFacts
+    tokenizer: TokenizerSpec | None
+    stats: dict[str, object]
+    embeds: bool
+
+
+@dataclass
+class Add:
+    sequences: list[Sequence]
+
+
+@dataclass
+class Abort:
+    sequence_ids: list[int]
+
+
+@dataclass
+class Stepped:
+    """The events of one step. An empty list is a sign of life."""
+
+    events: list[Event]
