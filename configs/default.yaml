@@ -1,4 +1,8 @@
 # The first layer of every deployment's settings. docs/settings.md says what each one means.
+model: null
+tokenizer: null
+chat_template: null
+registry_file: null
 dtype: auto
 device: auto
 max_seq_len: null
@@ -12,6 +16,7 @@ trust_remote_code: false
 model_kwargs: {}
 quantization: null
 world_size: 1
+gpu_memory_utilization: null
 kv_cache_config:
   layout: paged
   dtype: auto
@@ -28,6 +33,7 @@ scheduler_config:
   context_chunking_policy: null
 cuda_graph_config:
   batch_sizes: null
+  max_batch_size: 0
   num_tokens: null
   seq_lens: null
   enable_padding: true

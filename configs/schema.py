@@ -4,9 +4,20 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, TypeAdapter
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    TypeAdapter,
+    model_validator,
+)
+
+from autodeploy.configs.aliases import VALUE_ALIASES
 
 
 def _refuse_bool(value: Any) -> Any:
@@ -16,9 +27,16 @@ def _refuse_bool(value: Any) -> Any:
     return value
 
 
-def _spelt(case: Callable[[str], str]) -> BeforeValidator:
-    """Accepts a choice in any letter case, and torch.float16 for float16."""
-    return BeforeValidator(lambda value: value if value is None else case(str(value).removeprefix("torch.")))
+def _spelt(case: Callable[[str], str], setting: str = "") -> BeforeValidator:
+    """Accepts a choice in any letter case, torch.float16 for float16, and vLLM's names for the choices of `setting`."""
+
+    def respell(value: Any) -> Any:
+        if value is None:
+            return None
+        choice = case(str(value).removeprefix("torch."))
+        return VALUE_ALIASES.get(setting, {}).get(choice, choice)
+
+    return BeforeValidator(respell)
 
 
 def _path_as_text(value: Any) -> Any:
@@ -43,6 +61,7 @@ def _listed(value: Any) -> Any:
 
 
 Name = Annotated[str, Field(min_length=1)]
+Location = Annotated[Name, BeforeValidator(_path_as_text)]
 Names = Annotated[list[Name], BeforeValidator(_listed)]
 Count = Annotated[int, Field(gt=0), BeforeValidator(_refuse_bool)]
 Counts = Annotated[list[Count], Field(min_length=1)]
@@ -65,6 +84,12 @@ class Section(BaseModel):
         }
 
     @classmethod
+    def groups(cls) -> set[str]:
+        """The fields that hold a mapping, and cannot be null."""
+        kinds = {name: field.annotation for name, field in cls.model_fields.items()}
+        return {name for name, kind in kinds.items() if get_origin(kind) is dict or kind in Section.__subclasses__()}
+
+    @classmethod
     def dotted_keys(cls) -> list[str]:
         nested = [f"{name}.{key}" for name, section in cls.sections().items() for key in section.dotted_keys()]
         return [*cls.model_fields, *nested]
@@ -85,7 +110,7 @@ class KvCacheConfig(Section):
         description="paged hands out blocks as a request grows. contiguous gives each request one slab, "
         "runs as many requests as slabs fit, and reuses no blocks.",
     )
-    dtype: Annotated[Literal["auto", "fp8"], _spelt(str.lower)] = Field(
+    dtype: Annotated[Literal["auto", "fp8"], _spelt(str.lower, "kv_cache_config.dtype")] = Field(
         default="auto", description="The type of cached keys and values. auto is the model's; fp8 holds twice as many."
     )
     tokens_per_block: Count = Field(default=32, description="Tokens in one block of a paged cache.")
@@ -125,6 +150,9 @@ class CudaGraphConfig(Section):
     batch_sizes: Counts | None = Field(
         default=None, description="Batch sizes to capture for decode steps. null chooses them."
     )
+    max_batch_size: Annotated[int, Field(ge=0), BeforeValidator(_refuse_bool)] = Field(
+        default=0, description="The largest batch size to capture, where they are chosen. 0 is any that can run."
+    )
     num_tokens: Counts | None = Field(
         default=None, description="Token counts to capture for prefill and mixed steps. null chooses them."
     )
@@ -134,6 +162,15 @@ class CudaGraphConfig(Section):
     enable_padding: bool = Field(
         default=True, description="Pad a step up to the next captured size, so that it too runs as a graph."
     )
+
+    @model_validator(mode="after")
+    def _sizes_agree(self) -> Self:
+        if self.batch_sizes and 0 < self.max_batch_size < max(self.batch_sizes):
+            raise ValueError("should have no batch_sizes above its max_batch_size")
+        return self
+
+    def largest_batch(self, possible: int) -> int:
+        return min(self.max_batch_size or possible, possible)
 
 
 class ServerConfig(Section):
@@ -161,7 +198,19 @@ class ServerConfig(Section):
 
 
 class Config(Section):
-    dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], _spelt(str.lower)] = Field(
+    model: Location | None = Field(
+        default=None, description="A hub id or a folder. MODEL, or the first argument of LLM, wins."
+    )
+    tokenizer: Location | None = Field(
+        default=None, description="The hub id or folder whose tokenizer to use. null is the model's own."
+    )
+    chat_template: Location | None = Field(
+        default=None, description="A Jinja file, or its text, in place of the tokenizer's chat template."
+    )
+    registry_file: Location | None = Field(
+        default=None, description="A registry of your own, layered over ours. null is $AUTODEPLOY_REGISTRY, if set."
+    )
+    dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], _spelt(str.lower, "dtype")] = Field(
         default="auto",
         description="The type of weights and activations. auto is the checkpoint's on a GPU, "
         "and the fastest accurate one on a CPU.",
@@ -180,7 +229,7 @@ class Config(Section):
         default=True,
         description="Split a prompt over several steps. When off, a prompt longer than max_num_tokens is refused.",
     )
-    load_format: Annotated[Literal["auto", "dummy"], _spelt(str.lower)] = Field(
+    load_format: Annotated[Literal["auto", "dummy"], _spelt(str.lower, "load_format")] = Field(
         default="auto",
         description="auto reads the safetensors files. dummy makes seeded random weights, "
         "at the config's initializer_range.",
@@ -195,6 +244,11 @@ class Config(Section):
         default=None, description="fp8 quantises weights as they load. An FP8 checkpoint needs no setting."
     )
     world_size: Count = Field(default=1, description="How many devices the model is split over, one process each.")
+    gpu_memory_utilization: Fraction | None = Field(
+        default=None,
+        description="The part of a GPU's whole memory for weights, working space and cache together. "
+        "It takes the place of kv_cache_config.free_gpu_memory_fraction.",
+    )
     kv_cache_config: KvCacheConfig = Field(default=KvCacheConfig(), description="The KV cache's layout and size.")
     scheduler_config: SchedulerConfig = Field(default=SchedulerConfig(), description="How requests share a step.")
     cuda_graph_config: CudaGraphConfig | None = Field(
@@ -220,6 +274,12 @@ class Config(Section):
     def origin(self, key: str) -> str:
         """Where a dotted key got its value, such as "my.yaml:12" or "an argument"."""
         return origin(self._origins, key)
+
+    @property
+    def model_location(self) -> str:
+        """`model`, which `load_config` always sets."""
+        assert self.model is not None
+        return self.model
 
 
 def origin(origins: dict[str, str], key: str, default: str = "the default") -> str:

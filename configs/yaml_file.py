@@ -34,15 +34,15 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: int(node.value))
 
 
-def read_yaml(path: Path, name: str | None = None) -> Document:
+def read_yaml(path: Path, name: str | None = None, kind: str = "settings") -> Document:
     """The file's content. Origins and errors call the file `name`."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise ConfigError(f"Cannot read the settings file {path}: {error.strerror}.") from None
+        raise ConfigError(f"Cannot read the {kind} file {path}: {error.strerror}.") from None
     if len(content) > MAX_BYTES:
-        raise ConfigError(f"{path} is larger than {MAX_BYTES // 1024} KiB, the limit for a settings file.")
+        raise ConfigError(f"{path} is larger than {MAX_BYTES // 1024} KiB, the limit for a {kind} file.")
     return parse_yaml(content, name or str(path))
 
 

@@ -1,12 +1,15 @@
-"""Rewrites the reference tables of docs/settings.md from the schema."""
+"""Rewrites the reference tables of docs/settings.md, and docs/settings.schema.json, from the schema."""
 
 import json
 from pathlib import Path
 from typing import Any
 
+from autodeploy.configs.json_schema import settings_schema
 from autodeploy.configs.schema import Config, Section
 
-PAGE = Path(__file__).resolve().parent.parent / "docs" / "settings.md"
+DOCS = Path(__file__).resolve().parent.parent / "docs"
+PAGE = DOCS / "settings.md"
+SCHEMA = DOCS / "settings.schema.json"
 MARK = "<!-- scripts/settings_doc.py writes the rest of this page from configs/schema.py. -->\n"
 TYPES = {"integer": "integer", "number": "number", "boolean": "true or false", "string": "text", "object": "mapping"}
 
@@ -39,3 +42,4 @@ def takes(field: dict[str, Any]) -> str:
 
 if __name__ == "__main__":
     PAGE.write_text(updated(PAGE.read_text(encoding="utf-8")), encoding="utf-8")
+    SCHEMA.write_text(json.dumps(settings_schema(), indent=2) + "\n", encoding="utf-8")

@@ -3,15 +3,18 @@
 import errno
 import io
 import sys
+from typing import Annotated
 
 import typer
 
-from autodeploy.cli import bench, check, config, encode, explain, generate, plan, serve
+from autodeploy import __version__
+from autodeploy.cli import bench, check, config, encode, explain, generate, plan, schema, serve
 from autodeploy.cli import eval as evaluate
-from autodeploy.cli.options import with_settings
-from autodeploy.cli.terminal import logs_on_stderr, say
+from autodeploy.cli.options import Command, with_settings
+from autodeploy.cli.terminal import say
 from autodeploy.errors import AutoDeployError
 
+_EPILOG = "vLLM's and TensorRT-LLM's flags work too, such as --max-model-len, and so do dotted keys."
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 COMMANDS = (
@@ -25,6 +28,18 @@ COMMANDS = (
     evaluate.eval,
     bench.bench,
 )
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"autodeploy {__version__}")
+        raise typer.Exit
+
+
+def _own_options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 def run(arguments: list[str] | None) -> None:
@@ -41,13 +56,14 @@ def run(arguments: list[str] | None) -> None:
         },
     )
     for command in COMMANDS:
-        app.command()(with_settings(command))
+        app.command(cls=Command, epilog=_EPILOG)(with_settings(command))
+    app.command()(schema.schema)
+    app.callback()(_own_options)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A model writes any character, whatever the locale. By the line, so that a failed write shows in the command.
         sys.stdout.reconfigure(encoding="utf-8", line_buffering=True)
     try:
-        with logs_on_stderr():
-            app(arguments, prog_name="autodeploy")
+        app(arguments, prog_name="autodeploy")
     except AutoDeployError as error:
         say(f"error: {error}")
         sys.exit(2)

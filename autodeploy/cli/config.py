@@ -26,7 +26,7 @@ def config(target: Target, as_json: AsJson = False) -> None:
 
 def _check_transforms(target: Target) -> None:
     """Only the pipeline knows their names and options. It imports torch, so it is asked only about a user's own."""
-    if target.config.plugins or target.config.transforms != load_config(target.model).transforms:
+    if target.config.plugins or target.config.transforms != load_config("any/model").transforms:
         from autodeploy.transforms import pipeline, plugins
 
         plugins.load_plugins(target.config)

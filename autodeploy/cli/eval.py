@@ -37,20 +37,23 @@ def eval(
     as_json: AsJson = False,
 ) -> None:
     """Measure accuracy through lm-eval. Exits 1 if a score is worse than the registry's reference."""
-    if bool(target.model) == registry:
+    if bool(target.argument) == registry:
         raise ConfigError("Give either a MODEL or --registry.")
     if data and tasks and len(tasks) > 1:
         raise ConfigError("--data holds the documents of one task. Give --task once.")
     documents = _read_documents(data) if data else None
     if not find_spec("lm_eval"):
         raise ConfigError("eval needs lm-eval. Install the extra: pip install '.[eval]' in the clone.")
-    from autodeploy.llm import LLM
     from autodeploy.tools.evaluation.tasks import Tasks, digest
 
     load = cache(lambda *names: Tasks(list(names), documents, num_fewshot))
     scores: dict[str, list[Score]] = {}
     skipped: dict[str, str] = {}
-    for entry in known_models.entries() if registry else [known_models.entry_for(target.model)]:
+    for entry in (
+        known_models.entries()
+        if registry
+        else known_models.entries_for(target.model, None) or [known_models.Entry(name=target.model)]
+    ):
         known = [] if data else [reference.task for reference in entry.references]
         names = tasks or known or [_DEFAULT_TASK]
         if registry and not any(reference.task in names for reference in entry.references):
@@ -58,7 +61,7 @@ def eval(
             continue
         loaded = load(*names)  # first: a mistake in a task should not wait for the weights
         try:
-            llm = LLM(target.model or entry.name, target.files, **target.overrides)
+            llm = Target(target.argument or entry.name, target.settings).start()
         except (CheckpointError, ConfigError) as error:
             if not registry:
                 raise

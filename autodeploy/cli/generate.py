@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 @with_sampling
 def generate(
     target: Target,
-    prompts: Annotated[list[str] | None, Argument(metavar="PROMPT", help="Texts to continue or answer.")] = None,
+    texts: Annotated[list[str] | None, Argument(metavar="PROMPT", help="Texts to continue or answer.")] = None,
     chat: Annotated[bool, Option("--chat", help="Send each prompt as a user's message in the chat template.")] = False,
     source: Annotated[Path | None, Option("--input", help="A JSON Lines file of requests; - is stdin.")] = None,
     output: Annotated[Path | None, Option(help="A JSON Lines file for the results.")] = None,
@@ -36,18 +36,18 @@ def generate(
 
     A sampling option that is not given takes the value in the model's generation_config.json.
     """
-    if bool(prompts) == bool(source):
+    if bool(texts) == bool(source):
         raise ConfigError("Give either prompts after the model, or --input FILE.")
     if source and output and source.is_file() and output.is_file() and source.samefile(output):
         raise ConfigError(f"--output would replace the input file, {source}. Name another file.")
     if source:
         _run_batch(target, read_lines(source), f"{source}:", output, params, chat)
     elif output or as_json:
-        lines = {number: json.dumps({"prompt": prompt}) for number, prompt in enumerate(prompts or [], start=1)}
+        lines = {number: json.dumps({"prompt": prompt}) for number, prompt in enumerate(texts or [], start=1)}
         _run_batch(target, lines, "prompt ", output, params, chat)
     else:
         with target.start() as llm:
-            _stream_text(llm, [_prepare(llm, {"prompt": prompt}, params, chat) for prompt in prompts or []])
+            _stream_text(llm, [_prepare(llm, {"prompt": prompt}, params, chat) for prompt in texts or []])
 
 
 def _prepare(llm: "LLM", record: Record, defaults: SamplingParams, chat: bool) -> "Request":

@@ -1,7 +1,7 @@
 """Results go to standard output; progress and logs go to standard error."""
 
 import json
-import logging
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,7 +16,12 @@ _UNWRAPPED = 10_000  # columns: in a pipe or a file, a row stays on one line
 
 
 def say(message: str) -> None:
-    print(message, file=sys.stderr)
+    print(printable(message), file=sys.stderr)
+
+
+def printable(text: str) -> str:
+    """A message may quote a user's file, whose control codes a terminal would obey."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda code: f"\\x{ord(code[0]):02x}", text)
 
 
 def print_json(value: Any) -> None:
@@ -27,7 +32,7 @@ def print_table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) ->
     columns = (Column(name, overflow="fold") for name in header)
     table = Table(*columns, show_header=bool(header), box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for row in rows:
-        table.add_row(*map(str, row))
+        table.add_row(*(printable(str(cell)) for cell in row))
     Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else _UNWRAPPED).print(table)
 
 
@@ -40,23 +45,3 @@ def progress(what: str, total: int) -> Iterator[Callable[[], None]]:
     ) as bar:
         task = bar.add_task(what, total=total)
         yield lambda: bar.advance(task)
-
-
-class _Handler(logging.Handler):
-    # Not a StreamHandler, which would hold on to the sys.stderr that a progress bar replaces.
-    def emit(self, record: logging.LogRecord) -> None:
-        level = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
-        say(level + self.format(record))
-
-
-@contextmanager
-def logs_on_stderr() -> Iterator[None]:
-    logger, handler = logging.getLogger("autodeploy"), _Handler()
-    level = logger.level
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)

@@ -133,7 +133,7 @@ def plan(
         weights, working = _weight_bytes(program), _working_bytes(program, config)
         if source.task is not Task.GENERATE:
             return Plan(source, program, [], config, memory, weights, working, source.context_length)
-        kv, kv_bytes = _kv_budget(program, config, memory, weights, working)
+        kv, kv_bytes = _kv_budget(program, config, _allowed_memory(config, device, memory), weights, working)
         chunk = config.max_num_tokens
         longest = longest_context(program.pools, kv_bytes, kv, limit=source.context_length, max_num_tokens=chunk)
         if not config.max_seq_len and longest < program.max_seq_len:
@@ -170,6 +170,20 @@ def _check_task(source: Source, config: Config) -> None:
         )
 
 
+def _allowed_memory(config: Config, device: torch.device, free: int | None) -> int | None:
+    """What is free, or what gpu_memory_utilization allows. A card that is only planned for is taken to be empty."""
+    if free is None or config.gpu_memory_utilization is None:
+        return free
+    total = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else free
+    allowed = int(total * config.gpu_memory_utilization)
+    if allowed > free:
+        raise ConfigError(
+            f"gpu_memory_utilization asks for {allowed / 2**30:.1f} GiB, but {free / 2**30:.1f} GiB is free. "
+            "Lower it, or free the GPU."
+        )
+    return allowed
+
+
 def _kv_budget(
     program: Program, config: Config, memory: int | None, weights: int, working: int
 ) -> tuple[KvCacheConfig, int | None]:
@@ -180,12 +194,16 @@ def _kv_budget(
         modest = min(_CPU_CACHE_TOKENS, _CPU_CACHE_BYTES // max(per_token, 1))
         return kv.model_copy(update={"max_tokens": kv.max_tokens or max(modest, config.max_seq_len or 0)}), None
     if weights + working >= memory:
+        limit = "is free. Free the GPU"
+        if config.gpu_memory_utilization:
+            limit = "is allowed. Raise gpu_memory_utilization"
         raise ConfigError(
             f"The model needs {weights / 2**30:.1f} GiB for weights and {working / 2**30:.1f} GiB to work in, but "
-            f"{memory / 2**30:.1f} GiB is free. Free the GPU, lower max_num_tokens, raise world_size, "
+            f"{memory / 2**30:.1f} GiB {limit}, lower max_num_tokens, raise world_size, "
             "or use a smaller model or dtype."
         )
-    return kv, int((memory - weights - working) * kv.free_gpu_memory_fraction)
+    fraction = 1 if config.gpu_memory_utilization else kv.free_gpu_memory_fraction
+    return kv, int((memory - weights - working) * fraction)
 
 
 def _weight_bytes(program: Program) -> int:

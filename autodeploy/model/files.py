@@ -87,8 +87,8 @@ class ModelFiles:
         return [self.folder / name for name in names]
 
 
-def locate(model: str, revision: str | None, with_code: bool) -> ModelFiles:
-    """Everything but the weights of a local folder or a hub id."""
+def locate(model: str, revision: str | None, with_code: bool, needs_config: bool = True) -> ModelFiles:
+    """Everything but the weights of a local folder or a hub id. One that only lends its tokenizer needs no config."""
     path = Path(model).expanduser()
     if path.is_dir():
         if revision:
@@ -100,7 +100,7 @@ def locate(model: str, revision: str | None, with_code: bool) -> ModelFiles:
         with disable_progress_bars():  # or a bar would flash at every start
             folder = _snapshot(model, revision, code=["*.py"] * with_code)
         files = ModelFiles(model, folder, folder.name)
-    if not (files.folder / "config.json").is_file():
+    if needs_config and not (files.folder / "config.json").is_file():
         raise CheckpointError(f"{model} has no config.json. Give a model in the transformers format.")
     return files
 

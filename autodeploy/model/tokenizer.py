@@ -7,7 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from autodeploy.errors import CheckpointError
+from autodeploy.configs.paths import is_template
+from autodeploy.configs.schema import Config
+from autodeploy.errors import CheckpointError, ConfigError
+from autodeploy.model.files import ModelFiles, locate
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -24,6 +27,39 @@ class TokenizerSpec:
     folder: Path
     trust_remote_code: bool = False
     options: dict[str, Any] = field(default_factory=dict)  # Keywords for `from_pretrained`.
+
+
+def tokenizer_spec(files: ModelFiles, config: Config) -> TokenizerSpec | None:
+    """The model's own tokenizer and template, or those that the settings name. None if there is to be none."""
+    if config.skip_tokenizer_init:
+        if config.tokenizer or config.chat_template:
+            raise ConfigError("skip_tokenizer_init leaves no use for `tokenizer` or `chat_template`. Remove one.")
+        return None
+    if config.tokenizer and config.tokenizer != files.name:
+        files = locate(config.tokenizer, None, config.trust_remote_code, needs_config=False)
+    options = {}
+    if config.chat_template:
+        options["chat_template"] = _read_template(config.chat_template, config.origin("chat_template"))
+    return TokenizerSpec(files.name, files.folder, config.trust_remote_code, options)
+
+
+def _read_template(given: str, where: str) -> str:
+    """It is compiled here, so that a mistake in it stops the start and not every chat."""
+    from jinja2 import TemplateSyntaxError
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    try:
+        template = given if is_template(given) else Path(given).expanduser().read_text(encoding="utf-8-sig")
+        render_jinja_template([], chat_template=template)
+    except OSError as error:
+        raise ConfigError(f"{where}: chat_template {given} cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{where}: chat_template {given} is not UTF-8 text. Save it as UTF-8.") from None
+    except TemplateSyntaxError as error:
+        raise ConfigError(f"{where}: chat_template is not valid Jinja at its line {error.lineno}: {error}") from None
+    if not is_template(template):
+        raise ConfigError(f"{where}: chat_template {given} has no Jinja in it, so it would drop every message.")
+    return template
 
 
 def load_tokenizer(spec: TokenizerSpec) -> "PreTrainedTokenizerBase":

@@ -16,7 +16,7 @@ from autodeploy.server.exchange import with_exchanges
 class Arguments(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    model: str
+    model: str | None = None  # optional if the settings name one
     replicas: PositiveInt = 1
     served_model_name: str | list[str] | None = None
     max_queue: PositiveInt | None = None
@@ -39,7 +39,7 @@ def build(args: Arguments) -> Any:
     config = load_config(args.model, args.config, args.settings | {f"server.{key}": own[key] for key in own})
     most = args.replicas * config.server.max_queue
     engines = replicas(
-        args.model,
+        config.model_location,
         config,
         count=args.replicas,
         cpus=config.world_size,

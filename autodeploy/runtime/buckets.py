@@ -20,7 +20,7 @@ class Buckets:
         if config:
             check_sizes("batch_sizes", config.batch_sizes, self._max_batch_size, "max_batch_size and max_num_tokens")
             check_sizes("num_tokens", config.num_tokens, max_num_tokens, "max_num_tokens")
-            self.batch_sizes = sorted(set(config.batch_sizes or ladder(1, self._max_batch_size)))
+            self.batch_sizes = sorted(set(config.batch_sizes or ladder(1, config.largest_batch(self._max_batch_size))))
             self.num_tokens = sorted(set(config.num_tokens or ladder(16, min(max_num_tokens, _LARGEST_MIXED_GRAPH))))
 
     def shapes(self) -> list[Shape]:

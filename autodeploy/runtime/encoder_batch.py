@@ -33,7 +33,8 @@ def buckets(config: CudaGraphConfig, max_batch_size: int, max_num_tokens: int, m
     check_sizes("batch_sizes", config.batch_sizes, max_batch_size, "max_batch_size")
     check_sizes("num_tokens", config.num_tokens, max_num_tokens, "max_num_tokens")
     check_sizes("seq_lens", config.seq_lens, max_seq_len, "max_seq_len")
-    batch_sizes = config.batch_sizes or [*powers_of_two(max_batch_size)[::3], max_batch_size]
+    largest = config.largest_batch(max_batch_size)
+    batch_sizes = config.batch_sizes or [*powers_of_two(largest)[::3], largest]
     num_tokens = config.num_tokens or powers_of_two(max_num_tokens)[4:] or [max_num_tokens]
     # A launch does not depend on the longest sequence, so one length is enough.
     combined = map(

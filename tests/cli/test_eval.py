@@ -101,7 +101,7 @@ def test_a_local_file_is_scored_as_lambada(autodeploy, checkpoint, passages):
 def test_a_score_below_its_reference_exits_1_unless_the_data_is_other(autodeploy, checkpoint, passages, monkeypatch):
     folder, path = checkpoint[0], passages[0]
     known = [entry(folder, path, 0.95)]
-    monkeypatch.setattr(registry, "entries", lambda: known)
+    monkeypatch.setattr(registry, "entries", lambda *_: known)
     status, out, _ = autodeploy("eval", folder, "--data", path)
     assert (status, "FAIL" in out, "a paper" in out) == (1, True, True)
 
@@ -113,7 +113,7 @@ def test_a_score_below_its_reference_exits_1_unless_the_data_is_other(autodeploy
 def test_a_reference_that_names_no_metric_of_the_task_does_not_pass(autodeploy, checkpoint, passages, monkeypatch):
     known = entry(checkpoint[0], passages[0], 0.95)
     known.references[0].scores["accuracy"] = known.references[0].scores.pop("acc")
-    monkeypatch.setattr(registry, "entries", lambda: [known])
+    monkeypatch.setattr(registry, "entries", lambda *_: [known])
     status, _, err = autodeploy("eval", checkpoint[0], "--data", passages[0], "--limit", 2)
     assert (status, "the metric accuracy" in err) == (2, True)
 
@@ -121,7 +121,7 @@ def test_a_reference_that_names_no_metric_of_the_task_does_not_pass(autodeploy, 
 def test_the_registry_run_says_what_it_skipped(autodeploy, checkpoint, passages, monkeypatch):
     folder, path = checkpoint[0], passages[0]
     known = [registry.Entry(name="./unscored"), entry("./missing", path, 0.5), entry(folder, path, 0.55)]
-    monkeypatch.setattr(registry, "entries", lambda: known)
+    monkeypatch.setattr(registry, "entries", lambda *_: known)
     result = autodeploy("eval", "--registry", "--data", path, "--json").json()
     assert [score["model"] for score in result["scores"] if score["passed"]] == [str(folder)]
     assert "no reference" in result["skipped"]["./unscored"]

@@ -23,3 +23,10 @@ def test_memory_needs_a_size_with_its_unit(autodeploy, size):
     status, _, err = autodeploy("plan", GEMMA, "--memory", size)
     assert status == 2
     assert "such as 80GiB" in err
+
+
+def test_gpu_memory_utilization_counts_the_weights(autodeploy):
+    flags = ["--memory", "8GiB", "--max-seq-len", 8192, "--set", "model_kwargs.num_hidden_layers=6"]
+    plan = autodeploy("plan", GEMMA, *flags, "--gpu-memory-utilization", 0.5, "--json").json()
+    used = plan["weight_bytes"] + plan["working_bytes"] + sum(pool["bytes"] for pool in plan["pools"])
+    assert 0.99 * (4 << 30) < used <= 4 << 30

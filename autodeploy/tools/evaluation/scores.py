@@ -26,7 +26,7 @@ def judged(score: Score, reference: Reference) -> Score:
     if (expected := reference.scores.get(score.metric)) is None:
         return score
     score = replace(score, reference=expected, source=reference.source)
-    samples = min(score.samples, reference.samples)  # the smaller sample sets the error
+    samples = min(score.samples, reference.samples or 0)  # the smaller sample sets the error
     if score.higher_is_better and expected <= 1:
         # The reference's own variance: a model that gets nothing right has none.
         limit = expected - _STANDARD_ERRORS * math.sqrt(expected * (1 - expected) / samples)
