@@ -28,7 +28,7 @@ from autodeploy.transforms.patterns import (
 )
 from autodeploy.transforms.pipeline import transform
 from autodeploy.transforms.program import Program
-from autodeploy.transforms.quantize_fp8 import in_fp8
+from autodeploy.transforms.quantized import storage_of
 
 aten = torch.ops.aten
 
@@ -144,7 +144,7 @@ def _can_fold(program: Program, total: Node, found: Found, constant: set[Node]) 
         if not router_reads_x or gate not in constant or value(gate).shape != (1, hidden):
             return False
     same_rows = {value(node).shape[-1] for node in (total, found["x"], found["shared"])} == {hidden}
-    one_format = len({in_fp8(program, matrix) for matrix in matrices}) == 1
+    one_format = len({storage_of(program, matrix) for matrix in matrices}) == 1
     return same_rows and one_format and alike(total, *total.args) and _only_added(routed, total)
 
 

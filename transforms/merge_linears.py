@@ -9,7 +9,7 @@ from autodeploy.transforms.graph import argument, call, is_call, replace, value
 from autodeploy.transforms.patterns import hoist_constants, only_user
 from autodeploy.transforms.pipeline import transform
 from autodeploy.transforms.program import Program
-from autodeploy.transforms.quantize_fp8 import in_fp8
+from autodeploy.transforms.quantized import storage_of
 
 aten = torch.ops.aten
 
@@ -21,7 +21,7 @@ def merge_linears(program: Program) -> int:
     by_input = defaultdict(list)
     for node in program.calls(aten.linear.default):
         if _can_merge(node, constant):
-            by_input[node.args[0], in_fp8(program, argument(node, "weight"))].append(node)
+            by_input[node.args[0], storage_of(program, argument(node, "weight"))].append(node)
     groups = [linears for linears in by_input.values() if len(linears) > 1]
     for linears in groups:
         _merge(linears)

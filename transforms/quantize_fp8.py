@@ -8,16 +8,18 @@ from autodeploy.custom_ops.experts.experts import expert_linear
 from autodeploy.custom_ops.experts.fp8_experts import fp8_expert_linear, fp8_experts
 from autodeploy.custom_ops.experts.fused_experts import fused_experts
 from autodeploy.custom_ops.linear.activation import gated_activation
-from autodeploy.custom_ops.linear.fp8 import quantize_weight
+from autodeploy.custom_ops.linear.fp8 import quantize_weight, stored_fp8, takes
 from autodeploy.custom_ops.linear.fp8_linear import fp8_linear
 from autodeploy.custom_ops.linear.fp8_mlp import fp8_mlp
 from autodeploy.custom_ops.linear.fused_linear import NO_NORMS
+from autodeploy.custom_ops.quantized.scheme import dequantize
 from autodeploy.transforms.fuse_activations import activation_name
 from autodeploy.transforms.fuse_linears import activation_after, is_plain, norms_before, replace_totals
 from autodeploy.transforms.graph import argument, call, is_call, replace
 from autodeploy.transforms.patterns import hoist_constants, only_user
 from autodeploy.transforms.pipeline import transform
 from autodeploy.transforms.program import Program
+from autodeploy.transforms.quantized import as_packed, stored_names
 
 aten = torch.ops.aten
 _EXPERT_OPS: dict[Any, Any] = {expert_linear: fp8_expert_linear, fused_experts: fp8_experts}
@@ -47,12 +49,16 @@ def quantize_fp8(program: Program) -> int:
 
 def in_fp8(program: Program, weight: Node) -> bool:
     """Whether a constant weight, as transforms have joined or cut it, is made of FP8 ones alone."""
-    names = _names(weight)
-    return bool(names) and names <= program.fp8_weights
+    names = stored_names(weight)
+    if not names or not names <= program.fp8_weights:
+        return False
+    if packed := as_packed(weight):
+        return takes(packed.scheme, program.gpu)
+    return not _was_packed(weight)  # To quantise it now would round it a second time.
 
 
-def _names(constant: Node) -> set[str]:
-    return {str(constant.target)} if constant.op == "get_attr" else set().union(*map(_names, constant.all_input_nodes))
+def _was_packed(constant: Node) -> bool:
+    return is_call(constant, dequantize) or any(map(_was_packed, constant.all_input_nodes))
 
 
 def _matrices(layer: Node) -> list[Node]:
@@ -61,7 +67,10 @@ def _matrices(layer: Node) -> list[Node]:
 
 def _stored(before: Node, weight: Any) -> list[Node]:
     """Its codes and scales. They are constants, so the weight itself is let go as soon as it is loaded."""
-    both = call(before, quantize_weight, weight)
+    packed = as_packed(weight)
+    both = (
+        call(before, stored_fp8, packed.node, str(packed.scheme)) if packed else call(before, quantize_weight, weight)
+    )
     return [call(before, operator.getitem, both, index) for index in range(2)]
 
 

@@ -100,7 +100,7 @@ def traced_program(source: Source, config: Config, device: torch.device, max_seq
     """The program before any transform."""
     kv = config.kv_cache_config
     block = tokens_per_block_for(kv, max_seq_len)
-    program = Program(source.trace.graph(device), device, source.dtype, max_seq_len, block, kv, source.stored_dtype)
+    program = Program(source.graph(device), device, source.dtype, max_seq_len, block, kv, source.stored_dtype)
     program.fp8_weights, program.tp_plan = source.fp8_weights, source.trace.tp_plan
     program.gpu = target_gpu(device)
     program.rank = Rank(0, config.world_size) if config.world_size > 1 else None

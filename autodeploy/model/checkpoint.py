@@ -15,63 +15,52 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import (
-    MergeModulelist,
-    WeightConverter,
-    WeightRenaming,
-    dot_natural_key,
-    rename_source_key,
-)
+from transformers.core_model_loading import MergeModulelist, dot_natural_key
 
+from autodeploy.custom_ops.quantized.scheme import dequantize
 from autodeploy.custom_ops.take import Take, cut
 from autodeploy.errors import CheckpointError
-from autodeploy.model.formats import mxfp4
-from autodeploy.model.formats.fp8_format import SCALE_SUFFIXES, Fp8Format
+from autodeploy.model.formats.config import Quantization
+from autodeploy.model.formats.packed_weights import PackedWeight
+from autodeploy.model.formats.stored import plain_keys, stored_weights
+from autodeploy.model.formats.weight_format import REMEDY
+from autodeploy.model.key_map import KeyMap
+from autodeploy.transforms.quantized import PACKED
 
 _PAGING_THREADS = 2  # one would only keep pace with the copies
-_NOT_WEIGHTS = r"rotary_emb\.inv_freq", r"_(scale|scale_inv|zero_point|blocks|scales)$"
+_NOT_WEIGHTS = r"rotary_emb\.inv_freq", r"_(scale|zero_point)$"
 
 
 class Checkpoint:
-    """Safetensors files. transformers' own mappings rename their keys and merge or split their tensors."""
+    """Safetensors files. transformers' own mappings rename their keys and merge or split their tensors.
 
-    def __init__(self, model: Any, paths: list[Path], device: torch.device, fp8: Fp8Format | None = None) -> None:
-        self._model, self._device, self._folder, self._fp8 = model, device, paths[0].parent, fp8
+    A weight in `packed` is put together in its packed form, and can be read in that by its name and PACKED.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        paths: list[Path],
+        device: torch.device,
+        quantization: Quantization | None = None,
+        packed: dict[str, PackedWeight] | None = None,
+    ) -> None:
+        self._model, self._device, self._folder = model, device, paths[0].parent
         self._expected = model.state_dict(keep_vars=True)
         self._files = {key: file for file in map(_open, paths) for key in file.keys()}  # noqa: SIM118
-        self._packed = mxfp4.packed_weights(self._files)
-        self._keys: dict[str, str] = {}  # model name -> key, for tensors that are stored as they are
-        self._converted: dict[str, tuple[str, Any]] = {}  # model name -> the first of its group, and their converter
+        self._packed = packed or {}
+        self._quantized = stored_weights(self._files, quantization)
+        key_map = KeyMap(model, plain_keys(self._files, self._quantized))
+        self._keys = key_map.direct
+        self._converted = key_map.converted
         self._tied = defaultdict(list)
         for name, tensor in self._expected.items():
             self._tied[tensor].append(name)
-        self._match_keys()
-        mxfp4.give_notice(model.config)
-
-    def _match_keys(self) -> None:
-        mapping = get_model_conversion_mapping(self._model)
-        renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
-        converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
-        by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-        # A converter's pattern for weights would match their scales too.
-        scales = {key + suffix for key in self._files for suffix in (*SCALE_SUFFIXES, "_zero_point") if self._fp8}
-        for key in sorted({*self._files, *self._packed} - (scales - self._expected.keys()), key=dot_natural_key):
-            name, pattern = rename_source_key(key, renamings, converters, self._model.base_model_prefix, self._expected)
-            if name not in self._expected and key in self._expected:
-                name, pattern = key, None
-            if pattern is None:
-                self._keys[name] = key
-                continue
-            if name not in self._converted:
-                converter = copy.deepcopy(by_pattern[pattern])
-                for target in converter.target_patterns:
-                    self._converted[name.replace(converter.target_patterns[0], target)] = name, converter
-            self._converted[name][1].add_tensor(name, key, pattern, key)  # the key stands in until it is converted
 
     def require(self, names: list[str]) -> None:
         """Fail before anything is loaded if a parameter is missing. Buffers may be left to the model."""
         parameters = dict(self._model.named_parameters())
+        names = [name.removesuffix(PACKED) for name in names]
         if missing := [name for name in names if name in parameters and not self._stored_as(name)]:
             more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
             raise CheckpointError(
@@ -88,6 +77,8 @@ class Checkpoint:
         return [name for name in names if name.startswith(stacks) and not ignored.search(name)]
 
     def read(self, name: str, part: Take | None = None) -> Tensor | None:
+        if name.endswith(PACKED):
+            return self._read_stored(name.removesuffix(PACKED), part)
         if not (stored := self._stored_as(name)):
             return None
         tensor = self._read(stored[0], part)
@@ -103,20 +94,27 @@ class Checkpoint:
         return [alias for alias in aliases if alias in self._keys or alias in self._converted]
 
     def _read(self, name: str, part: Take | None) -> Tensor:
-        if part and (own := self._read_only(name, part)) is not None:
+        if packed := self._packed.get(name):
+            return cut(packed.dequantize(self._read_stored(name, None), self._expected[name].dtype), part)
+        return self._read_stored(name, part)
+
+    def _read_stored(self, name: str, part: Take | None) -> Tensor:
+        """The tensor, in its packed form if it has one."""
+        shape = self._packed[name].shape if name in self._packed else self._expected[name].shape
+        if part and (own := self._read_only(name, part, shape)) is not None:
             return own
-        tensor = self._load(self._keys[name]) if name in self._keys else self._convert(name)
-        if tensor.shape != (expected := self._expected[name].shape):
+        tensor = self._load(self._keys[name], name) if name in self._keys else self._convert(name)
+        if tensor.shape != shape:
+            found = [*tensor.shape[:-1], self._packed[name].scheme.columns] if name in self._packed else tensor.shape
             raise CheckpointError(
-                f"{name} is {list(tensor.shape)} in {self._folder}, but the config asks for "
-                f"{list(expected)}. Check config.json and model_kwargs."
+                f"{name} is {list(found)} in {self._folder}, but the config asks for "
+                f"{list(self._expected[name].shape)}. Check config.json and model_kwargs."
             )
         return cut(tensor, part)
 
-    def _read_only(self, name: str, part: Take) -> Tensor | None:
+    def _read_only(self, name: str, part: Take, shape: tuple[int, ...]) -> Tensor | None:
         """The part, if it can be had without reading the rest: of a plain tensor, or of experts stored apart."""
-        shape = self._expected[name].shape
-        if (key := self._keys.get(name)) in self._files:
+        if (key := self._keys.get(name)) in self._files and key not in self._quantized and name not in self._packed:
             mapped = self._files[key].get_tensor(key)
             return part(mapped).to(self._device) if mapped.shape == shape and mapped.itemsize > 1 else None
         if key or part.dim:
@@ -135,7 +133,7 @@ class Checkpoint:
         keys: list[str] = []
         for pattern, sources in converter.collected_tensors.items():
             wanted = [sources[index] for index in experts] if experts else sources
-            once.collected_tensors[pattern] = [partial(self._load, key) for key in wanted]
+            once.collected_tensors[pattern] = [partial(self._load, key, name) for key in wanted]
             keys += wanted
         try:
             with self._paging_in(keys):
@@ -151,6 +149,7 @@ class Checkpoint:
     @contextmanager
     def _paging_in(self, keys: list[str]) -> Iterator[None]:
         """Page faults are half the cost of copying from a mapped file, so other threads take them first."""
+        keys = [self._quantized[key].keys.get("codes", key) if key in self._quantized else key for key in keys]
         mapped = (self._files[key].get_tensor(key) for key in keys if key in self._files)
         pages = [tensor.view(-1).view(torch.uint8)[:: mmap.PAGESIZE] for tensor in mapped]
         with ThreadPoolExecutor(_PAGING_THREADS) as pool:
@@ -158,17 +157,24 @@ class Checkpoint:
                 pool.submit(torch.cat, pages[start::_PAGING_THREADS])  # one call, so as not to contend for the GIL
             yield
 
-    def _load(self, key: str) -> Tensor:
-        if key in self._packed:
-            return mxfp4.dequantize(key, self._load(f"{key}_blocks"), self._load(f"{key}_scales"))
+    def _load(self, key: str, name: str) -> Tensor:
+        """One of the sources of the tensor `name`."""
+        expected = self._packed.get(name)
+        if key in self._quantized:
+            packed, scheme = self._quantized[key].pack(self._copy)
+            if not expected:
+                return dequantize(packed, str(scheme), self._expected[name].dtype)
+            if scheme.columns != expected.scheme.columns:
+                raise CheckpointError(
+                    f"{key} has {scheme.columns} inputs, but the config asks for {expected.scheme.columns}. {REMEDY}"
+                )
+            return packed
         tensor = self._copy(key)
-        scales = next((key + suffix for suffix in SCALE_SUFFIXES if key + suffix in self._files), None)
-        if self._fp8 and scales and tensor.dtype == torch.float8_e4m3fn:
-            return self._fp8.dequantize(key, tensor, self._copy(scales), self._model.dtype)
-        if tensor.itemsize == 1 and tensor.ndim > 1 and (scales or (self._fp8 and tensor.is_floating_point())):
+        if expected:
+            raise CheckpointError(f"{key} has no scales, but the config says it is {expected.format.name}. {REMEDY}")
+        if tensor.itemsize == 1 and tensor.ndim > 1 and self._expected[name].is_floating_point():
             raise CheckpointError(
-                f"{key} is {tensor.dtype} {'with' if scales else 'without'} scales in {self._folder}, which "
-                "quantization_config does not describe. Download the weights and config.json again."
+                f"{key} is {tensor.dtype} without scales: the weights lack {key}_scale or {key}_scale_inv. {REMEDY}"
             )
         return tensor
 
@@ -180,16 +186,19 @@ class Checkpoint:
 class RandomWeights:
     """Seeded normal matrices. Vectors, such as norms and biases, stay as transformers initialises them."""
 
-    def __init__(self, model: Any, device: torch.device) -> None:
+    def __init__(self, model: Any, device: torch.device, packed: dict[str, PackedWeight]) -> None:
+        self._packed = packed
         self._matrices = {name: parameter for name, parameter in model.named_parameters() if parameter.ndim > 1}
         self._deviation = getattr(model.config.get_text_config(), "initializer_range", None) or 0.02
         self._generator = torch.Generator(device)
-        mxfp4.give_notice(model.config)
 
     def read(self, name: str, part: Take | None = None) -> Tensor | None:
-        if (expected := self._matrices.get(name)) is None:
+        if (expected := self._matrices.get(weight := name.removesuffix(PACKED))) is None:
             return None
-        generator = self._generator.manual_seed(zlib.crc32(name.encode()))
+        generator = self._generator.manual_seed(zlib.crc32(weight.encode()))
+        if packed := self._packed.get(weight):
+            codes = packed.random(self._deviation, generator)
+            return cut(packed.dequantize(codes, expected.dtype) if name == weight else codes, part)
         matrix = torch.empty(expected.shape, dtype=expected.dtype, device=generator.device)
         return cut(matrix.normal_(std=self._deviation, generator=generator), part)
 

@@ -6,15 +6,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Graph
 
 from autodeploy.configs.schema import Config
+from autodeploy.custom_ops.launch.kernel import target_gpu
 from autodeploy.custom_ops.take import Take, cut
 from autodeploy.errors import ConfigError
 from autodeploy.model import positions
 from autodeploy.model.checkpoint import Checkpoint, RandomWeights
 from autodeploy.model.files import locate
-from autodeploy.model.formats.fp8_format import read_format
-from autodeploy.model.formats.fp8_layers import fp8_weights, runs_in_fp8
+from autodeploy.model.formats.config import read_quantization
+from autodeploy.model.formats.packed_weights import read_packed
+from autodeploy.model.formats.quantized_model import QuantizedModel, quantized_model
+from autodeploy.model.formats.reference import expanded_model
 from autodeploy.model.model_config import read_config
 from autodeploy.model.readout.classifier import classifier_readout
 from autodeploy.model.readout.readout import Readout
@@ -38,7 +42,7 @@ class Source:
         self._noted_unused = False
         if (self.files.folder / "adapter_config.json").exists():
             log.warning("The PEFT adapter in %s is not applied. To use it, merge it into the weights first.", name)
-        self._fp8_format = read_format(self.files.read_json("config.json"))
+        self._quantization = read_quantization(self.files, config.model_kwargs)
         self.model_config = read_config(self.files, config.model_kwargs, config.trust_remote_code)
         self.task = read_task(self.files, self.model_config)
         self.stored_dtype = _stored_dtype(self.model_config)
@@ -49,7 +53,8 @@ class Source:
         long = bool(switch and config.max_seq_len and config.max_seq_len > switch)
         positions.freeze_rope(self._skeleton, long)
         self.trace = trace(self._skeleton, self.task, long)
-        self.fp8_weights = self._fp8_weights(for_gpu)
+        self.quantized = self._quantized_model()
+        self.fp8_weights = self.quantized.fp8_weights
         self.context_length = self._context_length()
         if switch and long:
             log.warning("max_seq_len is over %d, so longrope's long factors apply to short sequences too.", switch)
@@ -59,14 +64,25 @@ class Source:
             )
             self.context_length = switch
 
-    def _fp8_weights(self, for_gpu: bool) -> frozenset[str]:
-        stored = self._fp8_format
-        if stored and stored.kv_scales and self._config.kv_cache_config.dtype == "fp8":
-            log.warning("This model's scales for keys and values are not used: the FP8 cache has none.")
-        if not runs_in_fp8(self._config, stored, self.device, self.dtype, for_gpu):
-            return frozenset()
-        graph = self.trace.graph(self.device)
-        return fp8_weights(self._skeleton, graph, self.dtype, stored, logits=self.task is Task.GENERATE)
+    def _quantized_model(self) -> QuantizedModel:
+        if not self._quantization and not self._config.quantization:
+            return QuantizedModel()
+        return quantized_model(
+            self._skeleton,
+            self.trace.graph(self.device),
+            generates=self.task is Task.GENERATE,
+            files=self.files,
+            quantization=self._quantization,
+            config=self._config,
+            dtype=self.dtype,
+            gpu=target_gpu(self.device),
+        )
+
+    def graph(self, device: torch.device) -> Graph:
+        """The traced graph, in which a quantised weight is the constant dequantize(its packed form)."""
+        graph = self.trace.graph(device)
+        read_packed(graph, self.quantized.packed)
+        return graph
 
     def _context_length(self) -> int:
         wanted, chunk = self._config.max_seq_len, self.trace.chunk
@@ -86,9 +102,10 @@ class Source:
         """A function that reads any of the graph's tensors in `names`, or a part of one, onto the device."""
         store: Checkpoint | RandomWeights
         if self._config.load_format == "dummy":
-            store = RandomWeights(self._skeleton, self.device)
+            store = RandomWeights(self._skeleton, self.device, self.quantized.packed)
         else:
-            store = Checkpoint(self._skeleton, self.files.weights(), self.device, self._fp8_format)
+            paths = self.files.weights()
+            store = Checkpoint(self._skeleton, paths, self.device, self._quantization, self.quantized.packed)
             store.require(names)
             self._note_unused(store)
         built: dict[str, Tensor] = {
@@ -115,7 +132,7 @@ class Source:
     def reference(self, dtype: torch.dtype) -> Any:
         """The plain transformers model with eager attention. It loads a checkpoint in its own way.
 
-        An FP8 one would need further libraries, so that gets our dequantised weights.
+        A quantised one would need further libraries, so that is expanded first, by code that deployments do not use.
         """
         config = read_config(self.files, self._config.model_kwargs, self._config.trust_remote_code)
         auto_class = self.task.auto_class(config)
@@ -125,7 +142,9 @@ class Source:
             "experts_implementation": "eager",
             "trust_remote_code": self._config.trust_remote_code,
         }
-        if self._config.load_format != "dummy" and not self._fp8_format:
+        if self._config.load_format != "dummy" and self._quantization:
+            return expanded_model(auto_class, config, self.files, options).to(self.device)
+        if self._config.load_format != "dummy":
             return auto_class.from_pretrained(self.files.folder, config=config, **options).to(self.device)
         with self.device:
             model = auto_class.from_config(config, **options).eval().requires_grad_(False)

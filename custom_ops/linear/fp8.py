@@ -1,4 +1,7 @@
-"""Round to FP8 (e4m3), with one float32 scale for each row: a weight's output channel, or a token."""
+"""FP8 (e4m3) codes and their float32 scales.
+
+A token has one scale. A weight's are [..., outputs], or with blocks [..., outputs / 8, panels of 128 inputs].
+"""
 
 from typing import NamedTuple
 
@@ -6,62 +9,81 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from autodeploy.custom_ops.launch.kernel import current_gpu, kernel
+from autodeploy.custom_ops.launch.kernel import Gpu, current_gpu, kernel
 from autodeploy.custom_ops.launch.library import cuda, fake, op, torch_path
 from autodeploy.custom_ops.launch.vectors import VECTOR, ceil_div, obstacle
 from autodeploy.custom_ops.linear.activation import ACTIVATION_NUMBERS, activate
 from autodeploy.custom_ops.linear.fused_linear import NO_NORMS
 from autodeploy.custom_ops.linear.norm import NormArguments, Norms
+from autodeploy.custom_ops.quantized.scheme import SHARING_ROWS, Parts, Scheme, reinterpret
+from autodeploy.errors import CheckpointError
 
 FP8 = torch.float8_e4m3fn
 CAPABILITY = 89  # the first with FP8 instructions
 MULTIPLE = 16  # of a matrix's sizes, for the tensor cores
 MAX_WIDTH = 32768  # a row stays in registers
+BLOCK_ROWS = SHARING_ROWS
+BLOCK_COLUMNS = 128
 
-_LARGEST, _FLOOR = torch.finfo(FP8).max, 1e-20  # as in csrc/fp8.cuh
-_PEAKS = 448, 416, 384, 352, 320, 288, 256, 240  # the largest code with each mantissa
-_SAMPLED_COLUMNS = 128
-_ON_GRID = 2.0**-7  # the relative error that 16 bits explain. Values off the grid are three times as far from it
+_LARGEST = torch.finfo(FP8).max
+_FLOOR = 1e-20  # as in csrc/fp8.cuh
 _CHUNK = 1 << 22  # values of a weight that are in float32 at once
 _THREADS = 512  # at most
 _NARROW = 4096  # half as many are quicker for a plain row up to this width, and leave room for a matmul beside a norm
 
 
-def quantize(x: Tensor, peak: Tensor | float = _LARGEST) -> tuple[Tensor, Tensor]:
-    """Codes and scales, such that x is about codes * scales[..., None] and a row's largest code is `peak`."""
+def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Codes and scales, such that x is about codes * scales[..., None]."""
     x = x.float()
-    scales = x.abs().amax(-1).clamp(min=_FLOOR) * (1 / peak)
+    scales = x.abs().amax(-1).clamp(min=_FLOOR) * (1 / _LARGEST)
     return (x * scales.reciprocal()[..., None]).to(FP8), scales
 
 
 def product(codes: Tensor, scales: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor | None) -> Tensor:
     """A linear layer on codes, as the tensor cores compute it. The result is float32."""
-    result = F.linear(codes.float(), weight.float()) * scales[..., None] * weight_scales
+    if weight_scales.ndim == 1:
+        result = F.linear(codes.float(), weight.float()) * scales[..., None] * weight_scales
+    else:
+        by_value = weight_scales.repeat_interleave(BLOCK_ROWS, 0).repeat_interleave(BLOCK_COLUMNS, 1)
+        result = F.linear(codes.float(), weight.float() * by_value[:, : weight.shape[1]]) * scales[..., None]
     return result if bias is None else result + bias
+
+
+def takes(scheme: Scheme, gpu: Gpu | None) -> bool:
+    """Whether the FP8 matmuls can compute on a stored matrix as it is. Without a GPU they are emulated."""
+    if scheme.code != "e4m3":
+        return False
+    whole_blocks = scheme.group % BLOCK_COLUMNS == 0 and scheme.rows == BLOCK_ROWS
+    return scheme.groups == 1 or (whole_blocks and (not gpu or gpu.capability == 90))
+
+
+@op()
+def stored_fp8(packed: Tensor, scheme: str) -> tuple[Tensor, Tensor]:
+    """The codes and scales of a packed matrix that the matmuls take."""
+    parsed = Scheme.parse(scheme)
+    parts = Parts.of(packed, parsed)
+    codes = reinterpret(parts.codes, FP8)
+    if parsed.groups == 1:
+        return codes, parts.scales[..., 0]
+    panels = torch.arange(0, parsed.columns, BLOCK_COLUMNS, device=packed.device) // parsed.group
+    by_block = parts.scales.unflatten(-2, (-1, BLOCK_ROWS))
+    if not packed.is_meta and (by_block != by_block[..., :1, :]).any():
+        raise CheckpointError(
+            f"An FP8 matrix of {list(codes.shape)} is joined from pieces that end within a block. "
+            "Set transforms.quantize_fp8 to false."
+        )
+    return codes, by_block[..., 0, panels].contiguous()
 
 
 @op()
 def quantize_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Codes [..., outputs, inputs] and scales [..., outputs]. A channel that was FP8 before is not rounded again."""
+    """Codes [..., outputs, inputs] and scales [..., outputs]."""
     codes, scales = _empty_results(weight)
     width = weight.shape[-1]
     tensors = weight.reshape(-1, width), codes.view(-1, width), scales.view(-1)
     for rows, their_codes, their_scales in zip(*(t.split(ceil_div(_CHUNK, width)) for t in tensors), strict=True):
-        their_codes[:], their_scales[:] = quantize(rows, _peaks(rows))
+        their_codes[:], their_scales[:] = quantize(rows)
     return codes, scales
-
-
-def _peaks(rows: Tensor) -> Tensor:
-    """The code for each row's largest value.
-
-    A row of an FP8 checkpoint arrives as codes times a scale, perhaps merged with others or cut. Up to a power of two,
-    which changes no mantissa, that scale is its largest value over one of eight peaks. A sample shows which.
-    """
-    peaks = torch.tensor(_PEAKS, dtype=torch.float32, device=rows.device)
-    largest = rows.abs().amax(-1, keepdim=True).float().clamp(min=_FLOOR)
-    tried = rows[:, :: ceil_div(rows.shape[1], _SAMPLED_COLUMNS)] / largest * peaks[:, None, None]
-    error, best = ((tried.to(FP8).float() - tried).norm(dim=-1) / tried.norm(dim=-1)).min(0)
-    return peaks[best.where(error < _ON_GRID, 0)]
 
 
 @fake(quantize_weight)

@@ -131,7 +131,7 @@ def test_a_misspelt_model_kwarg_is_refused(copy):
 @pytest.mark.parametrize(
     ("changes", "error", "cause"),
     [
-        ({"quantization_config": {"quant_method": "awq"}}, UnsupportedModelError, "awq"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, UnsupportedModelError, "bitsandbytes"),
         ({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, UnsupportedModelError, "trust_remote_code"),
         ({"model_type": "unheard_of"}, CheckpointError, "unheard_of"),
         ({"model_type": "vit"}, UnsupportedModelError, "AutoModelForCausalLM"),

@@ -1,24 +1,22 @@
+import shutil
+
 import pytest
-import torch
 
 from autodeploy.compiler.planner import plan
 from autodeploy.configs.layers import load_config
-from autodeploy.custom_ops.launch import kernel
+from autodeploy.custom_ops.launch.gpus import CARDS
 from autodeploy.custom_ops.linear.fp8_linear import fp8_linear
 from autodeploy.custom_ops.linear.fp8_mlp import fp8_mlp
-from autodeploy.model.formats.fp8_format import read_format
-from autodeploy.model.formats.fp8_layers import runs_in_fp8
 from autodeploy.model.formats.fp8_reference import RoundedProducts
 from autodeploy.tools.check import check
 from autodeploy.transforms import quantize_fp8
 from autodeploy.transforms.graph import argument
 from tests.compiler.verify.test_verdict import verdicts
 from tests.helpers import compiled, deploy, random_tokens, reference_logits, run_program
-from tests.model.formats.test_fp8_format import write_compressed
+from tests.model.formats.writers import set_quantization, write_compressed
 
 FP8 = {"quantization": "fp8"}
 SHALLOW = {"num_hidden_layers": 2, "layer_types": 2 * ["full_attention"]}
-STORED = read_format({"quantization_config": {"quant_method": "fp8"}})
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gemma2", "olmo2", "gpt2", "qwen2_moe", "gpt_oss"])
@@ -83,22 +81,26 @@ def test_the_plan_has_room_for_the_inside_of_an_mlp(tiny):
     assert working(2048) - working(1024) >= 1000 * 1024 * (2 * 2 + 1)  # gate and up in 16 bits, and the codes
 
 
+STORED = {"load_format": "dummy"}
+
+
 @pytest.mark.parametrize(
-    ("settings", "stored", "capability", "dtype", "notice"),
+    ("settings", "card", "dtype", "notice"),
     [
-        ({}, STORED, 89, torch.bfloat16, ""),
-        ({}, STORED, 80, torch.bfloat16, "runs dequantised in bfloat16, since FP8 needs a GPU"),
-        (FP8, None, 80, torch.float16, "stays in float16, since FP8 needs a GPU"),
-        (FP8, None, 90, torch.float32, "stays in float32, since the FP8 kernels need"),
-        (FP8 | {"transforms": {"quantize_fp8": False}}, None, 90, torch.bfloat16, "quantize_fp8 is off"),
+        (STORED, "L4", "bfloat16", ""),
+        (STORED, "A100", "bfloat16", "activations stay in bfloat16, since FP8 needs a GPU"),
+        (FP8, "A100", "float16", "stays in float16, since FP8 needs a GPU"),
+        (FP8, "H100", "float32", "stays in float32, since the FP8 kernels need"),
+        (FP8 | {"transforms": {"quantize_fp8": False}}, "H100", "bfloat16", "quantize_fp8 is off"),
     ],
 )
-def test_doing_without_fp8_is_never_silent(monkeypatch, caplog, settings, stored, capability, dtype, notice):
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    monkeypatch.setattr(kernel, "_describe", lambda index: kernel.Gpu(capability, 108, 163 * 1024))
-    config = load_config("model", None, settings)
-    assert runs_in_fp8(config, stored, torch.device("cuda"), dtype, gpu=True) == (not notice)
-    assert notice in caplog.text if notice else not caplog.text
+def test_doing_without_fp8_is_never_silent(tiny, tmp_path, caplog, settings, card, dtype, notice):
+    folder = str(shutil.copytree(tiny("llama", **SHALLOW)[0], tmp_path, dirs_exist_ok=True))
+    if settings is STORED:
+        set_quantization(tmp_path, {"quant_method": "fp8"})
+    planned = plan(folder, load_config(folder, None, {"dtype": dtype, **settings}), card=CARDS[card])
+    assert bool(planned.program.fp8_weights) == (not notice)
+    assert notice in caplog.text if notice else "FP8" not in caplog.text
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ import torch
 from torch.fx import Node
 
 from autodeploy.custom_ops.attention.attention import attention
+from autodeploy.custom_ops.quantized.scheme import dequantize
 from autodeploy.custom_ops.recurrent.causal_conv import causal_conv
 from autodeploy.custom_ops.recurrent.scan import scan
 from autodeploy.transforms.graph import argument, token_axis, value
@@ -88,6 +89,12 @@ def _scan(node: Node, heads: Part) -> Local | None:
 @_RULES.of(causal_conv)
 def _causal_conv(node: Node, part: Part) -> Local | None:
     return changed(node, x=part, weight=part.on(0), bias=part.on(0)) if part.axis == 1 else None
+
+
+@_RULES.of(dequantize)
+def _dequantize(node: Node, part: Part) -> Local | None:
+    """A packed matrix has the same rows. Its columns are cut where a transform takes it, by `as_packed`."""
+    return on_first_input(node, part) if part.axis < value(node).ndim - 1 else None
 
 
 @_RULES.of(aten.mean.dim, aten.sum.dim_IntList, aten.linalg_vector_norm.default)

@@ -5,6 +5,7 @@ from torch.fx import Node
 
 from autodeploy.custom_ops.collectives import all_gather, all_reduce, broadcast
 from autodeploy.custom_ops.experts.experts import mix_experts
+from autodeploy.custom_ops.quantized.scheme import dequantize
 from autodeploy.custom_ops.recurrent.causal_conv import causal_conv
 from autodeploy.custom_ops.recurrent.scan import scan
 from autodeploy.custom_ops.take import take
@@ -68,12 +69,16 @@ def _share_tokens(program: Program) -> None:
     tokens.replace_all_uses_with(shared, delete_user_cb=lambda user: user is not shared)
 
 
+def _is_cut(weight: Node) -> bool:
+    return all(is_call(user, take) or (is_call(user, dequantize) and _is_cut(user)) for user in weight.users)
+
+
 def _give_notices(program: Program, split: set[Node]) -> None:
     whole = [node for node in program.calls(causal_conv, scan) if node not in split]
     if not all(is_call(only_user(node), all_gather) for node in whole):
         log.warning("Some recurrent ops cannot be split, so every rank runs them and holds their state.")
     sizes = {node: value(node).nbytes for node in program.graph.find_nodes(op="get_attr")}
-    whole = [node for node in sizes if not all(is_call(user, take) for user in node.users)]
+    whole = [node for node in sizes if not _is_cut(node)]
     if (share := sum(sizes[node] for node in whole) / sum(sizes.values())) > _NOTABLE_SHARE:
         largest = max(whole, key=sizes.__getitem__).target
         log.warning("%.0f%% of the weights, such as %s, are not split: every rank holds them.", 100 * share, largest)

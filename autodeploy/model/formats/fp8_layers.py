@@ -1,21 +1,18 @@
-"""Choose the layers that compute in FP8, from the settings, the checkpoint and the device, and give the notices."""
+"""Choose the layers whose activations are rounded to FP8, from the settings, the checkpoint and the device."""
 
 import logging
-import re
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch.fx import Graph, Node
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter
+from transformers import PreTrainedModel
 
 from autodeploy.configs.schema import Config
 from autodeploy.custom_ops.experts.experts import expert_linear
-from autodeploy.custom_ops.launch.kernel import current_gpu
+from autodeploy.custom_ops.launch.kernel import Gpu
 from autodeploy.custom_ops.linear import fp8
-from autodeploy.model.formats.fp8_format import Fp8Format
-from autodeploy.transforms.graph import argument, constants, value
+from autodeploy.model.formats.packed_weights import PackedWeight
+from autodeploy.transforms.graph import argument, constants
 
 log = logging.getLogger("autodeploy")
 aten = torch.ops.aten
@@ -24,89 +21,85 @@ _WEIGHT_ARGUMENTS = {aten.linear.default: "weight", aten.addmm.default: "mat2", 
 _PRODUCTS = *_WEIGHT_ARGUMENTS, aten.matmul.default
 
 
-def runs_in_fp8(config: Config, stored: Fp8Format | None, device: torch.device, dtype: torch.dtype, gpu: bool) -> bool:
-    """`gpu` is also true for one that is only planned for, which is taken to have FP8."""
-    if not config.quantization and not stored:
-        return False
-    name = str(dtype).removeprefix("torch.")
-    if obstacle := _obstacle(config, stored, device, dtype, gpu):
+def layer_matrices(model: PreTrainedModel, graph: Graph, with_head: bool) -> set[str]:
+    """The names of the matrices of linear layers and experts, but for routers and perhaps the logits head."""
+    constant = constants(graph)
+    decisions = [argument(node, "choices") for node in graph.nodes if node.target is expert_linear]
+    decisions += graph.find_nodes(op="call_function", target=aten.topk.default)
+    kept = _nearest([*decisions, *([] if with_head else [graph.output_node()])], lambda node: node.target in _PRODUCTS)
+    layers = [node for node in graph.nodes if node.target in _WEIGHT_ARGUMENTS and node not in kept]
+    weights = [argument(node, _WEIGHT_ARGUMENTS[node.target]) for node in layers]
+    leaves = _nearest([weight for weight in weights if weight in constant], lambda node: node.op == "get_attr")
+    # A head that is tied to the embedding is stored as that is.
+    tables = {module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)}
+    matrices = {name for name, weight in model.named_parameters() if weight.ndim > 1 and weight not in tables}
+    return {str(node.target) for node in leaves} & matrices
+
+
+def fp8_weights(
+    config: Config,
+    model: PreTrainedModel,
+    matrices: set[str],
+    packed: dict[str, PackedWeight],
+    dtype: torch.dtype,
+    gpu: Gpu | None,
+) -> frozenset[str]:
+    """Those of `matrices` that compute in FP8. A stored weight is never rounded again, so only FP8 ones can."""
+    stored = {name: weight for name, weight in packed.items() if weight.scheme.code == "e4m3"}
+    if not stored and not config.quantization:
+        return frozenset()
+    precision = str(dtype).removeprefix("torch.")
+    made_for_fp8 = {name for name, weight in stored.items() if weight.format.activations}
+    if obstacle := _obstacle(config, bool(stored and not made_for_fp8), dtype, gpu):
         if stored:
-            log.warning("This FP8 model runs dequantised in %s, since %s.", name, obstacle)
+            log.warning("This FP8 model's activations stay in %s, since %s.", precision, obstacle)
         else:
-            log.warning("quantization is fp8, but the model stays in %s, since %s.", name, obstacle)
-        return False
-    if not gpu:
-        log.warning("FP8 is emulated on a CPU. That shows what it costs in accuracy, and is slower than %s.", name)
-    if stored and stored.block:
+            log.warning("quantization is fp8, but the model stays in %s, since %s.", precision, obstacle)
+        return frozenset()
+
+    if stored:
+        wanted = stored.keys() if config.quantization else made_for_fp8
+        names = {name for name in matrices & wanted if fp8.takes(stored[name].scheme, gpu)}
+    else:
+        names = matrices - packed.keys()
+    names = {name for name in names if _fits(model.get_parameter(name), dtype)}
+    if not names:
         log.warning(
-            "This model's FP8 blocks are rounded again to one scale for each channel and token, which costs some "
-            "accuracy. Set transforms.quantize_fp8 to false to run it dequantised instead."
+            "No layer of this model computes in FP8, so its activations stay in %s. FP8 needs matrices whose sizes "
+            "are multiples of 16 and that are not stored in another format. Blocks must be 128 wide, and need Hopper.",
+            precision,
         )
-    if stored and stored.static:
+    elif not gpu:
+        log.warning("FP8 is emulated on a CPU. That shows what it costs in accuracy, and is slower than %s.", precision)
+    if any(stored[name].format.activations == "static fp8" for name in names & stored.keys()):
         log.warning("This model's static activation scales are not used: each token gets a scale of its own.")
-    return True
+    return frozenset(names)
 
 
-def _obstacle(
-    config: Config, stored: Fp8Format | None, device: torch.device, dtype: torch.dtype, gpu: bool
-) -> str | None:
+def _obstacle(config: Config, weights_only: bool, dtype: torch.dtype, gpu: Gpu | None) -> str | None:
     if not config.transforms["quantize_fp8"].get("enabled", True):
         return "transforms.quantize_fp8 is off"
-    if device.type == "cuda" and current_gpu().capability < fp8.CAPABILITY:
+    if gpu and gpu.capability < fp8.CAPABILITY:
         return "FP8 needs a GPU of compute capability 8.9 or more"
     if gpu and dtype == torch.float32:
         return "the FP8 kernels need dtype bfloat16 or float16"
     if not config.quantization and not gpu:
         return "a CPU has no FP8 (quantization: fp8 emulates it)"
-    if not config.quantization and stored and stored.weights_only:
+    if not config.quantization and weights_only:
         return "it is not made for FP8 activations (quantization: fp8 uses them anyway)"
     return None
 
 
-def fp8_weights(model: Any, graph: Graph, dtype: torch.dtype, stored: Fp8Format | None, logits: bool) -> frozenset[str]:
-    """The matrices of linear layers and experts, but for routers, the logits head and what a checkpoint leaves out."""
-    constant, parameters = constants(graph), dict(model.named_parameters())
-    decisions = [argument(node, "choices") for node in graph.nodes if node.target is expert_linear]
-    decisions += graph.find_nodes(op="call_function", target=aten.topk.default)
-    kept = _nearest([*decisions, *([graph.output_node()] if logits else [])], lambda node: node.target in _PRODUCTS)
-    layers = [node for node in graph.nodes if node.target in _WEIGHT_ARGUMENTS and node not in kept]
-    weights = [argument(node, _WEIGHT_ARGUMENTS[node.target]) for node in layers]
-    names = {
-        str(node.target)
-        for node in _nearest([weight for weight in weights if weight in constant], lambda node: node.op == "get_attr")
-        if node.target in parameters and _fits(value(node), dtype)
-    }
-    if stored:
-        spellings = _spellings(model)
-        names = {name for name in names if stored.covers(spellings(name))}
-    if not names:
-        log.warning("No layer of this model computes in FP8: it needs matrices whose sizes are multiples of 16.")
-    return frozenset(names)
-
-
 def _fits(weight: torch.Tensor, dtype: torch.dtype) -> bool:
-    return weight.dtype == dtype and weight.ndim > 1 and not any(size % fp8.MULTIPLE for size in weight.shape[-2:])
+    return weight.dtype == dtype and not any(size % fp8.MULTIPLE for size in weight.shape[-2:])
 
 
 def _nearest(starts: list[Node], wanted: Callable[[Node], bool]) -> set[Node]:
     """The first wanted node on each way back from `starts`."""
-    seen, waiting = set[Node](), list(starts)
+    seen: set[Node] = set()
+    waiting = list(starts)
     while waiting:
         if (node := waiting.pop()) not in seen:
             seen.add(node)
             waiting += [] if wanted(node) else node.all_input_nodes
     return set(filter(wanted, seen))
-
-
-def _spellings(model: Any) -> Callable[[str], set[str]]:
-    """What a checkpoint may call a weight's module. One that holds each expert apart names the first for them all."""
-    mapping = [entry.reverse_transform() for entry in reversed(get_model_conversion_mapping(model))]
-    mapping.sort(key=lambda entry: not isinstance(entry, WeightConverter))
-
-    def spellings(name: str) -> set[str]:
-        keys = [name]
-        for entry in mapping:
-            keys.append(entry.rename_source_key(keys[-1])[0])
-        return {"Linear", *(re.sub(r"\.weight$", "", key).replace("*", "0") for key in keys)}
-
-    return spellings

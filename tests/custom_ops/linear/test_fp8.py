@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from autodeploy.custom_ops.linear import fp8
-from autodeploy.custom_ops.linear.fp8 import FP8, quantize, quantize_tokens, quantize_weight
+from autodeploy.custom_ops.linear.fp8 import quantize, quantize_tokens, quantize_weight
 from tests.custom_ops.fusion_checks import HALVES, launching, random, strided
 
 SEEDS = st.integers(0, 2**16)
@@ -33,15 +33,6 @@ def test_ordinary_weights_get_their_largest_value_over_448(monkeypatch):
     torch.manual_seed(0)
     weight = random(3, 256, 50).transpose(1, 2)
     torch.testing.assert_close(values(*quantize_weight(weight)), values(*quantize(weight)))
-
-
-@given(SEEDS, st.integers(16, 700), st.sampled_from([torch.float32, torch.bfloat16]))
-def test_weights_that_were_fp8_are_not_rounded_again(seed, width, dtype):
-    """Few rows reach 448: they share one scale, or have been cut."""
-    torch.manual_seed(seed)
-    stored = (random(24, width) * 100 * torch.rand(24, 1)).clamp(-448, 448).to(FP8).float()
-    codes, _ = quantize_weight((stored * (torch.rand(24, 1) + 0.01)).to(dtype))
-    assert torch.equal(codes.float().frexp().mantissa, stored.frexp().mantissa)
 
 
 @pytest.mark.gpu

@@ -6,7 +6,8 @@ from safetensors.torch import save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from autodeploy.errors import CheckpointError
-from autodeploy.model.formats.mxfp4 import dequantize
+from autodeploy.model.formats.fp4 import Mxfp4Blocks
+from autodeploy.model.formats.weight_format import Tensors
 from tests.helpers import assert_matches, deploy, random_tokens, save_tiny
 
 EXPERTS = "model.layers.0.mlp.experts"
@@ -32,20 +33,24 @@ def published(tmp_path):
 def test_every_byte_and_scale_expands_as_in_transformers():
     blocks = torch.arange(256, dtype=torch.uint8).view(1, 1, 16, 16).repeat(2, 125, 1, 1)
     scales = torch.arange(2, 252, dtype=torch.uint8).view(2, 125, 1).repeat(1, 1, 16)
-    assert torch.equal(dequantize("weight", blocks, scales), convert_moe_packed_tensors(blocks, scales))
+    stored = {"codes": blocks, "scales": scales}
+    parts, scheme = Mxfp4Blocks().unpack(Tensors({role: role for role in stored}, stored.get, "MXFP4"))
+    assert torch.equal(parts.values(scheme).mT, convert_moe_packed_tensors(blocks, scales).float())
 
 
-def test_a_checkpoint_runs_dequantised_with_a_notice(published, caplog):
+def test_a_checkpoint_matches_transformers(published):
     folder, model, _ = published
     assert_matches(deploy(folder), model, [random_tokens(20)])
-    assert caplog.text.count("MXFP4 model runs dequantised") == 1
 
 
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda stored: stored.pop(f"{EXPERTS}.down_proj_scales"), f"lack {EXPERTS}.down_proj"),
-        (lambda stored: stored.update({f"{EXPERTS}.down_proj_scales": torch.ones(3)}), "down_proj is not MXFP4"),
+        (lambda stored: stored.pop(f"{EXPERTS}.down_proj_scales"), f"lack {EXPERTS}.down_proj_scales"),
+        (
+            lambda stored: stored.update({f"{EXPERTS}.down_proj_scales": torch.ones(3)}),
+            "down_proj_scales is torch.float32",
+        ),
     ],
 )
 def test_damaged_scales_are_named(published, spoil, message):

@@ -22,7 +22,7 @@ from autodeploy.transforms.graph import value
 from autodeploy.transforms.program import Rank
 from autodeploy.transforms.shard.parts import Part
 from tests.helpers import compiled, random_tokens, reference_logits, run_program
-from tests.model.formats.test_fp8_format import write_blocks
+from tests.model.formats.writers import write_blocks
 from tests.tiny import tiny_config
 
 CPU = torch.device("cpu")

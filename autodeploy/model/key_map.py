@@ -1,0 +1,50 @@
+"""Match a checkpoint's keys to a model's names, by transformers' own mappings. No tensor is read."""
+
+import copy
+from collections.abc import Iterable
+
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+
+class KeyMap:
+    def __init__(self, model: PreTrainedModel, keys: Iterable[str]) -> None:
+        # The key of each tensor that is stored as it is, by its name in the model.
+        self.direct: dict[str, str] = {}
+        # For each of the others, the first name of its group and their converter, which has collected their keys.
+        self.converted: dict[str, tuple[str, WeightConverter]] = {}
+
+        expected = model.state_dict(keep_vars=True)
+        mapping = get_model_conversion_mapping(model)
+        renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
+        converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
+        by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+        for key in sorted(keys, key=dot_natural_key):
+            name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, expected)
+            if name not in expected and key in expected:
+                self.direct[key] = key
+            elif pattern is None:
+                self.direct[name] = key
+            else:
+                if name not in self.converted:
+                    converter = copy.deepcopy(by_pattern[pattern])
+                    for target in converter.target_patterns:
+                        self.converted[name.replace(converter.target_patterns[0], target)] = name, converter
+                # The key stands in for its tensor until that is converted.
+                self.converted[name][1].add_tensor(name, key, pattern, key)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.direct or name in self.converted
+
+    def sources(self, name: str) -> list[str]:
+        """The keys that the tensor `name` is made from."""
+        if name in self.direct:
+            return [self.direct[name]]
+        if name not in self.converted:
+            return []
+        return [key for keys in self.converted[name][1].collected_tensors.values() for key in keys]
+
+    def operations(self, name: str) -> list[object]:
+        """What turns those into it."""
+        return [] if name in self.direct else self.converted[name][1].operations
