@@ -50,10 +50,10 @@ def _add_norm(
     return torch.from_numpy(_rms_norm(total, weight, eps)), torch.from_numpy(total)
 
 
-def _rope_write_kv(*args: Any) -> Tensor:
+def _rope_write_kv(*args: Any, value_norm: bool = False) -> Tensor:
     query, key, value, cos, sin, query_weight, key_weight, eps, cache, table, slots, positions = args
-    if not _small(query, cos, query_weight, cache):
-        return references[rope_write_kv](*args)
+    if value_norm or len(cache) == 1 or not _small(query, cos, query_weight, cache):
+        return references[rope_write_kv](*args, value_norm=value_norm)
     query, key, heads, half = query.numpy(), key.numpy(), query.shape[1], cos.shape[-1] // 2
     if query_weight is not None:
         query, key = _rms_norm(query, query_weight, eps), _rms_norm(key, key_weight, eps)
@@ -73,7 +73,7 @@ def _rope_write_kv(*args: Any) -> Tensor:
 def _cached_attention(*args: Any, **options: Any) -> Tensor:
     """For a step of one token. cpu_decode is quicker for more."""
     query, cache, table, decodes, _, sinks = args
-    plain = sinks is None and not options["softcap"] and not options.get("value_dim")
+    plain = sinks is None and not options["softcap"] and not options.get("value_dim") and not options.get("chunk")
     if not (plain and len(query) == len(decodes) == 1 and _small(query, cache)):
         return references[cached_attention](*args, **options)
     [[slot, _, _, length]] = decodes.tolist()
