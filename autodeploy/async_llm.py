@@ -5,12 +5,16 @@ import os
 import weakref
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
+from functools import partial
 from typing import Any, Self
 
 from autodeploy.configs.layers import File, load_config
+from autodeploy.core.abandon import run_in_thread
 from autodeploy.core.outputs import EncodeOutput, RequestOutput
 from autodeploy.core.sampling_params import SamplingParams
-from autodeploy.engine import calls
+from autodeploy.engine.encoding.client import EncoderClient
+from autodeploy.engine.encoding.facts import Wanted, encode_outputs
+from autodeploy.engine.encoding.texts import Options, as_texts
 from autodeploy.engine.engine_client import EngineClient
 from autodeploy.engine.request import Request, snapshot
 from autodeploy.text.prompts import Prompt, as_list
@@ -28,6 +32,7 @@ class AsyncLLM:
     def __init__(self, model: File, config: File | Sequence[File] | None = None, **settings: Any) -> None:
         name = os.fspath(model)
         self._client = EngineClient(name, load_config(name, config, settings))
+        self._encoder_client: EncoderClient | None = None
         self._close = weakref.finalize(self, self._client.close)
 
     def generate(self, prompt: Prompt, params: SamplingParams | None = None) -> Stream:
@@ -41,16 +46,30 @@ class AsyncLLM:
         return self._stream(self._client.intake.prepare_chat, messages, params, tools)
 
     async def encode(
-        self, prompts: Prompt | Sequence[Prompt], pooling: str | None = None, normalize: bool | None = None
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        pooling: str | None = None,
+        normalize: bool | None = None,
+        truncate_prompt_tokens: int | None = None,
     ) -> list[EncodeOutput]:
-        results = await asyncio.wrap_future(self._client.call(calls.encode, as_list(prompts), pooling, normalize))
-        import torch
+        encoder = await self._encoder()
+        listed = as_list(prompts)
+        wanted = Wanted(pooling, normalize)
+        encoder.facts.check(wanted)
+        tokenize = partial(encoder.texts.for_encoding, listed, Options(truncate_prompt_tokens))
+        sequences = await run_in_thread(None, tokenize)
+        return encode_outputs(listed, sequences, await encoder.run(sequences, wanted))
 
-        return [EncodeOutput(**{**each, "data": torch.from_numpy(each["data"])}) for each in results]
-
-    async def score(self, query: str, documents: Sequence[str]) -> list[float]:
-        scores, _ = await asyncio.wrap_future(self._client.call(calls.score, query, documents))
-        return scores
+    async def score(
+        self, query: str | Sequence[str], documents: str | Sequence[str], truncate_prompt_tokens: int | None = None
+    ) -> list[float]:
+        encoder = await self._encoder()
+        wanted = encoder.facts.scoring()
+        documents = as_texts("documents", documents)
+        options = Options(truncate_prompt_tokens)
+        tokenize = partial(encoder.texts.for_scoring, as_texts("query", query), documents, options)
+        rows = await encoder.run(await run_in_thread(None, tokenize), wanted)
+        return encoder.facts.scores(rows, len(documents))
 
     def stats(self) -> dict[str, Any]:
         """Waits for the step that is running, so that it reflects every earlier call."""
@@ -72,8 +91,14 @@ class AsyncLLM:
     async def __aexit__(self, *_: object) -> None:
         await asyncio.to_thread(self.close)
 
+    async def _encoder(self) -> EncoderClient:
+        if self._encoder_client is None:
+            client = await asyncio.to_thread(EncoderClient, self._client)
+            self._encoder_client = self._encoder_client or client  # Calls that came at once must share one.
+        return self._encoder_client
+
     async def _stream(self, prepare: Callable[..., Request], *arguments: Any) -> Stream:
-        request = await asyncio.to_thread(prepare, *arguments)  # a long prompt would hold up the other streams
+        request = await run_in_thread(None, partial(prepare, *arguments))  # A long prompt would hold up other streams.
         async with aclosing(self._client.stream([request])) as updates:
             async for outputs in updates:
                 yield snapshot(outputs[0])

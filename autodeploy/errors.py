@@ -19,6 +19,16 @@ class RequestError(AutoDeployError, ValueError):
         self.code = code
 
 
+class ContextLengthError(RequestError):
+    """A request needs more tokens than the model's context holds."""
+
+    def __init__(self, message: str, tokens: int = 0, limit: int = 0) -> None:
+        """For a text that was too long to tokenize whole, `tokens` is a lower bound."""
+        super().__init__(message, code="context_length_exceeded")
+        self.tokens = tokens
+        self.limit = limit
+
+
 class UnsupportedModelError(AutoDeployError):
     """The model cannot be compiled into something that is known to be correct."""
 

@@ -14,6 +14,8 @@ from autodeploy.configs.layers import File, load_config
 from autodeploy.core.outputs import EncodeOutput, RequestOutput
 from autodeploy.core.sampling_params import SamplingParams
 from autodeploy.engine.deployment import Deployment
+from autodeploy.engine.encoding.facts import Wanted
+from autodeploy.engine.encoding.texts import Options
 from autodeploy.engine.in_process import run_requests
 from autodeploy.engine.request import Request
 from autodeploy.errors import AutoDeployError, RequestError
@@ -48,16 +50,26 @@ class LLM:
         return self._complete(lambda each, own: self.prepare_chat(each, own, tools), conversations, params, use_tqdm)
 
     def encode(
-        self, prompts: Prompt | Sequence[Prompt], pooling: str | None = None, normalize: bool | None = None
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        pooling: str | None = None,
+        normalize: bool | None = None,
+        truncate_prompt_tokens: int | None = None,
     ) -> list[EncodeOutput]:
-        """What the checkpoint is for, or with `pooling` (mean, cls, last or none) its pooled hidden states."""
-        with self._turn, running_on(self._deployment.device):
-            return self._deployment.encoder.encode(as_list(prompts), pooling, normalize)
+        """What the checkpoint is for, or with `pooling` (mean, cls, last or none) its pooled hidden states.
 
-    def score(self, query: str, documents: Sequence[str]) -> list[float]:
-        """How well each document answers the query: a reranker's score, or an embedding model's cosine."""
+        A prompt past the model's limit is refused, unless `truncate_prompt_tokens` gives a length or is -1.
+        """
+        wanted = Wanted(pooling, normalize)
         with self._turn, running_on(self._deployment.device):
-            return self._deployment.encoder.score(query, documents)[0]
+            return self._deployment.encoder.encode(as_list(prompts), wanted, Options(truncate_prompt_tokens))
+
+    def score(
+        self, query: str | Sequence[str], documents: str | Sequence[str], truncate_prompt_tokens: int | None = None
+    ) -> list[float]:
+        """How well each document answers the query, or its own one: a reranker's score, or an embedding's cosine."""
+        with self._turn, running_on(self._deployment.device):
+            return self._deployment.encoder.score(query, documents, Options(truncate_prompt_tokens))
 
     def stats(self) -> dict[str, Any]:
         return self._deployment.stats()
@@ -90,6 +102,11 @@ class LLM:
     @property
     def tokenizer(self) -> Any:
         return need_tokenizer(self._deployment.intake.tokenizer, "Evaluation")
+
+    def encoder_ids(self, text: str, truncate_prompt_tokens: int | None) -> list[int]:
+        """The tokens that `encode` would run for a text."""
+        [sequence] = self._deployment.encoder.texts.for_encoding([text], Options(truncate_prompt_tokens))
+        return sequence.ids
 
     def prepare(self, prompt: Prompt, params: SamplingParams | None = None) -> Request:
         return self._deployment.intake.prepare(prompt, params)

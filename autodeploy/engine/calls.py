@@ -3,12 +3,12 @@
 They travel by name, so the client imports this module, and must not need torch for that.
 """
 
-from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
+from autodeploy.core.encoder_input import Tokens
 from autodeploy.core.sampling_params import SamplingParams
-from autodeploy.text.prompts import Prompt
+from autodeploy.engine.encoding.facts import EncoderFacts, Row, Wanted
 
 if TYPE_CHECKING:
     from autodeploy.engine.deployment import Deployment
@@ -27,13 +27,9 @@ def check_grammar(deployment: "Deployment", params: SamplingParams) -> Future[No
     return deployment.threads.submit(compile_it)
 
 
-def encode(
-    deployment: "Deployment", prompts: list[Prompt], pooling: str | None, normalize: bool | None
-) -> list[dict[str, Any]]:
-    """With arrays, since a tensor would travel through shared memory, and need torch at the other end."""
-    outputs = deployment.encoder.encode(prompts, pooling, normalize)
-    return [{**vars(output), "data": output.data.numpy()} for output in outputs]
+def encoder_facts(deployment: "Deployment") -> EncoderFacts:
+    return deployment.encoder.facts
 
 
-def score(deployment: "Deployment", query: str, documents: Sequence[str]) -> tuple[list[float], int]:
-    return deployment.encoder.score(query, documents)
+def encode(deployment: "Deployment", sequences: list[Tokens], wanted: Wanted) -> list[Row]:
+    return deployment.encoder.run(sequences, wanted)

@@ -3,6 +3,7 @@
 import logging
 import time
 import weakref
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from functools import partial
@@ -21,7 +22,7 @@ from autodeploy.engine.distributed.ranks import Ranks
 from autodeploy.engine.distributed.remote_runner import RemoteRunner
 from autodeploy.engine.distributed.seats import seats
 from autodeploy.engine.distributed.shard import Shard
-from autodeploy.engine.encoder import Encoder
+from autodeploy.engine.encoding.encoder import Encoder
 from autodeploy.engine.engine import Engine
 from autodeploy.engine.intake import Intake, ModelFacts
 from autodeploy.engine.self_test import self_test
@@ -37,7 +38,8 @@ log = logging.getLogger("autodeploy")
 class Deployment:
     """A loaded model, warmed up for what it is for. Dropping the last reference frees its device memory."""
 
-    def __init__(self, model: str, config: Config) -> None:
+    def __init__(self, model: str, config: Config, enter_stage: Callable[[str], None] = lambda _: None) -> None:
+        """`enter_stage` is told each stage of the start as it begins."""
         started = time.perf_counter()
         self._config = config
         self._ranks = _start_ranks(config)  # They import while this process plans.
@@ -46,7 +48,7 @@ class Deployment:
         if self._ranks:
             weakref.finalize(self, self._ranks.close)
         try:
-            self._start(model, self._ranks)
+            self._start(model, self._ranks, enter_stage)
         except BaseException:
             self.close()
             raise
@@ -54,8 +56,9 @@ class Deployment:
         place = f"{config.world_size} ranks of {self.plan.program.device.type}" if self._ranks else self.device
         log.info("%s is ready on %s in %s after %.1f s.", model, place, self.plan.dtype, time.perf_counter() - started)
 
-    def _start(self, model: str, ranks: Ranks | None) -> None:
+    def _start(self, model: str, ranks: Ranks | None, enter_stage: Callable[[str], None]) -> None:
         config = self._config
+        enter_stage("tracing the model")
         self.plan = plan(model, config, ask_ranks=partial(ranks.run, Shard.least_free_memory) if ranks else None)
         for line in self.plan.slow_paths:
             log.warning("Slow path: %s", line)
@@ -66,12 +69,15 @@ class Deployment:
         self._tokenizer = source.tokenizer()
         with running_on(self.device), compiles.warming_up():
             if config.verify:
+                enter_stage("verifying the transforms")
                 verify_transforms(source, config, self.device, self.plan.max_seq_len)
+            enter_stage("loading the weights")
             if ranks:
                 ranks.run(Shard.load, model, config, self.plan.max_seq_len, self.plan.sized_pools)
                 self._remote = RemoteRunner(ranks)
             else:
                 self._network = load_network(source, program, config)
+            enter_stage("warming up")
             if self.generates:
                 self._engine = self._start_engine()
             else:
@@ -120,7 +126,7 @@ class Deployment:
     def _describe(self) -> ModelFacts:
         source = self.plan.source
         if not self.generates:
-            return ModelFacts({}, source.vocab_size, self.encoder.max_len, capacity=None)
+            return ModelFacts({}, source.vocab_size, self.encoder.facts.max_len, capacity=None)
         generation_config = source.generation_config()
         if keys := not_applied(generation_config):
             log.warning("generation_config.json sets %s, which transformers applies and we do not.", ", ".join(keys))

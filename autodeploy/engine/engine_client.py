@@ -19,7 +19,7 @@ from autodeploy.engine import calls, child
 from autodeploy.engine.child import Call, Close, Failed, Reply
 from autodeploy.engine.distributed import torchrun
 from autodeploy.engine.intake import Intake
-from autodeploy.engine.messages import Abort, Add, Ready, Start, Stepped
+from autodeploy.engine.messages import Abort, Add, Ready, Stage, Start, Stepped
 from autodeploy.engine.request import OpenRequests, Request
 from autodeploy.errors import AutoDeployError
 from autodeploy.model.tokenizer import load_tokenizer
@@ -46,7 +46,7 @@ class _Reader:
 class EngineClient:
     """Any thread and any event loop may use it. Two threads of its own do the blocking reads and writes."""
 
-    def __init__(self, model: str, config: Config) -> None:
+    def __init__(self, model: str, config: Config, enter_stage: Callable[[str], None] = lambda _: None) -> None:
         self.error: AutoDeployError | None = None  # why the engine is gone
         self._stats: dict[str, Any] = {}
         self._lock = threading.Lock()  # It guards the readers, their requests' outputs, and the replies.
@@ -62,7 +62,7 @@ class EngineClient:
         self._writer.start()
         try:
             self._send(Start(model, config))
-            self.intake = self._await_start(config)
+            self.intake = self._await_start(config, enter_stage)
         except BaseException:
             self.close()
             self._hang_up()
@@ -148,14 +148,15 @@ class EngineClient:
         self._process.kill()  # it holds nothing that needs saving
         self._process.wait()
 
-    def _await_start(self, config: Config) -> Intake:
+    def _await_start(self, config: Config, enter_stage: Callable[[str], None]) -> Intake:
         if not config.skip_tokenizer_init:  # The import is slow, so it runs while the engine loads.
             from transformers import AutoTokenizer  # noqa: F401
         while not isinstance(message := self._receive(), Ready):
             if isinstance(message, Failed):
                 raise message.error
+            if isinstance(message, Stage):
+                enter_stage(message.name)
         self._stats = message.stats
-        self.embeds = message.embeds
         tokenizer = load_tokenizer(message.tokenizer) if message.tokenizer else None
         return Intake(tokenizer, message.facts, check_grammar=self._check_grammar)
 

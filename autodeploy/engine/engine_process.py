@@ -15,9 +15,8 @@ from autodeploy.engine.child import Call, Parent, Reply
 from autodeploy.engine.deployment import Deployment
 from autodeploy.engine.distributed import ranks
 from autodeploy.engine.events import Failure
-from autodeploy.engine.messages import Abort, Add, Ready, Start, Stepped
+from autodeploy.engine.messages import Abort, Add, Ready, Stage, Start, Stepped
 from autodeploy.errors import AutoDeployError
-from autodeploy.model.task import Task
 from autodeploy.runtime.devices import running_on
 from autodeploy.scheduling.sequence import Sequence
 from autodeploy.text.grammar import Matcher
@@ -113,12 +112,12 @@ def main(parent: Parent) -> None:
     parent.before_exit = ranks.close_all
     start = parent.inbox.get()
     assert isinstance(start, Start)
-    deployment = Deployment(start.model, start.config)
+    deployment = Deployment(start.model, start.config, lambda name: parent.send(Stage(name)))
     if deployment.generates:
         deployment.intake.grammars.vocabulary()  # It takes a second, which is better spent now than between two steps.
     gc.collect()
     gc.freeze()  # Each full collection would otherwise stall the GPU while it walks torch and transformers.
     source = deployment.plan.source
-    parent.send(Ready(deployment.facts, source.tokenizer_spec, deployment.stats(), source.task is Task.EMBED))
+    parent.send(Ready(deployment.facts, source.tokenizer_spec, deployment.stats()))
     with running_on(deployment.device):
         _Worker(deployment, parent).run()

@@ -6,7 +6,6 @@ import secrets
 from collections import abc
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
 from reprlib import repr as brief
 from typing import Any
 
@@ -19,7 +18,11 @@ from autodeploy.scheduling.sequence import HashKey, Sequence
 from autodeploy.text.chat import render_chat
 from autodeploy.text.detokenizer import Detokenizer
 from autodeploy.text.grammar import Grammars
+from autodeploy.text.length import leading_part, too_long
 from autodeploy.text.prompts import Prompt, check_ids, check_text, need_tokenizer, token_ids
+
+_SHORTEN = "Please reduce the length of the input prompt"
+_RAISE = "or raise max_seq_len."
 
 
 @dataclass(frozen=True)
@@ -88,18 +91,16 @@ class Intake:
         check_ids("tokens", tokens, self.vocab_size)
         return need_tokenizer(self.tokenizer, "Decoding").decode(tokens, clean_up_tokenization_spaces=False)
 
-    def _encode_prompt(self, text: str, special_tokens: bool) -> list[int]:
-        # Tokenising megabytes only to refuse them would take seconds.
-        if len(text) > self.max_seq_len and len(text) > self.max_seq_len * self._longest_token:
-            raise RequestError(
-                f"The prompt's {len(text)} characters exceed max_seq_len, {self.max_seq_len} tokens. "
-                "Shorten the prompt, or raise max_seq_len."
-            )
-        return token_ids(self.encode(text, special_tokens), self.vocab_size)
+    def check_length(self, text: str) -> None:
+        """Refuse a text that is far past the context, without tokenizing all of it."""
+        check_text(text)
+        if len(leading_part(need_tokenizer(self.tokenizer, "A text prompt"), text, self.max_seq_len)) < len(text):
+            cause = f"The prompt's {len(text)} characters exceed max_seq_len."
+            raise too_long(self.max_seq_len, self.max_seq_len + 1, f"{cause} {_SHORTEN}, {_RAISE}", exactly=False)
 
-    @cached_property
-    def _longest_token(self) -> int:
-        return max(map(len, need_tokenizer(self.tokenizer, "A text prompt").get_vocab()))
+    def _encode_prompt(self, text: str, special_tokens: bool) -> list[int]:
+        self.check_length(text)
+        return token_ids(self.encode(text, special_tokens), self.vocab_size)
 
     def _request(
         self, text: str | None, tokens: list[int], asked: SamplingParams | None, cache_salt: str | None
@@ -137,11 +138,10 @@ class Intake:
         check_ids("logit_bias", params.logit_bias or (), self.vocab_size)
         if params.stop:
             need_tokenizer(self.tokenizer, "A stop string")
-        if len(tokens) + (wanted := params.max_tokens or params.min_tokens or 1) > self.max_seq_len:
-            raise RequestError(
-                f"The prompt's {len(tokens)} tokens and {wanted} new ones exceed max_seq_len, {self.max_seq_len}. "
-                "Shorten the prompt, lower max_tokens, or raise max_seq_len."
-            )
+        wanted = params.max_tokens or params.min_tokens or 1
+        if len(tokens) + wanted > self.max_seq_len:
+            cause = f"The prompt's {len(tokens)} tokens and {wanted} new ones exceed max_seq_len, {self.max_seq_len}."
+            raise too_long(self.max_seq_len, len(tokens) + wanted, f"{cause} {_SHORTEN}, lower max_tokens, {_RAISE}")
 
     def _completion(self, first: Sequence, index: int, named_stops: frozenset[int]) -> Completion:
         params = first.params.unchecked(seed=_seed(first.params.seed, index))

@@ -18,13 +18,19 @@ class Start:
 
 
 @dataclass
+class Stage:
+    """A stage of the engine's start has begun."""
+
+    name: str
+
+
+@dataclass
 class Ready:
     """The engine's answer to Start, once it is warmed up."""
 
     facts: ModelFacts
     tokenizer: TokenizerSpec | None
     stats: dict[str, object]
-    embeds: bool
 
 
 @dataclass

@@ -16,6 +16,7 @@ from autodeploy.errors import ConfigError
 Fields = dict[str, Any]
 
 # transformers 4 has these at the top of a config, and transformers 5 inside `rope_parameters`.
+_ENCODER_KEYS = ("is_matryoshka", "matryoshka_dimensions")  # We read these, and transformers does not.
 _ROPE_SCALARS = ("rope_theta", "partial_rotary_factor")
 _ROPE_KEYS = ("rope_parameters", "rope_scaling", *_ROPE_SCALARS)
 _UNSCALED_ROPE_KEYS = (*_ROPE_SCALARS, "mrope_section", "mrope_interleaved")
@@ -70,7 +71,7 @@ def _merge_section(config: PreTrainedConfig, stored: Fields, changes: Fields, pa
     merged = dict(stored)
     rope_changes = _rope_changes(config, changes)
     for key, wanted in changes.items():
-        if key not in known:
+        if key not in known and key not in _ENCODER_KEYS:
             nearest = difflib.get_close_matches(key, known, n=1, cutoff=0)[0]
             raise ConfigError(f"{path}.{key} is not in the config of {name}. Did you mean {nearest}?")
         if key in rope_changes:

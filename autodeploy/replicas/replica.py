@@ -58,7 +58,7 @@ class Replica:
             raise AutoDeployError("The engine is not making progress.")
 
     async def metrics(self) -> list[Metric]:
-        families = await asyncio.to_thread(list, self._service.metrics.registry.collect())
+        families = await asyncio.to_thread(self._service.metrics.collect)
         label = {"replica": serve.get_replica_context().replica_id.unique_id}
         for family in families:
             family.samples = [sample._replace(labels=sample.labels | label) for sample in family.samples]

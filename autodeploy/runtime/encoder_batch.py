@@ -7,14 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from autodeploy.configs.schema import CudaGraphConfig
+from autodeploy.core.encoder_input import Tokens
 from autodeploy.runtime.buckets import check_sizes, powers_of_two
-
-
-class Tokens(NamedTuple):
-    """One request: a text, or a pair of them."""
-
-    ids: list[int]
-    types: list[int] | None = None
 
 
 class Bucket(NamedTuple):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from autodeploy.core.cache_spec import SizedPool
-from autodeploy.errors import RequestError
+from autodeploy.errors import ContextLengthError, RequestError
 from autodeploy.scheduling.memory import blocks_needed
 from autodeploy.scheduling.sequence import Sequence
 
@@ -33,8 +33,10 @@ class Capacity:
             size = sized.tokens_per_block
             needed = blocks_needed(sized.pool.spec, size, cached, self.max_num_tokens)
             if needed > sized.blocks:
-                raise RequestError(
+                raise ContextLengthError(
                     f"A prompt of {prompt} tokens and up to {sequence.max_len - prompt} more needs room for "
                     f"{needed * size} tokens in a KV pool of {sized.blocks * size}. Shorten the prompt, lower "
-                    "max_tokens, or raise kv_cache_config.max_tokens or kv_cache_config.free_gpu_memory_fraction."
+                    "max_tokens, or raise kv_cache_config.max_tokens or kv_cache_config.free_gpu_memory_fraction.",
+                    tokens=sequence.max_len,
+                    limit=sized.blocks * size,
                 )

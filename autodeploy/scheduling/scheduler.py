@@ -43,6 +43,8 @@ class Gain(NamedTuple):
 class Counts:
     """Totals since the start, under their names in `stats()`."""
 
+    steps: int = 0
+    step_tokens: int = 0
     preemptions: int = 0
     prefix_hit_tokens: int = 0
     drafted_tokens: int = 0
@@ -129,6 +131,8 @@ class Scheduler:
         self._end_prefills()
         if not sequences:
             return None
+        self.counts.steps += 1
+        self.counts.step_tokens += len(step.tokens)
         self._uncommitted.append((step, sequences))
         return step
 

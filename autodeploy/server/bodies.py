@@ -22,7 +22,7 @@ from autodeploy.server.service import service_of
 
 # Bookkeeping and hints for OpenAI's service or vLLM's log, which have no effect on an answer.
 _LABELS = {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "request_id"}
-_LABELS |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
+_LABELS |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "verbosity"}
 # Unsupported, but clients send them with OpenAI's or vLLM's default, which asks for nothing.
 _OFF = {
     "best_of": 1,
@@ -33,7 +33,6 @@ _OFF = {
     "length_penalty": 1,
     "functions": [],
     "function_call": "none",
-    "verbosity": "medium",
     "bad_words": [],
     "priority": 0,
     "spaces_between_special_tokens": True,
@@ -125,6 +124,12 @@ class Generation(Body):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
 
+    # vLLM's earlier names for the keys of structured_outputs.
+    guided_json: Json | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Annotated[list[str], Field(fail_fast=True)] | None = None
+    guided_grammar: str | None = None
+
     # These fields of SamplingParams have a limit of the server's, or an endpoint reads them in its own way.
     max_tokens: int | None = None
     n: int = Field(default=1, ge=1, le=limits.N)
@@ -144,8 +149,9 @@ class Generation(Body):
         body._sampling = {name: given[name] for name in names if name in given}
         return body
 
-    def params(self, **own: Any) -> SamplingParams:
+    def params(self, prompts: int = 1, **own: Any) -> SamplingParams:
         """`own` has the fields that an endpoint spells in its own way."""
+        self._check_listed_ids(prompts * self.n)
         given = {name: value for name, value in self if name in SamplingParams.__dataclass_fields__}
         params = SamplingParams(**{**self._sampling, **given, "structured_outputs": self.structure(), **own})
         if len(params.stop) > limits.STOP_STRINGS or any(len(stop) > limits.STOP_CHARACTERS for stop in params.stop):
@@ -153,17 +159,29 @@ class Generation(Body):
             raise ApiError(400, f"stop must be {wanted}.", "stop")
         return params
 
+    def _check_listed_ids(self, sequences: int) -> None:
+        for name in ("logit_bias", "stop_token_ids"):
+            ids = self._sampling.get(name)
+            if isinstance(ids, dict | list) and len(ids) * sequences > limits.LISTED_IDS:
+                message = f"{name} has {len(ids)} ids for each of {sequences} sequences, and the limit is"
+                raise ApiError(400, f"{message} {limits.LISTED_IDS} in all. Give fewer, or split the request.", name)
+
     def structure(self) -> dict[str, Any] | None:
         kind, schema = self.response_format.type, self.response_format.json_schema
         if (kind == "json_schema") != bool(schema):
             raise ApiError(
                 400, "response_format's type json_schema and its json_schema go together.", "response_format"
             )
-        if kind == "text":
-            return self.structured_outputs
+        guided = {name: value for name, value in self if name.startswith("guided_") and value is not None}
+        given = {name: {name.removeprefix("guided_"): value} for name, value in guided.items()}
         if self.structured_outputs is not None:
-            raise ApiError(400, "Give response_format or structured_outputs, not both.", "response_format")
-        return {"json": schema.rules} if schema else {"json_object": True}
+            given["structured_outputs"] = self.structured_outputs
+        if kind != "text":
+            given["response_format"] = {"json": schema.rules} if schema else {"json_object": True}
+        if len(given) > 1:
+            *_, other, last = given
+            raise ApiError(400, f"Give {last} or {other}, not both.", last)
+        return next(iter(given.values()), None)
 
 
 def _explain(invalid: ValidationError) -> ApiError:

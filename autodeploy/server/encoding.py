@@ -1,87 +1,79 @@
-"""/v1/embeddings and /v1/rerank"""
+"""What the routes of embedding models, classifiers and rerankers share."""
 
-import asyncio
-import base64
-import uuid
+import time
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
-from fastapi import APIRouter, Request, Response
-from pydantic import Field
-from pydantic_core import to_json
-
-from autodeploy.engine import calls
+from autodeploy.core.encoder_input import Tokens
+from autodeploy.engine.encoding.client import EncoderClient
+from autodeploy.engine.encoding.facts import Row, Wanted
+from autodeploy.engine.encoding.texts import Options
 from autodeploy.server import limits
-from autodeploy.server.bodies import Body, Strict
+from autodeploy.server.bodies import Body
 from autodeploy.server.errors import ApiError
-from autodeploy.server.service import Service, service_of
-from autodeploy.text.prompts import as_list
+from autodeploy.server.exchange import current_exchange
+from autodeploy.server.large_json import LargeJson, Parts
+from autodeploy.server.service import Service
+from autodeploy.server.threads import in_thread
 
-router = APIRouter()
-
-
-class EmbeddingsBody(Body):
-    input: Any
-    encoding_format: Literal["float", "base64"] = "float"
-
-
-class Document(Strict):
-    text: str
+_ROUTES = {
+    "embed": "is an embedding model. Use /v1/embeddings, /score or /rerank",
+    "classify": "is a classifier. Use /classify, or if it has one label, /score or /rerank",
+    "generate": "generates text, and neither embeds nor ranks. Serve an embedding model, a classifier or a reranker",
+}
 
 
-class RerankBody(Body):
-    query: str
-    documents: list[str | Document] = Field(min_length=1, max_length=limits.SEQUENCES)
-    top_n: int = Field(default=0, ge=0)  # 0 is all
-    return_documents: bool = True
+class EncodingBody(Body):
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] | None = None
+    add_special_tokens: bool = True
+    use_activation: bool | None = None  # for an embedding, whether it is scaled to length 1
+    cache_salt: str | None = None  # it holds, since an encoder keeps nothing between requests
+
+    def options(self) -> Options:
+        return Options(self.truncate_prompt_tokens, self.truncation_side, add_special_tokens=self.add_special_tokens)
 
 
-@router.post("/v1/embeddings")
-async def embeddings(request: Request) -> Response:
-    service = _encoding_service(request)
-    if not service.engine.embeds:
-        raise ApiError(400, f"{service.name} is a classifier, and has no embeddings. Use /v1/rerank.", "model")
-    body = await EmbeddingsBody.read(request)
-    if not 1 <= len(prompts := as_list(body.input)) <= limits.SEQUENCES:
-        raise ApiError(400, f"input must hold 1 to {limits.SEQUENCES} texts, not {len(prompts)}.", "input")
-    results = await _call(service, len(prompts), calls.encode, prompts, None, None)
-
-    def vector(array: Any) -> Any:
-        return array.tolist() if body.encoding_format == "float" else base64.b64encode(array.astype("<f4")).decode()
-
-    data = [{"object": "embedding", "index": i, "embedding": vector(each["data"])} for i, each in enumerate(results)]
-    return _response(service, sum(len(each["prompt_token_ids"]) for each in results), object="list", data=data)
+def encoder_of(service: Service, *kinds: str) -> EncoderClient:
+    """The encoder, if the model is of one of these kinds."""
+    kind = service.encoder.facts.kind if service.encoder else "generate"
+    if service.encoder is None or kind not in kinds:
+        raise ApiError(400, f"{service.name} {_ROUTES[kind]}.", "model")
+    return service.encoder
 
 
-@router.post("/v1/rerank")
-async def rerank(request: Request) -> Response:
-    service, body = _encoding_service(request), await RerankBody.read(request)
-    texts = [each if isinstance(each, str) else each.text for each in body.documents]
-    if len(body.query) * len(texts) > limits.BODY_BYTES:
-        raise ApiError(400, f"The query, once for each document, is over {limits.BODY_BYTES} characters.", "query")
-    scores, tokens = await _call(service, len(texts), calls.score, body.query, texts)
-    best = sorted(range(len(texts)), key=lambda index: -scores[index])[: body.top_n or None]
-    results = [{"index": index, "relevance_score": scores[index]} for index in best]
-    if body.return_documents:
-        results = [{**each, "document": {"text": texts[each["index"]]}} for each in results]
-    return _response(service, tokens, id=f"rerank-{uuid.uuid4().hex}", results=results)
+async def encode(
+    service: Service,
+    count: int,
+    tokenize: Callable[[], list[Tokens]],
+    wanted: Wanted,
+    describe: Callable[[list[Row]], dict[str, object]],
+    id_prefix: str,
+) -> LargeJson:
+    """Run about `count` sequences, and answer with the fields that `describe` makes of their results."""
+    encoder = encoder_of(service, "embed", "classify")
+    encoder.facts.check(wanted)
+    exchange = current_exchange()
+    exchange.until_sent.enter_context(service.queue.taken(count))
+    sequences = await in_thread(tokenize)
+    exchange.release_body()
+    tokens = sum(len(sequence.ids) for sequence in sequences)
+    if wanted.pooling == "none":
+        _check_numbers(tokens * (encoder.facts.hidden_size or 0))
+    exchange.facts["prompt_tokens"] = tokens
+    with service.metrics.encoding(sequences, exchange.arrived):
+        rows = await encoder.run(sequences, wanted)
+    fields: dict[str, object] = {"id": f"{id_prefix}-{exchange.id}", "created": int(time.time()), "model": service.name}
+    usage = {"prompt_tokens": tokens, "completion_tokens": 0, "total_tokens": tokens}
+    return LargeJson(Parts(fields | describe(rows) | {"usage": usage}))
 
 
-def _encoding_service(request: Request) -> Service:
-    if (service := service_of(request)).intake.generates:
-        message = (
-            f"{service.name} generates text, and neither embeds nor ranks. Serve an embedding model or a reranker."
-        )
-        raise ApiError(400, message, "model")
-    return service
+def check_count(field: str, count: int) -> None:
+    if not 1 <= count <= limits.SEQUENCES:
+        raise ApiError(400, f"{field} must hold 1 to {limits.SEQUENCES} texts, not {count}.", field)
 
 
-async def _call(service: Service, sequences: int, function: Callable[..., Any], *arguments: Any) -> Any:
-    with service.queue.taken(sequences):
-        return await asyncio.wrap_future(service.engine.call(function, *arguments))
-
-
-def _response(service: Service, tokens: int, **fields: Any) -> Response:
-    service.metrics.prompt_tokens.inc(tokens)
-    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    return Response(to_json({**fields, "model": service.name, "usage": usage}), media_type="application/json")
+def _check_numbers(count: int) -> None:
+    if count > limits.NUMBERS:
+        message = f"The answer would hold {count} numbers, and the limit is {limits.NUMBERS}. Send fewer texts at once."
+        raise ApiError(400, message, "input")

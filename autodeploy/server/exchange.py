@@ -5,6 +5,7 @@ import logging
 import re
 import time
 import uuid
+from contextlib import ExitStack
 from contextvars import ContextVar
 from urllib.parse import quote
 
@@ -38,6 +39,7 @@ class Exchange:
         self.status = _HUNG_UP
         self.facts: dict[str, str | int | float] = {}  # for the log line, so never a client's text
         self.size = limits.SMALL
+        self.until_sent = ExitStack()  # It is closed once the answer has gone out, or has been abandoned.
         self._bodies = bodies
         self._held_bytes = 0
 
@@ -71,7 +73,8 @@ def with_exchanges(app: ASGIApp) -> ASGIApp:
         exchange = Exchange(Headers(scope=scope).get("x-request-id", ""), bodies)
         _current.set(exchange)
         try:
-            await _Connection(exchange, receive, send).run(app, scope)
+            with exchange.until_sent:
+                await _Connection(exchange, receive, send).run(app, scope)
         finally:
             exchange.release_body()
             _log(exchange, scope)

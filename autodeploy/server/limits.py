@@ -10,11 +10,14 @@ N = 128
 SEQUENCES = 2048  # prompts times n
 STOP_STRINGS = 64
 STOP_CHARACTERS = 1024
+LISTED_IDS = 1 << 17  # in logit_bias or stop_token_ids, times the sequences: the engine installs them for each
 LOGPROBS = 100  # for each token
 LOGPROBS_IN_ALL = 8_000_000  # an answer is held in memory
+NUMBERS = 1 << 24  # in an answer with a row for each token
 TOOLS = 512
 DEPTH = 64  # of the JSON in a schema or a tool
 TOKENIZE_BYTES = 1 << 20  # of a text for /tokenize that does not fit the context
+DETOKENIZE_TOKENS = 1 << 18  # or the context, if that is longer
 
 BODY_SECONDS = 120  # to send the body
 UNREAD_SECONDS = 120  # to take any of an answer that is ready

@@ -59,8 +59,7 @@ class _OneEngine:
         self.engine: EngineClient | None = None
 
     def load(self, enter_stage: Callable[[str], None]) -> ASGIApp:
-        enter_stage("loading the model")
-        self.engine = EngineClient(self._model, self._config)
+        self.engine = EngineClient(self._model, self._config, enter_stage)
         return create_app(Service(self.engine, self._model, self._config.server))
 
     def has_failed(self) -> bool:

@@ -1,5 +1,6 @@
 """What the routes share: the engine, the queue in front of it, and its metrics."""
 
+import threading
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import aclosing, contextmanager
@@ -11,23 +12,29 @@ from starlette.types import Receive, Scope, Send
 
 from autodeploy.configs.schema import ServerConfig
 from autodeploy.core.outputs import RequestOutput
+from autodeploy.engine.encoding.client import EncoderClient
 from autodeploy.engine.engine_client import EngineClient
 from autodeploy.engine.request import Request
 from autodeploy.errors import AutoDeployError
 from autodeploy.server.errors import ApiError
 from autodeploy.server.exchange import Exchange, current_exchange
 from autodeploy.server.metrics import Metrics, Timeline
+from autodeploy.server.periodic_line import PeriodicLine
 
 
 class Places:
     """The queue's limit. A place is held until its answer is sent, which also bounds what slow readers leave behind."""
 
-    def __init__(self, limit: int, unit: str) -> None:
-        self._limit, self._unit, self._held = limit, unit, 0
+    def __init__(self, limit: int, unit: str, on_refusal: Callable[[], None] = lambda: None) -> None:
+        self._limit = limit
+        self._unit = unit
+        self._on_refusal = on_refusal
+        self._held = 0
 
     @contextmanager
     def taken(self, count: int) -> Iterator[None]:
         if self._held >= self._limit:
+            self._on_refusal()
             message = f"The server is full, with {self._held} {self._unit}. Try again shortly."
             raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
         self._held += count
@@ -45,8 +52,10 @@ class Service:
         self.name = self.names[0]  # the one that answers and metrics carry
         self.started = int(time.time())
         self.metrics = Metrics(self.name, lambda: engine.stats(timeout=1))
-        self.queue = Places(settings.max_queue, "sequences")
+        self.queue = Places(settings.max_queue, "sequences", on_refusal=self.metrics.rejections.inc)
+        self.encoder = None if self.intake.generates else EncoderClient(engine)
         self.intake.grammars.vocabulary()  # now, rather than during a request
+        threading.Thread(target=PeriodicLine(self.metrics).run, daemon=True).start()
 
     def check_model(self, name: str | None) -> None:
         if name and name not in self.names:
@@ -57,7 +66,7 @@ class Service:
         """The engine's stream, measured."""
         exchange = current_exchange()
         exchange.release_body()
-        timelines = [Timeline(self.metrics, arrived) for _ in requests]
+        timelines = [Timeline(self.metrics, request, arrived) for request in requests]
         try:
             async with aclosing(self.engine.stream(requests)) as updates:
                 async for outputs in updates:

@@ -1,6 +1,7 @@
 """What answers while the model loads: /live and /ready at once, and every other request once it has loaded."""
 
 import asyncio
+import logging
 import threading
 import time
 from collections.abc import Callable
@@ -10,6 +11,8 @@ from fastapi.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from autodeploy.server.errors import ApiError
+
+log = logging.getLogger("autodeploy")
 
 Load = Callable[[Callable[[str], None]], ASGIApp]  # it is given a function to name each stage as it begins
 
@@ -59,3 +62,4 @@ class Startup:
 
     def _enter(self, stage: str) -> None:
         self._stage = stage
+        log.info("%s...", stage.capitalize())

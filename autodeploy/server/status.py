@@ -29,7 +29,7 @@ async def health(request: Request) -> Response:
 
 @router.get("/metrics")
 def metrics(request: Request) -> Response:  # not async: it waits for the engine's step
-    return exposition(service_of(request).metrics.registry.collect())
+    return exposition(service_of(request).metrics.collect())
 
 
 def exposition(families: Iterable[Metric]) -> Response:

@@ -6,6 +6,7 @@ from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse
 from pydantic import Field
 
+from autodeploy.server import limits
 from autodeploy.server.bodies import Body
 from autodeploy.server.chat import Conversation
 from autodeploy.server.errors import ApiError
@@ -39,6 +40,8 @@ async def tokenize(request: Request) -> JSONResponse:
         text, special = body.prompt, body.add_special_tokens
         if text is None:
             text = render_chat(tokenizer, body.messages, body.tools, **body.template_options())
+        if len(text.encode()) > limits.TOKENIZE_BYTES:
+            intake.check_length(text)
         tokens = intake.encode(text, not body.messages if special is None else special)
         names = tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
         return JSONResponse(
@@ -52,5 +55,8 @@ async def tokenize(request: Request) -> JSONResponse:
 @router.post("/detokenize")
 async def detokenize(request: Request) -> JSONResponse:
     body, service = await DetokenizeBody.read(request), service_of(request)
+    most = max(limits.DETOKENIZE_TOKENS, service.intake.max_seq_len)
+    if len(body.tokens) > most:
+        raise ApiError(400, f"tokens holds {len(body.tokens)} ids, and the limit is {most}. Split them.", "tokens")
     with service.queue.taken(1):
         return JSONResponse({"prompt": await in_counting_thread(service.intake.decode, body.tokens)})

@@ -26,8 +26,9 @@ def numbered(index: int, count: int) -> Iterator[None]:
     try:
         yield
     except RequestError as error:
-        message = f"Prompt {index}: {error}" if count > 1 else str(error)
-        raise RequestError(message, error.param, error.code) from None
+        if count > 1:
+            error.args = (f"Prompt {index}: {error}",)
+        raise
 
 
 def token_ids(prompt: Any, vocab_size: int) -> list[int]:

@@ -15,11 +15,13 @@ def test_a_file_of_texts_gives_what_arguments_give(autodeploy, tmp_path):
     assert autodeploy("encode", MINILM, "hello world").json() == pytest.approx(from_file[0]["data"], abs=1e-6)
 
 
-def test_a_line_in_another_encoding_is_named_and_keeps_its_place(autodeploy, tmp_path):
-    (tmp_path / "texts.txt").write_text("café\n\nhello world\n", encoding="cp1252")
+def test_a_line_in_another_encoding_or_too_long_is_named_and_keeps_its_place(autodeploy, tmp_path):
+    (tmp_path / "texts.txt").write_text("café\n\nhello world\n" + "word " * 300, encoding="cp1252")
     status, out, err = autodeploy("encode", MINILM, "--input", "texts.txt")
-    bad, good = map(json.loads, out.splitlines())
+    bad, good, long = map(json.loads, out.splitlines())
     assert (status, bad, good[0]) == (2, None, pytest.approx(-0.0345, abs=1e-4))
+    assert long is None
+    assert "texts.txt:4: This model's maximum context length is 256" in err
     assert "texts.txt:1: This line is not UTF-8" in err
 
 

@@ -1,18 +1,22 @@
 """Embeddings, classifiers and rerankers against transformers and sentence-transformers, in float32."""
 
+import copy
 import json
 import shutil
 
 import pytest
 import torch
-from transformers import AutoModel, AutoModelForSequenceClassification
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from autodeploy import LLM, CheckpointError, RequestError, UnsupportedModelError
+from autodeploy.engine.encoding.facts import Wanted
+from autodeploy.engine.encoding.texts import Options
 from tests.helpers import deploy, greedy, random_tokens, save_model
 from tests.tiny import tiny_config
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 PROMPTS = [random_tokens(length, seed=length) for length in (1, 40, 7, 33)]
+CUT = {"truncate_prompt_tokens": -1}  # which sentence-transformers does unasked
 ENCODERS = {
     "bert": {"is_decoder": False},
     "roberta": {"is_decoder": False},
@@ -56,14 +60,18 @@ def test_every_pooling_of_packed_sequences(tmp_path, model_type):
     ("model_type", "overrides"),
     [
         *((name, {}) for name in ENCODERS if name != "esm"),
-        ("modernbert", {"classifier_pooling": "mean"}),
+        ("modernbert", {"classifier_pooling": "mean", "problem_type": "multi_label_classification"}),
         ("llama", {}),
     ],
 )
 def test_classifiers(tmp_path, model_type, overrides):
     model = save(tmp_path, model_type, AutoModelForSequenceClassification, num_labels=3, **overrides)
-    for result, prompt in zip(deploy(tmp_path).encode(PROMPTS), PROMPTS, strict=True):
-        close(result.data, model(torch.tensor([prompt]), attention_mask=torch.ones(1, len(prompt))).logits[0])
+    llm = deploy(tmp_path)
+    for result, prompt in zip(llm.encode(PROMPTS), PROMPTS, strict=True):
+        logits = model(torch.tensor([prompt]), attention_mask=torch.ones(1, len(prompt))).logits[0]
+        close(result.data, logits)
+        [activated] = llm._deployment.encoder.encode([prompt], Wanted(activation="probabilities"), Options())
+        close(activated.data, logits.sigmoid() if "problem_type" in overrides else logits.softmax(0))
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gemma2"])
@@ -85,13 +93,23 @@ def test_hello_world(minilm):
     assert minilm.encode("hello world", normalize=False)[0].data.norm() > 2
 
 
-def test_long_texts_are_cut_at_the_pipelines_limit_with_one_warning(minilm, caplog):
-    long, longer, exact = minilm.encode(["word " * 300, "word " * 600, "word " * 254])
-    assert [len(result.prompt_token_ids) for result in (long, longer, exact)] == [256] * 3
+def test_a_long_text_is_cut_at_the_pipelines_limit_only_if_asked(minilm):
+    texts = ["word " * 254, "word " * 300]
+    with pytest.raises(RequestError, match=r"Prompt 1: .* 256 tokens. However, you requested 302 .*truncate_prompt"):
+        minilm.encode(texts)
+    exact, long = minilm.encode(texts, truncate_prompt_tokens=-1)
+    assert long.prompt_token_ids == exact.prompt_token_ids
     close(long.data, exact.data)
-    assert [r.getMessage() for r in caplog.records if r.name == "autodeploy"] == [
-        "2 of 3 texts were cut to the model's limit of 256 tokens."
-    ]
+
+
+def test_a_language_model_reads_past_its_tokenizers_limit(minilm, tmp_path):
+    tokenizer = copy.deepcopy(minilm._deployment._tokenizer)
+    tokenizer.model_max_length = 16
+    tokenizer.save_pretrained(tmp_path)
+    model = save(tmp_path, "llama", AutoModelForCausalLM, vocab_size=len(tokenizer), max_position_embeddings=64)
+    [result] = LLM(tmp_path, device="cpu").encode("word " * 29)
+    assert len(result.prompt_token_ids) == 31
+    close(result.data, model(torch.tensor([result.prompt_token_ids])).logits[0, -1])
 
 
 def test_an_embedding_model_scores_by_cosine(minilm):
@@ -108,8 +126,10 @@ def test_an_embedding_model_scores_by_cosine(minilm):
         (lambda llm: llm.encode("a", normalize="yes"), "normalize must be"),
         (lambda llm: llm.encode([[]]), "empty"),
         (lambda llm: llm.encode([[40000]]), "40000"),
-        (lambda llm: llm.encode([[5] * 257]), "limit of 256"),
-        (lambda llm: llm.score("a", "b"), "list of strings"),
+        (lambda llm: llm.encode([[5] * 257]), "length is 256"),
+        (lambda llm: llm.score("a", [1]), "list of strings"),
+        (lambda llm: llm.score(["a", "b"], ["c"]), "one for each"),
+        (lambda llm: llm.score("a", ["b " * 300]), "length is 256"),
     ],
 )
 def test_bad_requests(minilm, call, cause):
@@ -129,14 +149,16 @@ def test_a_model_saved_by_todays_sentence_transformers(minilm, tmp_path, caplog)
     model = SentenceTransformer(MINILM, device="cpu")
     model.save(str(tmp_path / "same"))
     texts = ["hello world", "Word " * 300, ""]
-    for ours, theirs in zip(LLM(tmp_path / "same", device="cpu").encode(texts), minilm.encode(texts), strict=True):
+    for ours, theirs in zip(
+        LLM(tmp_path / "same", device="cpu").encode(texts, **CUT), minilm.encode(texts, **CUT), strict=True
+    ):
         close(ours.data, theirs.data, atol=1e-6)
 
     pipeline = SentenceTransformer(modules=[model[0], model[1], Dense(384, 16), model[2]], device="cpu")
     pipeline.prompts, pipeline.default_prompt_name = {"query": "query: "}, "query"
     pipeline.truncate_dim = 12
     pipeline.save(str(tmp_path / "dense"))
-    ours = torch.stack([result.data for result in LLM(tmp_path / "dense", device="cpu").encode(texts)])
+    ours = torch.stack([result.data for result in LLM(tmp_path / "dense", device="cpu").encode(texts, **CUT)])
     close(ours, pipeline.encode(texts, convert_to_tensor=True))
 
 
@@ -148,7 +170,7 @@ def test_a_reranker_saved_by_todays_sentence_transformers(tmp_path, activation):
     CrossEncoder("cross-encoder/ms-marco-MiniLM-L6-v2", device="cpu", **settings).save(str(tmp_path))
     query, documents = "Where is Berlin?", ["Berlin is a city. " * 9, "Berlin has a wall.", "Berlin"]
     expected = CrossEncoder(str(tmp_path), device="cpu").predict([(query, document) for document in documents])
-    assert LLM(tmp_path, device="cpu").score(query, documents) == pytest.approx(expected.tolist(), abs=1e-4)
+    assert LLM(tmp_path, device="cpu").score(query, documents, **CUT) == pytest.approx(expected.tolist(), abs=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -50,19 +50,19 @@ class Server:
         fields = {"temperature": 0} | fields
         return self.client.chat.completions.create(model="m", messages=messages, extra_body=extra, **fields)
 
-    def metric(self, name, **labels):
+    def metric(self, name, prefix="autodeploy", **labels):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
-        samples = (sample for family in families for sample in family.samples if sample.name == f"autodeploy:{name}")
+        samples = (sample for family in families for sample in family.samples if sample.name == f"{prefix}:{name}")
         [value] = [sample.value for sample in samples if labels.items() <= sample.labels.items()]
         return value
 
-    def post_without_reading(self, body, length=None):
-        """The socket of a completion request. Its small buffer soon fills."""
+    def post_without_reading(self, body, length=None, path="/v1/completions"):
+        """The socket of a request. Its small buffer soon fills."""
         connection, data = socket.socket(), json.dumps(body).encode()
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         connection.connect(("127.0.0.1", self.http.base_url.port))
         headers = f"Host: test\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {length or len(data)}"
-        connection.sendall(f"POST /v1/completions HTTP/1.1\r\n{headers}\r\n\r\n".encode() + data)
+        connection.sendall(f"POST {path} HTTP/1.1\r\n{headers}\r\n\r\n".encode() + data)
         return connection
 
 

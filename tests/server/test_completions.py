@@ -42,6 +42,8 @@ def test_a_completion_has_text_and_usage(server):
         (ABC, {"echo": True, "max_tokens": 0}, ABC),
         ("\N{GRINNING FACE}" * 4, {"max_tokens": 8}, "\N{GRINNING FACE}" * 4),
         (ABC, {"extra": {"structured_outputs": {"choice": ["a\u2028b"]}}}, "a\u2028b"),
+        (ABC, {"extra": {"guided_choice": ["yes"]}}, "yes"),
+        (ABC, {"extra": {"guided_json": {"const": 7}}}, "7"),
     ],
 )
 def test_streamed_and_whole_text(server, prompt, fields, text):
@@ -128,6 +130,7 @@ def nested(depth):
         ({"temperature": math.nan}, "temperature"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"n": limits.N + 1}, "128"),
+        ({"n": limits.N, "logit_bias": dict.fromkeys(range(49_152), 1)}, "49152 ids for each of 128"),
         (dict.fromkeys(range(5000), 1), "5001 fields"),
         ({"metadata": [[]] * limits.CONTAINERS}, "objects and arrays"),
         ({"logprobs": limits.LOGPROBS + 1}, "100"),
@@ -156,6 +159,18 @@ def test_a_large_body_is_refused_announced_or_not(server):
     with server.post_without_reading({}, length=limits.BODY_BYTES + 1) as connection:
         assert connection.recv(12) == b"HTTP/1.1 413"
     refusal(server.http.post("/v1/completions", content=iter([b" " * (limits.BODY_BYTES + 1)])), 413)
+
+
+@pytest.mark.parametrize(
+    ("path", "prompt"),
+    [("/v1/completions", [[1], [1] * 1024]), ("/tokenize", "word " * (3 << 20))],
+    ids=["ids", "15MiB"],
+)
+def test_a_prompt_past_the_context_is_refused_in_openais_words(server, path, prompt):
+    error = refusal(server.http.post(path, json={"prompt": prompt}))
+    assert error["code"] == "context_length_exceeded"
+    assert "This model's maximum context length is 1024 tokens. However, you requested" in error["message"]
+    assert server.http.post("/tokenize", json={"prompt": " word" * 5000}).json()["count"] == 5000
 
 
 def test_other_refusals_have_the_same_shape(server):
@@ -200,6 +215,12 @@ def test_metrics_count_a_request(server):
     server.complete(ABC, max_tokens=3, n=2)
     assert [after - earlier for after, earlier in zip(counts(), before, strict=True)] == [8, 6, 1, 2]
     assert server.metric("compiles_after_warmup") == 0
+    assert server.metric("prompt_tokens_total", prefix="vllm") == server.metric("prompt_tokens_total")
+    stages = [
+        server.metric(f"request_{stage}_time_seconds_sum", prefix="vllm") for stage in ("queue", "prefill", "decode")
+    ]
+    assert min(stages) > 0
+    assert sum(stages) < server.metric("e2e_request_latency_seconds_sum")
     eventually(lambda: server.metric("kv_pool_usage_perc", pool="0", kind="full") == 0)
 
 

@@ -7,8 +7,6 @@ from torch import Tensor, nn
 
 from autodeploy.errors import UnsupportedModelError
 
-POOLINGS = ("mean", "cls", "last", "none")
-
 
 @dataclass(frozen=True)
 class Readout:

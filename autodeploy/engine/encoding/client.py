@@ -1,0 +1,26 @@
+"""An encoder in the engine's process, as the server and AsyncLLM use it. Texts are tokenized on this side."""
+
+import asyncio
+
+from autodeploy.core.encoder_input import Tokens
+from autodeploy.engine import calls
+from autodeploy.engine.encoding.batches import SharedBatches
+from autodeploy.engine.encoding.facts import Row, Wanted
+from autodeploy.engine.encoding.texts import Texts
+from autodeploy.engine.engine_client import EngineClient
+
+
+class EncoderClient:
+    def __init__(self, engine: EngineClient) -> None:
+        """It blocks while a language model warms up its encoder."""
+        self.facts = engine.call(calls.encoder_facts).result()
+        self.texts = Texts(engine.intake.tokenizer, self.facts)
+
+        def run_batch(sequences: list[Tokens], wanted: Wanted) -> list[Row]:
+            return engine.call(calls.encode, sequences, wanted).result()
+
+        self._batches = SharedBatches(run_batch, self.facts.max_batch_size, self.facts.shared_batch_tokens)
+
+    async def run(self, sequences: list[Tokens], wanted: Wanted) -> list[Row]:
+        """The sequences share batches with those of other calls. Cancelling drops those that have not run."""
+        return await asyncio.wrap_future(self._batches.submit(sequences, wanted))

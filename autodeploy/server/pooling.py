@@ -1,0 +1,109 @@
+"""/v1/embeddings, /classify and /pooling: a result for each text."""
+
+import base64
+from collections.abc import Callable
+from typing import Any, Literal
+
+from fastapi import APIRouter, Request, Response
+
+from autodeploy.core.encoder_input import Tokens
+from autodeploy.engine.encoding.facts import Row, Wanted
+from autodeploy.server.encoding import EncodingBody, check_count, encode, encoder_of
+from autodeploy.server.errors import ApiError
+from autodeploy.server.large_json import Parts
+from autodeploy.server.service import Service, service_of
+from autodeploy.text.prompts import as_list
+
+router = APIRouter()
+
+_TASKS = {"embed": ("embed", "token_embed"), "classify": ("classify",)}  # The first of each is its default.
+_FOREIGN_IDS = (
+    "The input's token ids lack the special tokens that this model puts around every text, so they are probably "
+    "another tokenizer's. Send text: in LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False. "
+    "If the ids are this model's, send add_special_tokens: false."
+)
+
+
+class TextsBody(EncodingBody):
+    input: Any
+
+
+class VectorsBody(TextsBody):
+    encoding_format: Literal["float", "base64"] = "float"
+    embed_dtype: Literal["float32", "float16"] = "float32"  # These two are for base64.
+    endianness: Literal["native", "little", "big"] = "little"
+    dimensions: int | None = None
+
+    def spell(self, row: Row) -> object:
+        if self.encoding_format == "base64":
+            values = row.astype(self.embed_dtype)
+            return base64.b64encode((values.byteswap() if self.endianness == "big" else values).tobytes()).decode()
+        return row.tolist() if row.ndim == 1 else (token.tolist() for token in row)
+
+
+class PoolingBody(VectorsBody):
+    task: str | None = None
+
+
+@router.post("/v1/embeddings")
+async def embeddings(request: Request) -> Response:
+    service = service_of(request)
+    encoder_of(service, "embed")
+    body = await VectorsBody.read(request)
+    wanted = Wanted(normalize=body.use_activation, dimensions=body.dimensions)
+    return await _answer(
+        service, body, wanted, "embd", lambda row: {"object": "embedding", "embedding": body.spell(row)}
+    )
+
+
+@router.post("/classify")
+async def classify(request: Request) -> Response:
+    service = service_of(request)
+    labels = encoder_of(service, "classify").facts.labels
+    body = await TextsBody.read(request)
+
+    def item(row: Row) -> dict[str, object]:
+        return {"label": labels[row.argmax()], "probs": row.tolist(), "num_classes": len(row)}
+
+    return await _answer(service, body, _classifying(body), "classify", item)
+
+
+@router.post("/pooling")
+async def pooling(request: Request) -> Response:
+    service = service_of(request)
+    tasks = _TASKS[encoder_of(service, *_TASKS).facts.kind]
+    body = await PoolingBody.read(request)
+    task = body.task or tasks[0]
+    if task not in tasks:
+        raise ApiError(400, f"Unsupported task: {task[:64]!r}. This model takes {' or '.join(tasks)}.", "task")
+    if body.dimensions is not None and task != "embed":
+        raise ApiError(400, "dimensions is only for the task embed. Leave it out.", "dimensions")
+    wanted = {
+        "embed": Wanted(normalize=body.use_activation, dimensions=body.dimensions),
+        "token_embed": Wanted("none", normalize=body.use_activation is not False),
+        "classify": _classifying(body),
+    }[task]
+    return await _answer(service, body, wanted, "pool", lambda row: {"object": "pooling", "data": body.spell(row)})
+
+
+def _classifying(body: TextsBody) -> Wanted:
+    return Wanted(activation=None if body.use_activation is False else "probabilities")
+
+
+async def _answer(
+    service: Service, body: TextsBody, wanted: Wanted, id_prefix: str, item: Callable[[Row], dict[str, object]]
+) -> Response:
+    texts = encoder_of(service, *_TASKS).texts
+    prompts = as_list(body.input)
+    check_count("input", len(prompts))
+
+    def tokenize() -> list[Tokens]:
+        given_ids = (prompt for prompt in prompts if isinstance(prompt, list) and prompt)
+        if body.add_special_tokens and not all(map(texts.is_framed, given_ids)):
+            raise ApiError(400, _FOREIGN_IDS, "input")
+        return texts.for_encoding(prompts, body.options())
+
+    def describe(rows: list[Row]) -> dict[str, object]:
+        return {"object": "list", "data": (Parts({"index": index, **item(row)}) for index, row in enumerate(rows))}
+
+    return await encode(service, len(prompts), tokenize, wanted, describe, id_prefix)
