@@ -58,6 +58,7 @@ transforms:
   gather_logits: {}
   addmm_to_linear: {}
   fuse_routing: {}
+  unify_spellings: {}
   merge_linears: {}
   fuse_activations: {}
   fuse_norms: {}
@@ -70,3 +71,4 @@ transforms:
   quantize_fp8: {}
   fuse_linears: {}
   tabulate_positions: {}
+  generate_kernels: {enabled: false}

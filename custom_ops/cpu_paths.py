@@ -50,10 +50,10 @@ def _add_norm(
     return torch.from_numpy(_rms_norm(total, weight, eps)), torch.from_numpy(total)
 
 
-def _rope_write_kv(*args: Any, value_norm: bool = False) -> Tensor:
+def _rope_write_kv(*args: Any, **options: Any) -> Tensor:
     query, key, value, cos, sin, query_weight, key_weight, eps, cache, table, slots, positions = args
-    if value_norm or len(cache) == 1 or not _small(query, cos, query_weight, cache):
-        return references[rope_write_kv](*args, value_norm=value_norm)
+    if options or len(cache) == 1 or not _small(query, cos, query_weight, cache):
+        return references[rope_write_kv](*args, **options)
     query, key, heads, half = query.numpy(), key.numpy(), query.shape[1], cos.shape[-1] // 2
     if query_weight is not None:
         query, key = _rms_norm(query, query_weight, eps), _rms_norm(key, key_weight, eps)

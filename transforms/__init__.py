@@ -22,5 +22,7 @@ from autodeploy.transforms import (  # noqa: F401
     quantize_fp8,
     sparsify_experts,
     tabulate_positions,
+    unify_spellings,
 )
+from autodeploy.transforms.generate import generate_kernels  # noqa: F401
 from autodeploy.transforms.shard import shard  # noqa: F401

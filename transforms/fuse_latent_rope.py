@@ -1,5 +1,5 @@
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.fx import Node
@@ -8,8 +8,7 @@ from autodeploy.custom_ops.attention.latent_attention import latent_attention
 from autodeploy.custom_ops.attention.rope_write_latent import rope_write_latent
 from autodeploy.custom_ops.attention.write_kv import write_kv
 from autodeploy.custom_ops.linear.norm import norm
-from autodeploy.transforms.fuse_rope import SWAPPED, joined, pack, unviewed
-from autodeploy.transforms.graph import TOKENS, argument, call, is_call, value
+from autodeploy.transforms.graph import argument, call, is_call, value
 from autodeploy.transforms.patterns import (
     Call,
     Capture,
@@ -26,64 +25,61 @@ from autodeploy.transforms.patterns import (
 )
 from autodeploy.transforms.pipeline import transform
 from autodeploy.transforms.program import Program
+from autodeploy.transforms.rotations import (
+    COS,
+    EVEN,
+    ODD,
+    SIN,
+    Rotation,
+    are_angles,
+    find_rotation,
+    joined,
+    pack,
+    unviewed,
+)
 
 aten = torch.ops.aten
-END = torch.iinfo(torch.int64).max
 
-
-def _reshaped(pattern: Any) -> Call:
-    return Call(aten.reshape.default, pattern, ...)
-
-
-# Three spellings of the rotation.
-X, COS, SIN = Capture("x"), Capture("cos"), Capture("sin")
-HALVES = maybe_cast(add(mul(X, COS), mul(SWAPPED, SIN)))
-EVEN, ODD = (Call(aten.slice.Tensor, X, 3, start, END, 2) for start in (0, 1))
-NEIGHBOURS = maybe_cast(
-    joined(Call(aten.sub.Tensor, mul(EVEN, COS), mul(ODD, SIN)), add(mul(ODD, COS), mul(EVEN, SIN)))
-)
-PAIRS = Capture("pairs", Call(aten.view_as_complex.default, _reshaped(maybe_cast(X))))
-COMPLEX = maybe_cast(_reshaped(Call(aten.view_as_real.default, mul(PAIRS, COS))))
-SPELLINGS = {"halves": HALVES, "neighbours": NEIGHBOURS, "complex": COMPLEX}
-
+# cat([even * cos - odd * sin, odd * cos + even * sin], -1), which turns neighbours and also sorts the even columns
+# before the odd ones. Left out for both queries and keys, that sorting changes no score.
+SORTED = maybe_cast(joined(Call(aten.sub.Tensor, mul(EVEN, COS), mul(ODD, SIN)), add(mul(ODD, COS), mul(EVEN, SIN))))
+# cat([own, turned], -1)[0].transpose(0, 1)
 QUERY = packed_heads(joined(Capture("own"), Capture("turned")))
-KEY = Call(aten.cat.default, [Capture("latent"), _reshaped(Capture("turned"))], 2)
+# cat([latent, turned.reshape(-1, 1, width)], 2)
+KEY = Call(aten.cat.default, [Capture("latent"), Call(aten.reshape.default, Capture("turned"), ...)], 2)
 
 
-class Rotation(NamedTuple):
-    spelling: str
-    cos: Node  # complex, if there is no `sin`
-    sin: Node | None
-
-    @property
-    def interleaved(self) -> bool:
-        """NEIGHBOURS also sorts even columns before odd ones. Left out for queries and keys, that changes no score."""
-        return self.spelling != "halves"
+class Rope(NamedTuple):
+    x: Node
+    rotation: Rotation
+    sorts: bool  # it is SORTED, whose angles have one entry for each pair
 
 
 @transform(after=("cache_latent_attention", "fuse_norms"), before=("fuse_linears", "tabulate_positions"))
 def fuse_latent_rope(program: Program) -> int:
     """A latent's RMSNorm, the rotation of queries and keys, and the cache write become one op."""
-    count, per_column = 0, cache(_per_column)  # once for all layers
-    for write in program.calls(write_kv):
-        attention = write.next
-        if not is_call(attention, latent_attention):
+    per_column = cache(_per_column)  # once for all layers
+    writes = {argument(write, "cache"): write for write in program.calls(write_kv)}
+    count = 0
+    for attention in program.calls(latent_attention):
+        if not (write := writes.get(argument(attention, "cache"))):
             continue
-        query, key = match(QUERY, argument(attention, "query")), match(KEY, argument(write, "key"))
+        query = match(QUERY, argument(attention, "query"))
+        key = match(KEY, argument(write, "key"))
         if not query or not key:
             continue
-        (turning, rotation), (shared_key, key_rotation) = _rope(query["turned"]), _rope(key["turned"])
-        heads, own, width = part(turning).source, value(query["own"]).shape[-1], value(turning).shape[-1]
-        if (
-            not rotation
-            or rotation != key_rotation
-            or (part(query["own"]), part(turning)) != (Part(heads, 0, own), Part(heads, own, own + width))
-            or value(heads).shape[-1] != own + width
-        ):
+        query_rope = _rope(query["turned"])
+        key_rope = _rope(key["turned"])
+        if not query_rope or not key_rope or query_rope[1:] != key_rope[1:]:
+            continue
+        heads = part(query_rope.x).source
+        own = value(query["own"]).shape[-1]
+        parts = Part(heads, 0, own), Part(heads, own, value(heads).shape[-1])
+        if (part(query["own"]), part(query_rope.x)) != parts:
             continue
         latent, weight, eps = _before_norm(key["latent"])
-        rows = [as_one_head(write, unviewed(x)) for x in (latent, shared_key)]
-        angles = *per_column(rotation), rotation.interleaved
+        rows = [as_one_head(write, unviewed(x)) for x in (latent, key_rope.x)]
+        angles = *per_column(key_rope.rotation, key_rope.sorts), key_rope.rotation.interleaved
         fused = call(write, rope_write_latent, pack(write, heads), *rows, *angles, weight, eps, *write.args[2:])
         attention.update_arg(0, fused)
         program.graph.erase_node(write)
@@ -91,34 +87,21 @@ def fuse_latent_rope(program: Program) -> int:
     return count
 
 
-def _rope(result: Node) -> tuple[Node, Rotation | None]:
-    """What `result` is a rotation of, and how. If it is none, itself."""
-    *rows, width = value(result).shape
-    for spelling, pattern in SPELLINGS.items():
-        for found in matches(pattern, result):
-            x, cos, sin = found["x"], found["cos"], found.get("sin")
-            if not alike(x, result) or not alike(cos, sin or cos) or width % 2:
-                continue
-            halves = Part(x, 0, width // 2), Part(x, width // 2, width)
-            if (
-                ("first" not in found or (part(found["first"]), part(found["second"])) == halves)
-                and ("pairs" not in found or value(found["pairs"]).shape == (*rows, width // 2))
-                and value(cos).shape == (1, 1, TOKENS, width if pattern is HALVES else width // 2)
-                and value(cos).dtype in ((value(x).dtype, torch.float32) if sin else (torch.complex64,))
-            ):
-                return x, Rotation(spelling, unviewed(cos), sin and unviewed(sin))
-    return result, None
+def _rope(result: Node) -> Rope | None:
+    if rotated := find_rotation(result):
+        return Rope(*rotated, sorts=False)
+    for found in matches(SORTED, result):
+        x, cos, sin = found["x"], found["cos"], found["sin"]
+        if alike(x, result) and alike(cos, sin) and are_angles(cos, result, value(result).shape[-1] // 2):
+            return Rope(x, Rotation(unviewed(cos), unviewed(sin), interleaved=True), sorts=True)
+    return None
 
 
-def _per_column(rotation: Rotation) -> list[Node]:
+def _per_column(rotation: Rotation, by_pair: bool) -> list[Node]:
     """cos and sin as rope_write_latent takes them."""
-    before = max(rotation.cos, rotation.sin or rotation.cos).next
-    if rotation.sin:
-        both = [rotation.cos, rotation.sin]
-    else:
-        real = call(before, aten.view_as_real.default, rotation.cos)
-        both = [call(before, aten.select.int, real, -1, index) for index in (0, 1)]
-    if rotation.interleaved:
+    before = max(rotation.cos, rotation.sin).next
+    both = [rotation.cos, rotation.sin]
+    if by_pair:
         both = [call(before, aten.repeat_interleave.self_int, each, 2, -1) for each in both]
     return [as_one_head(before, each) for each in both]
 

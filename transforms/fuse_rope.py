@@ -5,124 +5,128 @@ import torch
 from torch.fx import Node
 
 from autodeploy.custom_ops.attention.cached_attention import cached_attention
-from autodeploy.custom_ops.attention.rope_write_kv import rope_write_kv
+from autodeploy.custom_ops.attention.rope_write_kv import rope_query, rope_write_kv
 from autodeploy.custom_ops.attention.write_kv import write_kv
 from autodeploy.custom_ops.linear.norm import norm
-from autodeploy.transforms.fuse_norms import share_settings
-from autodeploy.transforms.graph import TOKENS, argument, call, is_call, reshape, value
-from autodeploy.transforms.patterns import (
-    Call,
-    Capture,
-    Either,
-    Part,
-    add,
-    alike,
-    as_one_head,
-    match,
-    matches,
-    maybe_cast,
-    mul,
-    packed_heads,
-    part,
-)
+from autodeploy.transforms.fuse_norms import has_no_weight, share_settings
+from autodeploy.transforms.graph import TOKENS, argument, call, is_call, value
+from autodeploy.transforms.patterns import Capture, Either, Part, as_one_head, match, matches, mul, packed_heads, part
 from autodeploy.transforms.pipeline import transform
 from autodeploy.transforms.program import Program
+from autodeploy.transforms.rotations import Rotation, find_rotation, joined, pack, untransposed
 
-aten = torch.ops.aten
-
-
-def joined(*parts: Any) -> Call:
-    return Call(aten.cat.default, list(parts), Either(-1, 3))
-
-
-SWAPPED = joined(Call(aten.neg.default, Capture("second")), Capture("first"))
-TURNED = maybe_cast(add(mul(Capture("x"), Capture("cos")), mul(SWAPPED, Capture("sin"))))
-ROPE = packed_heads(Either(TURNED, joined(TURNED, Capture("rest"))))
-TRANSPOSED = Call(aten.transpose.int, Capture("x"), 1, 2)
+# heads[0].transpose(0, 1)
+PACKED = packed_heads(Capture("heads"))
+# turned, or cat([turned, rest], -1) where only the start of a head turns
+TURNED = Either(Capture("turned"), joined(Capture("turned"), Capture("rest")))
+# turned * scale, with one scale for each token
+SCALED = Either(TURNED, mul(TURNED, Capture("scale")))
 
 
 class Rope(NamedTuple):
-    heads: Node
-    cos: Node
-    sin: Node
+    heads: Node  # before they turn
+    rotation: Rotation
+    scale: Node | None  # of the result
+
+    @property
+    def norm(self) -> Node | None:
+        return _head_norm(self.heads)
 
 
 @transform(after="insert_cached_attention", before=("fuse_linears", "tabulate_positions"))
 def fuse_rope(program: Program) -> int:
-    """The rotation of queries and keys, any RMSNorm of their heads, and the cache write become one op."""
+    """The rotation of queries and keys, any RMSNorm of the heads, and the cache write become one op.
+
+    A layer that reads an earlier layer's cache has only its queries to turn.
+    """
+    fuser = _Fuser()
+    writes = {argument(write, "cache"): write for write in program.calls(write_kv)}
     count = 0
-
-    @cache
-    def per_token(angles: Node) -> Node:
-        """Once for all layers."""
-        return as_one_head(angles.next, angles)
-
-    for write in program.calls(write_kv):
-        attention = write.next
-        if not is_call(attention, cached_attention):
-            continue
-        query, key = _rope(argument(attention, "query")), _rope(argument(write, "key"))
-        values = match(packed_heads(Capture("heads")), argument(write, "value"))
-        if not query or not key or not values or (query.cos, query.sin) != (key.cos, key.sin):
-            continue
-        weights = _norm_arguments(_head_norm(query.heads), _head_norm(key.heads))
-        normed = weights[0] is not None
-        inputs = (
-            pack(write, query.heads, normed),
-            pack(write, key.heads, normed),
-            pack(write, values["heads"]),
-        )
-        angles = per_token(query.cos), per_token(query.sin)
-        attention.update_arg(0, call(write, rope_write_kv, *inputs, *angles, *weights, *write.args[2:]))
-        program.graph.erase_node(write)
-        count += 1
+    for attention in program.calls(cached_attention):
+        write = writes.pop(argument(attention, "cache"), None)  # only the cache's first reader gets it
+        if query := _rope(argument(attention, "query")):
+            count += fuser.with_write(attention, query, write) if write else fuser.alone(attention, query)
     return count
 
 
-def _rope(result: Node) -> Rope | None:
-    for found in matches(ROPE, result):
-        x, cos, sin = found["x"], found["cos"], found["sin"]
-        if not alike(cos, sin) or not isinstance(x, Node):
+class _Fuser:
+    def __init__(self) -> None:
+        # Once for all layers.
+        self._per_token = cache(lambda angles: as_one_head(angles.next, angles))
+
+    def with_write(self, attention: Node, query: Rope, write: Node) -> bool:
+        key = _rope(argument(write, "key"))
+        found = match(PACKED, argument(write, "value"))
+        if not key or not found or key.rotation != query.rotation or key.scale:
+            return False
+        heads = [query.heads, key.heads, found["heads"]]
+        weights: list[Node | None] = [None, None]
+        eps = None
+        if query.norm and key.norm and share_settings(query.norm, key.norm):
+            heads[:2] = argument(query.norm, "x"), argument(key.norm, "x")
+            weights = [argument(query.norm, "weight"), argument(key.norm, "weight")]
+            eps = argument(key.norm, "eps")
+        options = self._options(query)
+        value_norm = _head_norm(found["heads"])
+        if value_norm and has_no_weight(value_norm) and eps in (None, argument(value_norm, "eps")):
+            heads[2] = argument(value_norm, "x")
+            eps = argument(value_norm, "eps")
+            options["value_norm"] = True
+        inputs = [pack(write, each) for each in heads]
+        fused = call(
+            write, rope_write_kv, *inputs, *self._angles(query), *weights, eps or 0.0, *write.args[2:], **options
+        )
+        attention.update_arg(0, fused)
+        write.graph.erase_node(write)
+        return True
+
+    def alone(self, attention: Node, query: Rope) -> bool:
+        heads, weight, eps = query.heads, None, 0.0
+        if query.norm:
+            heads, weight, eps = (argument(query.norm, name) for name in ("x", "weight", "eps"))
+        packed = pack(attention, heads)
+        fused = call(attention, rope_query, packed, *self._angles(query), weight, eps, **self._options(query))
+        attention.update_arg(0, fused)
+        return True
+
+    def _angles(self, rope: Rope) -> list[Node]:
+        return [self._per_token(rope.rotation.cos), self._per_token(rope.rotation.sin)]
+
+    def _options(self, query: Rope) -> dict[str, Any]:
+        """Those that are not at their defaults."""
+        options = {"interleaved": query.rotation.interleaved, "scale": query.scale and self._per_token(query.scale)}
+        return {name: option for name, option in options.items() if option}
+
+
+def _rope(packed: Node) -> Rope | None:
+    if not (heads := match(PACKED, packed)):
+        return None
+    result = untransposed(heads["heads"])
+    head_dim = value(result).shape[-1]
+    for found in matches(SCALED, result):
+        scale = found.get("scale")
+        if scale is not None and not _is_per_token(scale, result):
             continue
-        rotary, head_dim, dtype = value(x).shape[-1], value(result).shape[-1], value(result).dtype
-        heads = x if rotary == head_dim else part(x).source
-        halves = part(found["first"]), part(found["second"])
-        rest = part(x), part(found.get("rest", x))
-        if (
-            rotary % 2 == 0
-            and halves == (Part(x, 0, rotary // 2), Part(x, rotary // 2, rotary))
-            and (rotary == head_dim or rest == (Part(heads, 0, rotary), Part(heads, rotary, head_dim)))
-            and value(heads).shape == (1, value(result).shape[1], TOKENS, head_dim)
-            and value(cos).shape == (1, 1, TOKENS, rotary)
-            and value(heads).dtype == dtype
-            and value(cos).dtype in (dtype, torch.float32)
-        ):
-            return Rope(heads, unviewed(cos), unviewed(sin))
+        if not isinstance(found["turned"], Node) or not (rotated := find_rotation(found["turned"])):
+            continue
+        x, rotation = rotated
+        if "rest" in found:
+            whole, _, rotary = part(x)
+            if (part(x), part(found["rest"])) != (Part(whole, 0, rotary), Part(whole, rotary, head_dim)):
+                continue
+            x = whole
+        if (value(x).shape, value(x).dtype) == (value(result).shape, value(result).dtype):
+            return Rope(x, rotation, scale)
     return None
 
 
-def unviewed(node: Node) -> Node:
-    """The same values in the same order."""
-    return unviewed(node.all_input_nodes[0]) if is_call(node, aten.unsqueeze.default, aten.reshape.default) else node
+def _is_per_token(scale: object, heads: Node) -> bool:
+    if not isinstance(scale, Node) or not isinstance(example := value(scale), torch.Tensor):
+        return False
+    return example.numel() == TOKENS and example.shape[-1] == 1 and example.dtype == value(heads).dtype
 
 
 def _head_norm(heads: Node) -> Node | None:
     """The RMSNorm that `heads` come from, whether it is before their transposition or after."""
-    node = found["x"] if (found := match(TRANSPOSED, heads)) else heads
+    node = untransposed(heads)
     return node if is_call(node, norm) and not argument(node, "center") else None
-
-
-def _norm_arguments(query: Node | None, key: Node | None) -> tuple[Node | None, Node | None, float]:
-    if query and key and share_settings(query, key):
-        return argument(query, "weight"), argument(key, "weight"), argument(key, "eps")
-    return None, None, 0.0
-
-
-def pack(before: Node, heads: Node, skip_norm: bool = False) -> Node:
-    """`heads` as [tokens, heads, head_dim], in as few views as possible."""
-    if skip_norm and is_call(heads, norm):
-        return pack(before, argument(heads, "x"))
-    if found := match(TRANSPOSED, heads):
-        source = argument(found["x"], "x") if skip_norm else found["x"]
-        return reshape(before, unviewed(source), value(source).shape[1:])
-    return call(before, aten.transpose.int, call(before, aten.select.int, heads, 0, 0), 0, 1)

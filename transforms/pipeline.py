@@ -27,6 +27,7 @@ class Transform:
     options: type[pydantic.BaseModel]
     before: tuple[str, ...]
     after: tuple[str, ...]
+    last: bool
 
 
 @dataclass(frozen=True)
@@ -63,12 +64,12 @@ _registered: dict[str, Transform] = {}
 @overload
 def transform(function: Function, /) -> Function: ...
 @overload
-def transform(*, before: Names = (), after: Names = ()) -> Callable[[Function], Function]: ...
-def transform(function: Any = None, /, *, before: Names = (), after: Names = ()) -> Any:
+def transform(*, before: Names = (), after: Names = (), last: bool = False) -> Callable[[Function], Function]: ...
+def transform(function: Any = None, /, *, before: Names = (), after: Names = (), last: bool = False) -> Any:
     """Register `function(program, **options) -> number of matches` under its own name.
 
     Its annotated parameters are its options in YAML. `before` and `after` name transforms that it must precede or
-    follow wherever both are enabled.
+    follow wherever both are enabled. With `last`, it follows even those that later layers of settings add.
     """
 
     def register(function: Function) -> Function:
@@ -81,7 +82,7 @@ def transform(function: Any = None, /, *, before: Names = (), after: Names = ())
             for option in list(inspect.signature(function).parameters.values())[1:]
         }
         options = pydantic.create_model(name, __base__=_Common, **fields)
-        _registered[name] = Transform(function, options, _as_tuple(before), _as_tuple(after))
+        _registered[name] = Transform(function, options, _as_tuple(before), _as_tuple(after), last)
         return function
 
     return register(function) if function else register
@@ -95,7 +96,8 @@ def stages(config: Config) -> list[Stage]:
     """The enabled transforms in order. Any mistake in the settings shows here, before a model is read."""
     options = {name: _validate(name, config) for name in config.transforms}
     moves = [_Move(name, side, anchor) for name in options for side in _SIDES if (anchor := options[name].pop(side))]
-    order = [name for name in _moved(list(options), moves, config) if options[name].pop("enabled")]
+    listed = sorted(options, key=lambda name: _registered[name].last)
+    order = [name for name in _moved(listed, moves, config) if options[name].pop("enabled")]
     for name in order:
         pairs = [(name, later) for later in _registered[name].before] + [(e, name) for e in _registered[name].after]
         for first, second in pairs:

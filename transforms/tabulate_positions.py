@@ -1,3 +1,4 @@
+import operator
 from functools import cache
 
 import torch
@@ -12,6 +13,9 @@ aten = torch.ops.aten
 VIEWS = aten.unsqueeze.default, aten.reshape.default, aten.transpose.int, aten.select.int, aten.slice.Tensor
 OTHERS = aten.to.dtype, aten.cat.default, aten.stack.default, aten.matmul.default, aten.repeat_interleave.self_int
 COMPLEX = aten.ones_like.default, aten.polar.default, aten.view_as_real.default
+# M-RoPE takes three positions for a token, which for text are equal, and puts its angles together from all three.
+SPLITS = aten.split.Tensor, aten.split_with_sizes.default, aten.chunk.default, operator.getitem
+SECTIONS = *SPLITS, aten.expand.default, aten.copy.default, aten.slice_scatter.default, aten.select_scatter.default
 MAX_TABLE_BYTES = 128 * 2**20  # beyond this, the memory is worth more than the few launches
 
 
@@ -25,7 +29,7 @@ def tabulate_positions(program: Program) -> int:
         if varying and all(source in derived for source in varying) and _is_per_token(node):
             derived[node] = None
     results = dict.fromkeys(_viewed(node) for node in derived if any(user not in derived for user in node.users))
-    worthwhile = [node for node in results if value(node).is_floating_point() and _is_small(node, program)]
+    worthwhile = [node for node in results if _is_worth_a_table(node, program)]
 
     @cache
     def tabulated(node: Node) -> Node:
@@ -47,16 +51,20 @@ def tabulate_positions(program: Program) -> int:
 
 def _is_per_token(node: Node) -> bool:
     """Tracing has shown that only attention mixes tokens. An embedding is left out, since it is a table already."""
-    if not is_call(node, *VIEWS, *OTHERS, *COMPLEX) and torch.Tag.pointwise not in getattr(node.target, "tags", ()):
+    pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    if not is_call(node, *VIEWS, *OTHERS, *COMPLEX, *SECTIONS) and not pointwise:
         return False
-    example = value(node)
+    example = value(node)[0] if isinstance(value(node), list | tuple) else value(node)
     return isinstance(example, torch.Tensor) and [size for size in example.shape if size >= TOKENS] == [TOKENS]
 
 
 def _viewed(node: Node) -> Node:
     """Layers take their own views of one result, which must not become a table each."""
-    return _viewed(node.all_input_nodes[0]) if is_call(node, *VIEWS) else node
+    if not is_call(node, *VIEWS, *SPLITS, aten.expand.default):
+        return node
+    return _viewed(node.all_input_nodes[0])
 
 
-def _is_small(node: Node, program: Program) -> bool:
-    return value(node).nbytes // TOKENS * program.max_seq_len <= MAX_TABLE_BYTES
+def _is_worth_a_table(node: Node, program: Program) -> bool:
+    size = value(node).nbytes // TOKENS * program.max_seq_len
+    return value(node).is_floating_point() and size <= MAX_TABLE_BYTES

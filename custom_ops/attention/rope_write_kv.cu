@@ -5,6 +5,8 @@
 //   LANES, VECTORS    so many lanes share a head, and each holds so many vectors of it. Both are powers of two
 //   NORM              whether queries and keys pass through an RMSNorm first
 //   VALUE_NORM        whether values pass through one, which has no weight
+//   INTERLEAVED       whether a value is paired with its neighbour, and not with the one half of ROTARY away
+//   SCALED            whether each token has a scale for its rotated queries
 #include "attention/cache.cuh"
 #include "csrc/vector.cuh"
 #include "csrc/widths.cuh"
@@ -37,6 +39,14 @@ DEVICE float neighbour(const Vector (&x)[VECTORS], int offset) {
   return __shfl_sync(ALL_LANES, x[within_lane / 8].at[within_lane % 8], threadIdx.x + lanes_away, LANES);
 }
 
+// What the sine multiplies for the lane's value number `own`, which lies in `column` of its head.
+DEVICE float partner(const Vector (&x)[VECTORS], int own, int column) {
+  if (INTERLEAVED) return (own % 2 ? 1.f : -1.f) * x[own / 8].at[own % 8 ^ 1];
+  const float above = neighbour(x, own + HALF);
+  const float below = neighbour(x, own - HALF);
+  return column < HALF ? -above : below;
+}
+
 // What an RMSNorm multiplies a head of `size` values by.
 DEVICE float norm_factor(const Vector (&x)[VECTORS], int size, float eps) {
   float squares = 0.f;
@@ -47,9 +57,10 @@ DEVICE float norm_factor(const Vector (&x)[VECTORS], int size, float eps) {
 
 // With no `kv_heads`, only the queries are read, and the cache is not touched.
 extern "C" __global__ void rope_write_kv(half_t* out, const half_t* query, const half_t* key, const half_t* value,
-                                         const angle_t* cos, const angle_t* sin, const norm_weight_t* query_weight,
-                                         const norm_weight_t* key_weight, const Cache cache, int heads, int kv_heads,
-                                         int2 query_strides, int2 key_strides, int2 value_strides, float eps) {
+                                         const angle_t* cos, const angle_t* sin, const half_t* scales,
+                                         const norm_weight_t* query_weight, const norm_weight_t* key_weight,
+                                         const Cache cache, int heads, int kv_heads, int2 query_strides,
+                                         int2 key_strides, int2 value_strides, float eps) {
   const i64 token = blockIdx.x;
   const int first_column = threadIdx.x % LANES * LANE_COLUMNS;
   int head = (blockIdx.y * blockDim.x + threadIdx.x) / LANES;
@@ -85,6 +96,7 @@ extern "C" __global__ void rope_write_kv(half_t* out, const half_t* query, const
     cosines[v] = load_angles(cos + token * ROTARY, column);
     sines[v] = load_angles(sin + token * ROTARY, column);
   }
+  const float scale = SCALED && is_query ? to_float(scales[token]) : 1.f;
   if (NORM || VALUE_NORM) {
     const float factor = norm_factor(x, is_value ? VALUE_DIM : HEAD_DIM, eps);
     EACH_VECTOR(v) EACH(i) {
@@ -96,10 +108,9 @@ extern "C" __global__ void rope_write_kv(half_t* out, const half_t* query, const
     const int column = first_column + 8 * v;
     Vector result = x[v];
     EACH(i) {
-      const float above = neighbour(x, 8 * v + i + HALF);
-      const float below = neighbour(x, 8 * v + i - HALF);
-      const float partner = column + i < HALF ? -above : below;
-      if (!is_value && column + i < ROTARY) result.at[i] = x[v].at[i] * cosines[v].at[i] + partner * sines[v].at[i];
+      const float other = partner(x, 8 * v + i, column + i);
+      if (!is_value && column + i < ROTARY) result.at[i] = x[v].at[i] * cosines[v].at[i] + other * sines[v].at[i];
+      if (SCALED) result.at[i] *= scale;
     }
     if (column < size) {
       if (FP8_CACHE && !is_query) store_cached(static_cast<cache_t*>(to) + column, to_bits(result));

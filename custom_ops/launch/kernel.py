@@ -81,6 +81,7 @@ class Kernel:
 
     name: str
     defines: tuple[tuple[str, int], ...]
+    source: str | None = None  # of a generated kernel, which has no file
 
     def start_compiling(self) -> None:
         if _recorded_launches.get() is None:
@@ -133,7 +134,7 @@ def checked(result: tuple[Any, ...]) -> Any:
 @cache
 def _start_compiling(wanted: Kernel, arch: str) -> Future[bytes]:
     compiles.record("nvrtc")  # also when the disk cache has it: on another machine it would not
-    return _compilers.submit(compile_cubin, f"{wanted.name}.cu", arch, dict(wanted.defines))
+    return _compilers.submit(compile_cubin, f"{wanted.name}.cu", arch, dict(wanted.defines), wanted.source)
 
 
 @cache

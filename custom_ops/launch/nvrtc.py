@@ -11,10 +11,11 @@ from autodeploy.errors import AutoDeployError
 SOURCES = Path(__file__).parents[1]  # Sources include headers by their path from here.
 
 
-def compile_cubin(source: str, arch: str, defines: dict[str, int]) -> bytes:
-    """Machine code for the file named `source` on `arch`, such as sm_80 or sm_90a."""
-    [file] = SOURCES.rglob(source)
-    text = file.read_text("utf-8")
+def compile_cubin(source: str, arch: str, defines: dict[str, int], text: str | None = None) -> bytes:
+    """Machine code for the file named `source` on `arch`, such as sm_80 or sm_90a. `text` stands in for the file."""
+    if text is None:
+        [file] = SOURCES.rglob(source)
+        text = file.read_text("utf-8")
     headers = {path.relative_to(SOURCES).as_posix(): path.read_text("utf-8") for path in sorted(SOURCES.rglob("*.cuh"))}
     options = [f"--gpu-architecture={arch}", "--std=c++17", *(f"-D{k}={int(v)}" for k, v in sorted(defines.items()))]
     key = json.dumps([text, headers, options, _nvrtc().nvrtcVersion()[1:]])

@@ -130,7 +130,8 @@ def turn_the_other_way(program):
 
 
 def turn_keys_by_other_angles(program):
-    node = program.calls(aten.view_as_real.default)[1].args[0]
+    [swapped] = program.calls(aten.stack.default)[1].users
+    [node] = swapped.users
     node.update_arg(1, call(node, aten.mul.Tensor, node.args[1], node.args[1]))
 
 

@@ -36,6 +36,13 @@ MATCHES = {  # of four layers
 }
 VIEWS = {"getitem", "reshape", "select", "split_with_sizes", "unsqueeze"}
 TOKENS = random_tokens(20)
+LLAMA4_ROPE_ONLY = {"use_qk_norm": False, "attention_chunk_size": 64}
+SCALED_QUERIES = {
+    "rope_type": "default",
+    "rope_theta": 1e4,
+    "llama_4_scaling_beta": 0.5,
+    "original_max_position_embeddings": 4,
+}
 
 
 def without(*names):
@@ -93,8 +100,13 @@ def test_no_weight_is_held_twice(tmp_path, model_type):
 @pytest.mark.parametrize(
     ("model_type", "overrides", "name", "count"),
     [
-        ("cohere", {}, "fuse_rope", 0),  # it pairs neighbours, not halves
-        ("glm", {}, "fuse_rope", 0),
+        ("cohere", {}, "fuse_rope", 1),  # it pairs neighbours, in float32
+        ("glm", {}, "fuse_rope", 1),  # neighbours, in a part of the head
+        ("gpt_oss", {"layer_types": ["full_attention"]}, "fuse_rope", 1),  # as two halves
+        ("llama4_text", {"num_hidden_layers": 4, **LLAMA4_ROPE_ONLY}, "fuse_rope", 3),  # as complex numbers
+        ("ministral3", {"rope_parameters": SCALED_QUERIES}, "fuse_rope", 1),
+        ("gemma4_text", {"num_hidden_layers": 4}, "fuse_rope", 4),  # before the transposition, with normed values
+        ("olmo", {}, "fuse_norms", 3),  # with no weights
         ("phi3", {"partial_rotary_factor": 0.5}, "fuse_rope", 1),
         ("stablelm", {}, "fuse_rope", 1),
         ("llama", {"hidden_act": "relu"}, "fuse_activations", 0),
@@ -104,7 +116,7 @@ def test_no_weight_is_held_twice(tmp_path, model_type):
     ],
 )
 def test_variations(tmp_path, model_type, overrides, name, count):
-    model = save_tiny(tmp_path, model_type, num_hidden_layers=1, **overrides)
+    model = save_tiny(tmp_path, model_type, **{"num_hidden_layers": 1, **overrides})
     source, program = compiled(tmp_path, dtype="float32")
     assert program.matches[name] == count
     assert_equals_transformers(model, source, program)

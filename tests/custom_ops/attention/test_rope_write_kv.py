@@ -112,3 +112,16 @@ def test_normed_values_of_another_size(head_dim, value_dim, normed):
         query = rope_write_kv(*args, value_norm=True)
     assert_rounded(query, references[rope_write_kv](*wide, value_norm=True))
     assert_rounded(args[CACHE], wide[CACHE])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("shape", [(33, 6, 2, 128, 64), (5, 8, 8, 80, 20, True), (9, 4, 1, 512, 512)], ids=str)
+def test_neighbours_and_scaled_queries(shape, interleaved):
+    args = arguments(*shape, dtype=torch.bfloat16, device="cuda")
+    scale = random(shape[0], 1, 1, dtype=torch.bfloat16, device="cuda")
+    wide = in_float32(args)
+    with launching("rope_write_kv"):
+        query = rope_write_kv(*args, interleaved=interleaved, scale=scale)
+    assert_rounded(query, references[rope_write_kv](*wide, interleaved=interleaved, scale=scale.float()))
+    assert_rounded(args[CACHE], wide[CACHE])

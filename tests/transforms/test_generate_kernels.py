@@ -1,0 +1,151 @@
+"""Chains of small ops become generated kernels, which compute what the ops did."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from autodeploy.compiler.verify.changes import operations
+from autodeploy.configs.layers import load_config
+from autodeploy.custom_ops.generated.generated import generated
+from autodeploy.custom_ops.generated.source import write_kernel
+from autodeploy.custom_ops.launch.nvrtc import compile_cubin
+from autodeploy.custom_ops.linear.activation import gated_activation
+from autodeploy.custom_ops.linear.norm import add_norm, norm
+from autodeploy.tools.explanation.nodes import is_free, op_name
+from autodeploy.transforms import pipeline
+from tests.transforms.small_graphs import SmallGraph
+
+aten = torch.ops.aten
+
+
+def rms(x):
+    wide = x.float()
+    return (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-2)).to(x.dtype)
+
+
+def heads(x, size):
+    return x.reshape(1, -1, x.shape[-1] // size, size)
+
+
+def rope_of_two_tensors(x, ids, w):
+    angles = ids[None, None, :, None].to(x.dtype) * 0.125 + w[0, :32] * 0
+    results = []
+    for part in x.split([192, 64], -1):
+        turning = heads(part, 32).transpose(1, 2)
+        swapped = torch.cat([-turning[..., 16:], turning[..., :16]], -1)
+        results.append((turning * angles.cos() + swapped * angles.sin())[0].transpose(0, 1))
+    return results
+
+
+def neighbours_swapped(x, ids, w):
+    return torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2) * w[0]
+
+
+def clamped_gate(x, ids, w):
+    rows = x.reshape(-1, 32)  # several for each token
+    gate, up = rows[:, ::2].clamp(max=0.7), rows[:, 1::2].clamp(-0.7, 0.7)
+    return (up + 1) * gate * torch.sigmoid(gate * 1.702)
+
+
+def residual_and_norm(x, ids, w):
+    total = x + x.roll(1, -1) * w[1]
+    return total, rms(total) * w[0]
+
+
+def tuned_ops_and_a_scale(x, ids, w):
+    normed, total = add_norm(x, x * 0.5, w[0], w[1], None, 1e-2, False)
+    return gated_activation(norm(normed * w[2, 0], w[3], w[4], 1e-2, True), "gelu_tanh"), total
+
+
+def masked_lookup(x, ids, w):
+    hidden = F.embedding(torch.where((ids == 3) | (ids > 40), 0, ids)[None], w)
+    return hidden * 3 + x, w[:, :8].index_select(0, ids), w[:, 0][ids.long() - 25]
+
+
+def doubly_stochastic(x, ids, w):
+    matrix = x[..., :16].reshape(1, -1, 4, 4).float().sigmoid()
+    for _ in range(3):
+        matrix = matrix / matrix.sum(-1, keepdim=True)
+        matrix = matrix / matrix.sum(-2, keepdim=True)
+    return (matrix[..., None] * heads(x, 16)[:, :, None]).sum(3)
+
+
+def heads_first(x, ids, w):
+    """The matmul's operand and result both have their heads ahead of their tokens."""
+    mixed = torch.bmm(heads(x, 16)[0].transpose(0, 1).tanh(), w[:16, :16].expand(4, 16, 16))
+    return rms(mixed).transpose(0, 1) * 2
+
+
+# The function, the width of x, and the kernels that are left: how many generated ones, and which of torch's.
+CASES = {
+    "rope of two tensors": (rope_of_two_tensors, 256, 1, []),
+    "neighbours swapped": (neighbours_swapped, 48, 1, []),
+    "clamped gate": (clamped_gate, 96, 1, []),
+    "residual and norm": (residual_and_norm, 2880, 1, ["roll"]),
+    "wide norm": (lambda x, ids, w: rms(x) * w[0], 12288, 1, []),
+    "odd norm": (lambda x, ids, w: F.layer_norm(x, [75], w[0], w[1]), 75, 1, []),
+    "norms of two sizes": (lambda x, ids, w: rms(heads(rms(x) * F.silu(x * w[0]), 96)), 960, 1, []),
+    "tuned ops and a scale": (tuned_ops_and_a_scale, 512, 1, []),
+    "a tuned op alone": (lambda x, ids, w: norm(x, w[0], None, 1e-2, False), 64, 0, ["norm"]),
+    "softcap": (lambda x, ids, w: (x / 3).tanh() * 3, 50257, 1, []),
+    "masked lookup": (masked_lookup, 64, 1, []),
+    "softmax": (lambda x, ids, w: heads(x, 40).softmax(-1).masked_fill(heads(x, 40) < 0, 0), 120, 1, []),
+    "doubly stochastic": (doubly_stochastic, 64, 1, []),
+    "heads first": (heads_first, 64, 2, ["bmm"]),
+    "padded and cut": (lambda x, ids, w: aten.constant_pad_nd(heads(x, 24) * 2, [3, -8, 0, 1], 0.5), 72, 1, []),
+    "reversed and repeated": (lambda x, ids, w: heads(x, 8).flip(-1).repeat_interleave(3, 2), 32, 1, []),
+    "joined reductions": (lambda x, ids, w: torch.cat([x[..., :5], heads(x, 32).amax(-1), rms(x)], -1), 96, 1, []),
+    "activations": (lambda x, ids, w: F.softplus(x * 9) + F.gelu(x) * F.relu(x).square() - x.abs() ** 1.5, 64, 1, []),
+    "variance": (lambda x, ids, w: x / heads(x, 64).var(-1) + F.leaky_relu(x), 64, 1, []),
+    "a reduction too long": (lambda x, ids, w: (x * 2).sum(-1), 65536, 1, ["sum"]),
+    "mixed tokens": (lambda x, ids, w: (x * 2).flip(1) + 1, 16, 2, ["flip"]),
+    "tokens reordered": (lambda x, ids, w: (x * 2).transpose(1, 2).reshape(-1, 16) + 1, 16, 2, []),
+}
+
+
+def generated_for(case, dtype):
+    function, width, _, _ = CASES[case]
+    graph = SmallGraph(function, width, dtype)
+    graph.transform("generate_kernels")
+    return graph
+
+
+def assert_close(graph, tokens, device, tolerance):
+    for ours, exact in zip(*graph.results(tokens, device), strict=True):
+        assert ours.shape == exact.shape
+        assert (ours.float() - exact).abs().max() <= tolerance * exact.abs().max()
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_chain_takes_what_it_can_and_keeps_the_result(case):
+    graph = generated_for(case, torch.float32)
+    launching = [op_name(node) for node in operations(graph.program.graph) if not is_free(node)]
+    _, _, kernels, others = CASES[case]
+    assert sorted(launching) == sorted(["generated"] * kernels + others)
+    assert_close(graph, 5, "cpu", 1e-5)
+
+
+@pytest.mark.parametrize(("case", "arch"), [("joined reductions", "sm_80"), ("masked lookup", "sm_90a")])
+def test_the_source_compiles(case, arch):
+    [node] = generated_for(case, torch.bfloat16).program.calls(generated)
+    assert compile_cubin("generated.cu", arch, {"BF16": 1}, write_kernel(node.args[1]).text)
+
+
+def test_it_runs_after_a_transform_that_the_user_adds():
+    @pipeline.transform
+    def added_by_a_user(program) -> int:
+        return 0
+
+    stages = pipeline.stages(
+        load_config("none", None, {"transforms": {"added_by_a_user": {}, "generate_kernels": True}})
+    )
+    assert [stage.name for stage in stages[-2:]] == ["added_by_a_user", "generate_kernels"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("case", CASES)
+def test_the_kernel_computes_the_chain(case, dtype):
+    graph = generated_for(case, dtype)
+    for tokens in (1, 37):
+        assert_close(graph, tokens, "cuda", max(1e-5, 2 * torch.finfo(dtype).eps))
