@@ -61,10 +61,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   int* tile_pairs = reinterpret_cast<int*>(shared_memory + STAGES * STAGE_BYTES);
   start_next_kernel();
   wait_for_inputs();
-  const Tile tile = tiles ? tiles[blockIdx.y] : tile_among_few<ROWS>(choices, pairs, product.experts, tile_pairs);
+  const Tile tile = block_tile<ROWS>(choices, order, tiles, pairs, product.experts, tile_pairs);
   if (!tile.count) return;
-  if (tiles && threadIdx.x < tile.count) tile_pairs[threadIdx.x] = order[tile.first + threadIdx.x];
-  __syncthreads();
 
   const int inputs = product.inputs, steps = tile.expert < product.experts ? ceil_div(inputs, DEPTH) : 0;
   const int first_column = blockIdx.x * RESULTS, own_row = threadIdx.x / 8, own_chunk = threadIdx.x % 8;

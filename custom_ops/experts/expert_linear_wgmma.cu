@@ -15,17 +15,12 @@ constexpr int SCALES = BARRIERS + 16 * STAGES;  // for each stage, the scales of
 
 DEVICE Ring<STAGES, STAGE_BYTES> ring() { return {shared_base(), shared_base() + BARRIERS}; }
 
-// Calls visit(tile, first column, steps) for this block's share. Neighbouring blocks meet the same weights in L2.
+// Calls visit(tile, first column, steps) for this block's share.
 template <class Visit>
 DEVICE void for_each_tile(const Product& product, const Tile* tiles, int most_tiles, Visit visit) {
-  const int across = ceil_div(product.outputs, RESULTS);
-  const auto tile_at = [&](int work) { return work / across < most_tiles ? tiles[work / across] : Tile{}; };
-  int work = blockIdx.x;
-  for (Tile tile = tile_at(work); tile.count; work += gridDim.x) {
-    const Tile next = tile_at(work + gridDim.x);
-    visit(tile, work % across * RESULTS, tile.expert < product.experts ? ceil_div(product.inputs, DEPTH) : 0);
-    tile = next;
-  }
+  for_each_part(tiles, most_tiles, ceil_div(product.outputs, RESULTS), [&](const Tile& tile, int part) {
+    visit(tile, part * RESULTS, tile.expert < product.experts ? ceil_div(product.inputs, DEPTH) : 0);
+  });
 }
 
 DEVICE void produce(const Product& product, const TensorMap& map, const int* order, const Tile* tiles, int most_tiles) {

@@ -20,3 +20,26 @@ DEVICE Tile tile_among_few(const i64* choices, int pairs, int experts, int* tile
   if (threadIdx.x < 32 && own == expert && row >= 0 && row < MOST) tile_pairs[row] = lane();
   return {expert, first, first % MOST ? 0 : min(MOST, __popc(same) - first)};
 }
+
+// The tile of the grid's row blockIdx.y. Its pairs' numbers are written to `tile_pairs`, in shared memory.
+// `order` and `tiles` come from sort_by_expert, or are null for few pairs.
+template <int MOST>
+DEVICE Tile block_tile(const i64* choices, const int* order, const Tile* tiles, int pairs, int experts, int* tile_pairs) {
+  const Tile tile = tiles ? tiles[blockIdx.y] : tile_among_few<MOST>(choices, pairs, experts, tile_pairs);
+  if (tiles && threadIdx.x < tile.count) tile_pairs[threadIdx.x] = order[tile.first + threadIdx.x];
+  __syncthreads();
+  return tile;
+}
+
+// Each tile has so many `parts` across its columns. Calls visit(tile, part) for this block's share of them all.
+// Neighbouring blocks meet the same rows and weights in L2.
+template <class Visit>
+DEVICE void for_each_part(const Tile* tiles, int most_tiles, int parts, Visit visit) {
+  const auto tile_at = [&](int work) { return work / parts < most_tiles ? tiles[work / parts] : Tile{}; };
+  int work = blockIdx.x;
+  for (Tile tile = tile_at(work); tile.count; work += gridDim.x) {
+    const Tile next = tile_at(work + gridDim.x);
+    visit(tile, work % parts);
+    tile = next;
+  }
+}

@@ -3,27 +3,29 @@
 A pair is a token and one of its chosen experts. Pairs are rows, in token order.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from autodeploy.custom_ops.experts.expert_kernels import Groups, mix
+from autodeploy.custom_ops.experts.expert_kernels import PlainMatrices
+from autodeploy.custom_ops.experts.groups import Groups, mix
 from autodeploy.custom_ops.experts.product import Matrices, Product
 from autodeploy.custom_ops.launch.library import cuda, fake, op, torch_path
 from autodeploy.custom_ops.launch.vectors import aligned, dense_weight, obstacle
 
 
-def by_expert(apply: Callable[[int, Tensor], Tensor], x: Tensor, weight: Tensor, choices: Tensor) -> Tensor:
-    """`apply(expert, rows)` for each pair's row of `x`, in torch."""
+def by_expert(apply: Callable[[int, Tensor], Tensor], x: Tensor, shape: Sequence[int], choices: Tensor) -> Tensor:
+    """`apply(expert, rows)` for each pair's row of `x`, in torch. `shape` is that of the weights."""
+    experts, outputs, _ = shape
     chosen = choices.flatten()
     rows = x.repeat_interleave(len(chosen) // len(x), 0)
-    result = x.new_zeros((len(chosen), weight.shape[1]))
+    result = x.new_zeros((len(chosen), outputs))
     if x.is_cpu:
-        for expert in set(chosen.tolist()).intersection(range(len(weight))):
+        for expert in set(chosen.tolist()).intersection(range(experts)):
             result[chosen == expert] = apply(expert, rows[chosen == expert])
     else:  # a CUDA graph cannot read the choices, so every expert sees every row
-        for expert in range(len(weight)):
+        for expert in range(experts):
             result = apply(expert, rows).where((chosen == expert)[:, None], result)
     return result
 
@@ -40,7 +42,7 @@ def expert_linear(x: Tensor, weight: Tensor, bias: Tensor | None, choices: Tenso
     def apply(expert: int, inputs: Tensor) -> Tensor:
         return F.linear(inputs, weight[expert], None if bias is None else bias[expert])
 
-    return by_expert(apply, x, weight, choices)
+    return by_expert(apply, x, weight.shape, choices)
 
 
 @fake(expert_linear)
@@ -52,7 +54,7 @@ def _(x: Tensor, weight: Tensor, bias: Tensor | None, choices: Tensor) -> Tensor
 def _(x: Tensor, weight: Tensor, bias: Tensor | None, choices: Tensor) -> Tensor:
     if reason := obstacle(x, weight.shape[2]) or obstacle(x, weight.shape[1]):
         return torch_path(expert_linear, reason)(x, weight, bias, choices)
-    return launch_linear(x, Matrices(dense_weight(weight)), bias, choices)
+    return launch_linear(x, PlainMatrices(dense_weight(weight), None), bias, choices)
 
 
 def launch_linear(x: Tensor, matrices: Matrices, bias: Tensor | None, choices: Tensor) -> Tensor:
@@ -65,7 +67,8 @@ def launch_linear(x: Tensor, matrices: Matrices, bias: Tensor | None, choices: T
             f"their bias and choices of {tuple(choices.shape)}."
         )
     product = Product(matrices.operand(x), matrices, x.dtype, None if bias is None else dense_weight(bias, x.dtype))
-    return Groups(choices.long().contiguous(), matrices).multiply(product)
+    groups = Groups(choices.long().contiguous(), experts, matrices.tile_rows(choices.numel()))
+    return matrices.multiply(product, groups)
 
 
 @op()

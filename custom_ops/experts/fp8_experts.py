@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autodeploy.custom_ops.experts.expert_kernels import PlainMatrices
 from autodeploy.custom_ops.experts.experts import by_expert, launch_linear
 from autodeploy.custom_ops.experts.fused_experts import Layer
-from autodeploy.custom_ops.experts.product import Matrices
 from autodeploy.custom_ops.launch.library import cuda, fake, op, torch_path
 from autodeploy.custom_ops.launch.vectors import ceil_div, dense_weight
 from autodeploy.custom_ops.linear import fp8
@@ -27,7 +27,7 @@ def _linear(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, choi
     def apply(expert: int, rows: Tensor) -> Tensor:
         return fp8.product(*fp8.quantize(rows), weight[expert], scales[expert], None if bias is None else bias[expert])
 
-    return by_expert(apply, x.float(), weight, choices)
+    return by_expert(apply, x.float(), weight.shape, choices)
 
 
 @op()
@@ -91,9 +91,9 @@ def _obstacle(x: Tensor, weight: Tensor) -> str | None:
     return fp8.PLAIN.obstacle(x)
 
 
-def _matrices(weight: Tensor, scales: Tensor) -> Matrices:
+def _matrices(weight: Tensor, scales: Tensor) -> PlainMatrices:
     experts, outputs, inputs = weight.shape
     blocks = experts, outputs // _BLOCK_ROWS, ceil_div(inputs, _BLOCK_COLUMNS)
     if scales.shape not in ((experts, outputs), blocks):
         raise ValueError(f"Scales of {tuple(scales.shape)} do not fit experts of {tuple(weight.shape)}.")
-    return Matrices(dense_weight(weight), dense_weight(scales, torch.float32))
+    return PlainMatrices(dense_weight(weight), dense_weight(scales, torch.float32))

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from autodeploy.custom_ops.experts.expert_kernels import Groups, activate_vectors, mix, mix_vectors
+from autodeploy.custom_ops.experts.expert_kernels import PlainMatrices
 from autodeploy.custom_ops.experts.experts import expert_linear, mix_experts
+from autodeploy.custom_ops.experts.groups import Groups, mix
 from autodeploy.custom_ops.experts.inner import Inner
 from autodeploy.custom_ops.experts.product import Matrices, Product
 from autodeploy.custom_ops.launch.library import cuda, fake, op, references, torch_path
@@ -59,9 +60,9 @@ class Layer(NamedTuple):
         first = Product(up.operand(x), up, x.dtype, up_bias, self.inner, before)
         tokens, top_k = choices.shape
         if tokens <= _VECTOR_TOKENS and top_k <= VECTOR_CHOICES:
-            return mix_vectors(second(activate_vectors(first, choices)), choices, after)
-        groups = Groups(choices, up)
-        return mix(groups.multiply(second(groups.multiply(first))), top_k, after)
+            return down.mix_vectors(second(up.activate_vectors(first, choices)), choices, after)
+        groups = Groups(choices, up.shape[0], up.tile_rows(choices.numel()))
+        return mix(down.multiply(second(up.multiply(first, groups)), groups), top_k, after)
 
     def _check(self, x: Tensor, up: Matrices, down: Matrices) -> None:
         experts, hidden, inner = down.shape
@@ -119,4 +120,5 @@ def _(x: Tensor, *args: object, **keywords: object) -> Tensor:
 def _(x: Tensor, up: Tensor, down: Tensor, *args: Any, **keywords: Any) -> Tensor:
     if reason := obstacle(x, x.shape[1]) or obstacle(x, down.shape[2]):
         return torch_path(fused_experts, reason)(x, up, down, *args, **keywords)
-    return Layer(*args, **keywords).launch(x, Matrices(dense_weight(up)), Matrices(dense_weight(down)))
+    matrices = [PlainMatrices(dense_weight(weight), None) for weight in (up, down)]
+    return Layer(*args, **keywords).launch(x, *matrices)

@@ -1,15 +1,16 @@
 """One product of rows and their experts' weights, as the kernels take it."""
 
 import ctypes
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from autodeploy.custom_ops.experts.groups import Groups
 from autodeploy.custom_ops.experts.inner import Inner, Shaping
 from autodeploy.custom_ops.launch.vectors import aligned
-from autodeploy.custom_ops.linear import fp8
 from autodeploy.custom_ops.linear.activation import ACTIVATION_NUMBERS
 
 
@@ -21,29 +22,40 @@ class Operand(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Matrices:
-    """The experts' contiguous weights [experts, outputs, inputs], in half precision or as FP8 codes.
-
-    Codes have float32 scales: [experts, outputs] for channels, or [experts, outputs / 8, inputs / 128] for blocks.
-    """
+class Matrices(ABC):
+    """The experts' weights in one format, and the kernels that multiply by it. Both tensors are contiguous."""
 
     values: Tensor
-    scales: Tensor | None = None
+    scales: Tensor | None
 
     @property
+    @abstractmethod
     def shape(self) -> tuple[int, ...]:
-        return tuple(self.values.shape)
+        """[experts, outputs, inputs]"""
 
     def takes(self, dtype: torch.dtype) -> bool:
         """Whether rows of this dtype can be multiplied by them."""
-        return self.values.dtype == (dtype if self.scales is None else fp8.FP8)
+        return True
 
     def operand(self, rows: Tensor) -> Operand:
         """`rows` as the kernels multiply them."""
-        if self.scales is None:
-            return Operand(aligned(rows))
-        codes, scales, _ = fp8.PLAIN.launch(rows)
-        return Operand(codes, scales)
+        return Operand(aligned(rows))
+
+    @abstractmethod
+    def tile_rows(self, pairs: int) -> int:
+        """How many pairs a tile should hold, if there are so many in all."""
+
+    @abstractmethod
+    def multiply(self, product: "Product", groups: Groups) -> Tensor:
+        """A row for each pair."""
+
+    @abstractmethod
+    def activate_vectors(self, product: "Product", choices: Tensor) -> Tensor:
+        """A layer's first product for a few tokens: a row for each pair."""
+
+    @abstractmethod
+    def mix_vectors(self, product: "Product", choices: Tensor, weights: Tensor | None) -> Tensor:
+        """The product that follows activate_vectors, and each token's sum of its pairs times their `weights`."""
 
 
 class Arguments(ctypes.Structure):

@@ -76,6 +76,8 @@ struct Slab {
   ByGroup<scale_t> scales;
   ByGroup<unsigned char> zeros;
 
+  Slab() = default;
+
   // `slab` may be in shared or global memory.
   DEVICE explicit Slab(const char* slab) {
     UNROLL for (int vector = 0; vector < CODE_BITS / 2; ++vector) {

@@ -1,14 +1,14 @@
-from dataclasses import replace
+from contextlib import nullcontext
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autodeploy.custom_ops.experts import expert_kernels
 from autodeploy.custom_ops.experts.experts import expert_linear, mix_experts
 from autodeploy.custom_ops.launch import kernel
 from autodeploy.custom_ops.launch.library import cuda_paths
+from tests.custom_ops.cards import as_on
 from tests.custom_ops.fusion_checks import CAPABILITIES, HALVES, assert_rounded, compiling, launching, random
 
 NO_EXPERT = [-1, 2**40, -(2**63)]
@@ -30,15 +30,14 @@ def exact(x, weight, bias, choices):
 
 
 @pytest.fixture(params=["native", "portable"])
-def either_gpu(request, monkeypatch):
-    """This GPU's own kernels, and those of a GPU without wgmma, built for this one."""
-    if request.param == "portable":
-        gpu = replace(kernel.current_gpu(), capability=89)
-        monkeypatch.setattr(expert_kernels, "current_gpu", lambda: gpu)
+def either_gpu(request):
+    """This GPU's own kernels, and those that an L4 would choose, built for this one."""
+    with as_on("L4") if request.param == "portable" else nullcontext():
+        yield
 
 
 def product_kernel(pairs, count):
-    large = pairs > max(32, 8 * count) and expert_kernels.current_gpu().capability == 90
+    large = pairs > max(32, 8 * count) and kernel.current_gpu().capability == 90
     return "expert_linear_wgmma" if large else "expert_linear"
 
 

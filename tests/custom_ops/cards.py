@@ -1,0 +1,26 @@
+"""Take, on the GPU that is here, the paths that another card would take."""
+
+from contextlib import contextmanager
+from dataclasses import astuple, dataclass
+
+from autodeploy.custom_ops.launch import kernel
+from autodeploy.custom_ops.launch.gpus import CARDS
+
+
+@dataclass(frozen=True)
+class _StandIn(kernel.Gpu):
+    target: str
+
+    @property
+    def arch(self):
+        return self.target
+
+
+@contextmanager
+def as_on(card):
+    """Every choice is that card's. An older card's kernels are also compiled as for it, to PTX."""
+    here = kernel.current_gpu()
+    other = CARDS[card].gpu
+    target = f"compute_{other.capability}" if other.capability < here.capability else here.arch
+    with kernel.planning_for(_StandIn(*astuple(other), target)):
+        yield
