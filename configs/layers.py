@@ -41,6 +41,7 @@ class UserSettings:
 
     def __init__(self, files: Files, overrides: Mapping[str, Any]) -> None:
         self._defaults = _file_layer(registry.FOLDER / "default.yaml", "configs/default.yaml")
+        self.registry_may_be_new = False  # `eval --record` makes the file. To all else a missing one is a mistake.
         self.given: list[Assignment] = []
         if variable := os.environ.get(REGISTRY_VARIABLE):
             self._defaults.append(_argument("registry_file", variable, f"${REGISTRY_VARIABLE}"))
@@ -61,10 +62,16 @@ class UserSettings:
             return name
         raise ConfigError("No model is named. Give a hub id or a folder, or a settings file with `model`.")
 
+    def entries(self, model: File | None) -> list[registry.Entry]:
+        """The entries that bear on a model, in the order of their layers."""
+        file = self.registry_file
+        absent = file is None or (self.registry_may_be_new and not file.exists())
+        return registry.entries_for(self.name(model), [] if absent else registry.entries(file))
+
     def config(self, model: File | None, tested: Sequence[Assignment] = ()) -> Config:
         """All the layers for a model. `tested` are those that an accuracy test adds to the registry's."""
         name = self.name(model)
-        entries = registry.entries_for(name, self.registry_file)
+        entries = self.entries(name)
         layers = [*self._defaults, *(each for entry in entries for each in _entry_layers(entry)), *tested, *self.given]
         if entries and entries[-1].model:
             layers.append(_argument("model", entries[-1].location(), entries[-1].origin("model")))

@@ -9,16 +9,14 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PrivateAttr, ValidationError, model_validator
 
 from autodeploy.configs.paths import check_not_shadowed, file_in, model_in
 from autodeploy.configs.schema import Count, Name, Names, origin
-from autodeploy.configs.yaml_file import read_yaml
+from autodeploy.configs.yaml_file import Document, read_yaml
 from autodeploy.errors import ConfigError
 
 FOLDER = Path(__file__).parent
-
-Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 class _Record(BaseModel):
@@ -56,12 +54,14 @@ class Reference(_Record):
     data: Name | None = Field(default=None, description="A JSON Lines file of documents, in place of the task's own.")
     limit: Count | None = Field(default=None, description="Score only so many documents, from the first.")
     num_fewshot: Annotated[int, Field(ge=0)] | None = Field(default=None, description="Examples in each prompt.")
-    scores: dict[str, Amount] = Field(default={}, description="By metric. `eval --record` writes this and the rest.")
+    scores: dict[str, FiniteFloat] = Field(
+        default={}, description="By metric. `eval --record` writes this and the rest."
+    )
     samples: Count | None = Field(default=None, description="How many documents the scores were measured on.")
     source: str | None = Field(default=None, description="Who measured them, and how.")
     first_document: str | None = Field(default=None, description="A digest, by which a file is known as that data.")
     all_documents: str | None = Field(default=None, description="A digest of every prompt that was scored.")
-    tolerance: Annotated[Amount, Field(lt=0.5)] = Field(
+    tolerance: Annotated[float, Field(ge=0, lt=0.5)] = Field(
         default=0.02, description="The part of a score that may be lost on the very same documents, beyond chance."
     )
 
@@ -130,7 +130,11 @@ class Registry(_Record):
 def entries(file: Path | None = None) -> list[Entry]:
     """The entries of a user's file, or else ours. The file holds a list, alone or under `models`."""
     path = file or FOLDER / "models.yaml"
-    data, lines = read_yaml(path, kind="registry")
+    return parse(read_yaml(path, kind="registry"), path)
+
+
+def parse(document: Document, path: Path) -> list[Entry]:
+    data, lines = document
     if isinstance(data, list):
         data = {"models": data}
         lines = {f"models.{key}": line for key, line in lines.items()}
@@ -157,9 +161,8 @@ def find(name: str, listed: list[Entry]) -> Entry | None:
     return variants[0] if variants else _plain_entry(name, listed)
 
 
-def entries_for(name: str, file: Path | None) -> list[Entry]:
+def entries_for(name: str, theirs: list[Entry]) -> list[Entry]:
     """The entries that bear on a model, in the order of their layers: ours, the user's, then the user's variant."""
-    theirs = entries(file) if file else []
     own = find(name, theirs)
     variant = own if own and own.model else None
     model = variant.location() if variant else name

@@ -1,6 +1,5 @@
 """autodeploy encode"""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +7,7 @@ from typer import Argument, Option
 
 from autodeploy.cli.input_file import check_encoding, read_lines
 from autodeploy.cli.options import Target
-from autodeploy.cli.terminal import say
+from autodeploy.cli.terminal import json_line, say
 from autodeploy.errors import ConfigError, RequestError
 
 
@@ -44,6 +43,6 @@ def encode(
         # A bad line keeps its place, so that the others still match their texts.
         data = None if number in errors else next(results).data.tolist()
         record = {"line": number, "error": errors[number]} if data is None else {"text": line, "data": data}
-        print(json.dumps(record if as_json else data, ensure_ascii=False))
+        print(json_line(record if as_json else data), end="")
     if errors:
         raise RequestError(f"{len(errors)} of {len(lines)} texts could not be read. The rest have results.")

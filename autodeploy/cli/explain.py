@@ -40,7 +40,7 @@ def explain(
         from autodeploy.tools.explanation.page import page
 
         with replacing(html) as file:
-            file.write(page(result))
+            file.write(page(result).encode(errors="replace"))
     guilty = [each for each in result.facts["transforms"] if each["verify"] and each["verify"]["fault"]]
     for each in guilty:
         say(compiler.accusation(each["name"], each["verify"]["fault"]))

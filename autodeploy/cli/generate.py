@@ -1,20 +1,21 @@
 """autodeploy generate"""
 
-import dataclasses
 import json
+import sys
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from autodeploy.cli.input_file import Record, parse_line, read_lines
+from autodeploy.cli.batch import Batch, prepare
+from autodeploy.cli.input_file import read_content, split_lines
 from autodeploy.cli.options import Target
-from autodeploy.cli.output_file import results
+from autodeploy.cli.output_file import is_regular
 from autodeploy.cli.sampling_options import with_sampling
-from autodeploy.cli.terminal import progress, say
+from autodeploy.cli.terminal import printable
 from autodeploy.core.sampling_params import SamplingParams
-from autodeploy.errors import ConfigError, RequestError
+from autodeploy.errors import ConfigError
 
 if TYPE_CHECKING:
     from autodeploy.engine.request import Request
@@ -28,6 +29,7 @@ def generate(
     chat: Annotated[bool, Option("--chat", help="Send each prompt as a user's message in the chat template.")] = False,
     source: Annotated[Path | None, Option("--input", help="A JSON Lines file of requests; - is stdin.")] = None,
     output: Annotated[Path | None, Option(help="A JSON Lines file for the results.")] = None,
+    resume: Annotated[bool, Option("--resume", help="Keep what an interrupted run for --output finished.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print JSON Lines, not text.")] = False,
     *,
     params: SamplingParams,
@@ -38,88 +40,42 @@ def generate(
     """
     if bool(texts) == bool(source):
         raise ConfigError("Give either prompts after the model, or --input FILE.")
-    if source and output and source.is_file() and output.is_file() and source.samefile(output):
-        raise ConfigError(f"--output would replace the input file, {source}. Name another file.")
+    if resume and not (output and is_regular(output)):
+        raise ConfigError("--resume goes on from the .partial file beside --output. Give --output FILE.")
     if source:
-        _run_batch(target, read_lines(source), f"{source}:", output, params, chat)
+        Batch(target, _read_requests(source, output), f"{source}:", params, chat).run(output, resume)
     elif output or as_json:
         lines = {number: json.dumps({"prompt": prompt}) for number, prompt in enumerate(texts or [], start=1)}
-        _run_batch(target, lines, "prompt ", output, params, chat)
+        Batch(target, lines, "prompt ", params, chat).run(output, resume)
     else:
         with target.start() as llm:
-            _stream_text(llm, [_prepare(llm, {"prompt": prompt}, params, chat) for prompt in texts or []])
+            _stream_text(llm, [prepare(llm, {"prompt": prompt}, params, chat) for prompt in texts or []])
 
 
-def _prepare(llm: "LLM", record: Record, defaults: SamplingParams, chat: bool) -> "Request":
-    """A request's own sampling fields win over the flags."""
-    given = {key: value for key, value in record.items() if value is not None and key != "id"}
-    prompt, messages, tools = (given.pop(key, None) for key in ("prompt", "messages", "tools"))
-    if (prompt is None) == (messages is None):
-        keys = ", ".join(map(repr, record)) or "none"
-        raise RequestError(f'A request needs a value for either "prompt" or "messages". Its keys are {keys}.')
-    # pandas writes 12.0 for 12 in a column with gaps.
-    given |= {key: int(value) for key, value in given.items() if isinstance(value, float) and value.is_integer()}
-    params = SamplingParams(**vars(defaults) | given)
-    if chat and messages is None:
-        messages = [{"role": "user", "content": prompt}]
-    if messages is not None:
-        return llm.prepare_chat(messages, params, tools=tools)
-    if tools is not None:
-        raise RequestError('"tools" needs "messages" or --chat.')
-    return llm.prepare(prompt, params)
+def _read_requests(source: Path, output: Path | None) -> dict[int, str]:
+    content = read_content(source)
+    lines = split_lines(content, source)
+    # By content, since the file may have come through a link, a redirection or a pipe.
+    if output and output.is_file() and output.stat().st_size == len(content) and output.read_bytes() == content:
+        raise ConfigError(f"--output would replace the input file, {output}. Name another file.")
+    return lines
 
 
 def _stream_text(llm: "LLM", requests: list["Request"]) -> None:
     """All run together. The first unfinished one streams, and the others wait their turn to print."""
-    turn = printed = 0
+    shown = printable if sys.stdout.isatty() else str  # A prompt can make a model write a terminal's control codes.
+    turn = 0
+    printed = 0
     with closing(llm.stream(requests)) as updates:
         for _ in updates:
             while turn < len(requests):
                 result = requests[turn].output
-                print(result.outputs[0].text[printed:], end="\n" if result.finished else "", flush=True)
-                printed = len(result.outputs[0].text)
+                text = result.outputs[0].text
+                print(shown(text[printed:]), end="\n" if result.finished else "", flush=True)
+                printed = len(text)
                 if not result.finished:
                     break
-                turn, printed = turn + 1, 0
+                turn += 1
+                printed = 0
                 if turn < len(requests):
                     print()
-
-
-def _run_batch(
-    target: Target, lines: dict[int, str], where: str, output: Path | None, params: SamplingParams, chat: bool
-) -> None:
-    requests: dict[str, tuple[Request, Record]] = {}
-    failed = 0
-
-    def fail(label: Record, error: Exception) -> None:
-        nonlocal failed
-        failed += 1
-        say(f"{where}{label['line']}: {error}")
-        write({**label, "error": str(error)})
-
-    # The output comes first, so that a wrong path costs no start-up.
-    with results(output) as write, target.start() as llm:
-        for number, line in lines.items():
-            label: Record = {"line": number}
-            try:
-                record = parse_line(line)
-                label |= {"id": record["id"]} if "id" in record else {}
-                request = _prepare(llm, record, params, chat)
-                requests[request.output.request_id] = request, label
-            except RequestError as error:
-                fail(label, error)
-        updates = llm.stream([request for request, _ in requests.values()], keep_going=True)
-        with progress("Generating", len(requests)) as advance, closing(updates):
-            for result in (each for each in updates if each.finished):
-                request, label = requests[result.request_id]
-                if request.error:
-                    fail(label, request.error)
-                else:
-                    fields = dataclasses.asdict(result)
-                    del fields["request_id"], fields["finished"]
-                    write(label | fields)
-                advance()
-        if failed == len(lines):
-            raise RequestError("No request could run.")
-    if failed:
-        raise RequestError(f"{failed} of {len(lines)} requests could not run. The rest have results.")

@@ -13,12 +13,20 @@ Record = dict[str, Any]
 
 def read_lines(path: Path, holding: str = "requests") -> dict[int, str]:
     """The lines that are not blank, by number. `-` is standard input."""
+    return split_lines(read_content(path), path, holding)
+
+
+def read_content(path: Path) -> bytes:
     try:
-        content = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
-        # Stray bytes are kept, so that they spoil their own line alone.
-        text = content.decode(json.detect_encoding(content), errors="surrogateescape")
+        return sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
     except OSError as error:
         raise RequestError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def split_lines(content: bytes, path: Path, holding: str = "requests") -> dict[int, str]:
+    try:
+        # Stray bytes are kept, so that they spoil their own line alone.
+        text = content.decode(json.detect_encoding(content), errors="surrogateescape")
     except UnicodeDecodeError as error:
         raise RequestError(f"{path} is damaged {error.encoding} text ({error.reason}). Save it as UTF-8.") from None
     # str.splitlines would also split at U+2028 and others, which a JSON string may hold.

@@ -48,9 +48,13 @@ class Target:
         return self.config.model_location
 
     def start(self) -> "LLM":
-        from autodeploy.llm import LLM
+        return start(self.config)
 
-        return LLM(self.model, self.config)  # type: ignore[arg-type]
+
+def start(config: Config) -> "LLM":
+    from autodeploy.llm import LLM
+
+    return LLM(config.model_location, config)  # type: ignore[arg-type]
 
 
 class Command(TyperCommand):

@@ -24,6 +24,12 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda code: f"\\x{ord(code[0]):02x}", text)
 
 
+def json_line(value: Any) -> str:
+    """Readable in any language, but with escapes for control codes, line separators and halves of surrogate pairs."""
+    text = json.dumps(value, ensure_ascii=False)
+    return re.sub("[\x7f-\x9f\u2028\u2029\ud800-\udfff]", lambda code: f"\\u{ord(code[0]):04x}", text) + "\n"
+
+
 def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
 

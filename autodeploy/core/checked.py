@@ -24,7 +24,8 @@ class Checked(type):
             raise TypeError(f"{cls.__name__} takes its fields as keywords.")
         for name in given:
             if name not in known:
-                raise RequestError(f"{cls.__name__} has no field {name}. {cls._remedy(name, list(known))}", name)
+                shown = name if name.isidentifier() else brief(name)  # A key from a file may hold anything.
+                raise RequestError(f"{cls.__name__} has no field {shown}. {cls._remedy(name, list(known))}", name)
         try:
             return super().__call__(**{name: value for name, value in given.items() if value is not None})
         except _Refusal as refusal:

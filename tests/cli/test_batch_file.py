@@ -1,5 +1,6 @@
 import json
 import os
+import resource
 from pathlib import Path
 
 import pytest
@@ -68,6 +69,7 @@ def test_results_replace_the_file_in_line_order_and_only_at_the_end(tmp_path):
         write({"line": 1})
         assert file.read_text() == "old"
         assert numbers((tmp_path / "out.jsonl.partial").read_text()) == [2, 1]
+        assert (tmp_path / "out.jsonl.partial").stat().st_mode & 0o777 == 0o600
     assert file.read_text(encoding="utf-8") == '{"line": 1}\n{"line": 2, "id": "\\ud800é"}\n'
     assert file.stat().st_mode & 0o777 == 0o600
     assert os.listdir(tmp_path) == ["out.jsonl"]
@@ -80,6 +82,18 @@ def test_each_interrupted_run_keeps_its_own_results(tmp_path, capsys):
             raise KeyboardInterrupt
         assert name in capsys.readouterr().err
     assert [numbers(file.read_text()) for file in sorted(tmp_path.iterdir())] == [[0], [1]]
+
+
+def test_a_write_that_fails_halfway_leaves_whole_lines(tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(AutoDeployError, match="File too large"), results(tmp_path / "out.jsonl") as write:
+        write({"line": 1})
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20, limits[1]))
+        try:
+            write({"line": 2, "id": "past the limit"})
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (tmp_path / "out.jsonl.partial").read_text() == '{"line": 1}\n'
 
 
 def test_an_interrupted_run_prints_what_finished(capsys):

@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -21,6 +22,15 @@ def test_a_right_deployment_passes(autodeploy, tiny, dtype):
     report = autodeploy("check", tiny("gemma3_text")[0], *OPTIONS, "--dtype", dtype).json()
     assert (report["passed"], report["prompt_lengths"]) == (True, [1, 9, 40])
     assert 0 < report["error"] <= report["allowed"]
+
+
+def test_the_registry_run_goes_on_after_a_failure(autodeploy, tiny, tmp_path):
+    (tmp_path / "shape").mkdir()
+    shutil.copy(tiny("llama")[0] / "config.json", tmp_path / "shape")
+    (tmp_path / "own.yaml").write_text("- name: ./gone\n- name: gated/model\n  test: {random_weights: shape}")
+    status, out, _ = autodeploy("check", "--registry", "--registry-file", "own.yaml", *OPTIONS)
+    results = [(each["model"], each["passed"]) for each in json.loads(out)["models"]]
+    assert (status, results) == (1, [("./gone", False), ("gated/model", True)])
 
 
 def test_dummy_weights_need_only_the_config(autodeploy, tiny, tmp_path):

@@ -57,7 +57,7 @@ def test_a_bad_line_is_reported_by_number_and_harms_no_other(autodeploy):
         '{"prompt": "cut off',
         {"id": 7, "prompt": [50257]},
         {"text": ABC},
-        {"prompt": ABC, "temprature": 1},
+        {"prompt": ABC, "\x1b[2J\nin.jsonl:9: forged": 1, "id": "\x9b2J"},
         {"prompt": ABC, "tools": []},
         {"prompt": 5},
         {"prompt": "\ud800"},
@@ -72,6 +72,8 @@ def test_a_bad_line_is_reported_by_number_and_harms_no_other(autodeploy):
     assert bad[1]["id"] == 7
     assert all(f"in.jsonl:{record['line']}: {record['error']}" in err for record in bad)
     assert "7 of 9 requests" in err
+    assert not {"\x1b", "\x9b"} & set(err + Path("out.jsonl").read_text())
+    assert "\nin.jsonl:9: forged" not in err
 
 
 @pytest.mark.parametrize(("line", "flags"), [("not JSON", []), ({"prompt": ABC}, ["--max-seq-len", 4096])])
@@ -91,7 +93,7 @@ def test_a_line_that_fails_while_it_runs_harms_no_other(autodeploy, monkeypatch)
     assert "in.jsonl:1: The grammar" in err
 
 
-def test_ctrl_c_keeps_what_finished(autodeploy, monkeypatch):
+def test_ctrl_c_keeps_what_finished_and_resume_goes_on_from_it(autodeploy, monkeypatch):
     stream = LLM.stream
 
     def interrupted_after_one(self, requests, **options):
@@ -109,12 +111,35 @@ def test_ctrl_c_keeps_what_finished(autodeploy, monkeypatch):
     assert "out.jsonl.partial" in err
     assert Path("out.jsonl").read_text() == "old"
 
+    # The marks show which results are taken and not made again. One line has no digest, and the last is torn.
+    kept["outputs"][0]["text"] = "kept"
+    bare = {key: value for key, value in kept.items() if key != "request_digest"}
+    Path("out.jsonl.partial").write_text(f'{json.dumps(kept)}\n{json.dumps(bare | {"line": 3})}\n{{"line": 1, "out')
+    Path("out.jsonl.partial2").write_text(json.dumps(kept | {"line": 1}))
+    save({"prompt": ABC, "max_tokens": 1}, {"prompt": ABC, "max_tokens": 2}, {"prompt": ABC})
+    monkeypatch.setattr(LLM, "stream", stream)
+    status, _, err = autodeploy(*GPT2, *FILES, "--resume")
+    written = records(Path("out.jsonl").read_text())
+    assert (status, [record["outputs"][0]["text"] for record in written]) == (0, [" E", "kept", "kept"])
+    assert written[1] == bare
+    assert [file.name for file in Path().glob("*.partial*")] == ["out.jsonl.partial2"]
+    assert "partial2 is kept" in err
+
+
+def test_the_input_is_safe_when_it_comes_as_standard_input(autodeploy, monkeypatch):
+    save({"prompt": ABC})
+    with Path("in.jsonl").open() as redirected:
+        monkeypatch.setattr("sys.stdin", redirected)
+        status, _, err = autodeploy("generate", "./absent-model", "--input", "-", "--output", "in.jsonl")
+    assert (status, "would replace the input" in err) == (2, True)
+
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ([], "either prompts"),
         ([ABC, "--input", "in.jsonl"], "either prompts"),
+        ([ABC, "--resume"], "Give --output FILE"),
         ([ABC, "--top-p", 2], "top_p must be"),
         (["--input", "absent.jsonl"], "absent.jsonl: No such file"),
         (["--input", "in.jsonl", "--output", "./in.jsonl"], "would replace the input"),

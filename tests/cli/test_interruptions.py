@@ -71,6 +71,6 @@ def test_standard_output_on_a_full_disk_is_one_message():
 def test_a_write_that_fails_leaves_the_old_file(tmp_path):
     (tmp_path / "page.html").write_text("old")
     with pytest.raises(KeyboardInterrupt), replacing(tmp_path / "page.html") as file:
-        file.write("new")
+        file.write(b"new")
         raise KeyboardInterrupt
     assert {each.name: each.read_text() for each in tmp_path.iterdir()} == {"page.html": "old"}

@@ -13,14 +13,14 @@ import yaml
 from transformers import AutoTokenizer
 
 from autodeploy.configs.layers import load_config
-from autodeploy.configs.registry import Entry
+from autodeploy.configs.registry import Entry, Registry
 from tests.helpers import save_tiny
 from tests.manual import PAGES, ROOT, examples
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LANGUAGE_MODELS = re.compile(f"{SMOLLM2}|openai-community/gpt2|Qwen/Qwen3-0.6B")
 SMALL_MODELS = re.compile(f"{LANGUAGE_MODELS.pattern}|MiniLM|^config ")
-ONLY_PARSED = re.compile(r"^(serve|eval) |world.size|cuda|OpenAI\(")
+ONLY_PARSED = re.compile(r"^(serve|eval) |--registry|--url|world.size|cuda|OpenAI\(")
 LINES = [line for _, code in examples("sh") for line in code.replace("\\\n", " ").splitlines()]
 COMMANDS = sorted({found[1] for line in LINES if (found := re.search(r"(?:^|/|-m )autodeploy (\w+ .*)", line))})
 
@@ -65,6 +65,10 @@ def test_a_yaml_file(tmp_path, page, code):
     match yaml.safe_load(code):
         case [entry]:
             Entry.model_validate(entry)
+        case {"models": _}:
+            Registry.model_validate(yaml.safe_load(code))
+        case {"jobs": _}:
+            pass  # eval's tests run its commands.
         case {"applications": _}:
             schema = pytest.importorskip("ray.serve.schema")
             from autodeploy.replicas.application import Arguments, build

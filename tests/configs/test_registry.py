@@ -22,8 +22,8 @@ def test_every_file_belongs_to_a_model():
 
 
 def test_a_model_is_found_in_any_letter_case_and_needs_no_entry():
-    assert registry.entries_for("Google/Gemma-3-1B-it", None)[0].yaml_extra == ["gemma3_1b.yaml"]
-    assert registry.entries_for("someone/else", None) == []
+    assert registry.entries_for("Google/Gemma-3-1B-it", [])[0].yaml_extra == ["gemma3_1b.yaml"]
+    assert registry.entries_for("someone/else", []) == []
 
 
 @pytest.mark.parametrize(

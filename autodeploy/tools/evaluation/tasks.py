@@ -1,14 +1,13 @@
 """Load lm-eval tasks, and score a model on them."""
 
 import difflib
-import hashlib
-import json
 import logging
 import os
 import random
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from dataclasses import replace
 from functools import cache
 from numbers import Real
 from pathlib import Path
@@ -22,8 +21,8 @@ from lm_eval.tasks._yaml_loader import load_yaml
 
 from autodeploy.configs.registry import Reference
 from autodeploy.errors import AutoDeployError, ConfigError
-from autodeploy.llm import LLM
 from autodeploy.tools.evaluation.backend import Backend
+from autodeploy.tools.evaluation.runs import Run, digest, is_same_file
 from autodeploy.tools.evaluation.scores import Score, judged
 
 log = logging.getLogger("autodeploy")
@@ -32,49 +31,68 @@ _RESAMPLES = 1000  # a standard error to within 2%; lm-eval's default takes minu
 
 
 class Tasks:
-    """Tasks with their data. `documents` stand in for the data of a single task."""
+    """The tasks of one run, with their data. `documents` stand in for the data of a single task."""
 
-    def __init__(self, names: list[str], documents: list[dict[str, Any]] | None, num_fewshot: int | None) -> None:
+    def __init__(self, run: Run, documents: list[dict[str, Any]] | None) -> None:
+        self.run = run
         self.first_document = digest(documents[0]) if documents else None
-        self._num_fewshot = num_fewshot
-        specs = [_spec(name, documents) for name in names]
+        spec = _spec(run, documents)
         remedy = "Give --data the fields that it reads" if documents else "Offline, give its data with --data FILE"
-        with _explained(f"lm-eval cannot load {', '.join(names)}", remedy):
-            self._loaded = _manager(built_in=not all(map(_is_file, names))).load(specs)
+        with _explained(f"lm-eval cannot load {run.task}", remedy):
+            self._loaded = _manager(built_in=not run.has_task_file).load([spec])
         for task in self._loaded["tasks"].values():
             own = task.get_config("num_fewshot") or 0
-            task.set_config("num_fewshot", own if num_fewshot is None else num_fewshot)
-            task.set_fewshot_seed(DEFAULT_OTHER_SEED)
+            task.set_config("num_fewshot", own if run.num_fewshot is None else run.num_fewshot)
 
-    def score(self, llm: LLM, limit: int | None, references: list[Reference]) -> list[Score]:
+    def score(self, backend: Backend) -> list[Score]:
         os.environ.setdefault("DISABLE_MULTIPROC", "1")  # or lm-eval forks this process to resample
         random.seed(DEFAULT_RANDOM_SEED)
+        tasks = self._loaded["tasks"]
+        for task in tasks.values():
+            task.set_fewshot_seed(DEFAULT_OTHER_SEED)  # Every model then sees the same examples.
         with _explained("lm-eval failed", "Check the task and its data"):
-            results = evaluate(Backend(llm), self._loaded, limit, bootstrap_iters=_RESAMPLES, log_samples=False)
-        scores = list(_scores(results))
+            results = evaluate(backend, self._loaded, self.run.limit, bootstrap_iters=_RESAMPLES, log_samples=False)
+        digests = {name: _prompts_digest(task) for name, task in tasks.items()}
+        of_groups = digest(digests) if all(digests.values()) else None
+        return [replace(score, all_documents=digests.get(score.task, of_groups)) for score in _scores(results)]
+
+    def judge(self, scores: list[Score], references: list[Reference]) -> list[Score]:
         for reference in references:
-            metrics = [score.metric for score in scores if score.task == reference.task]
-            if metrics and self._is_comparable(reference):
-                if unknown := sorted(reference.scores.keys() - metrics):
-                    raise ConfigError(
-                        f"The registry's reference for {reference.task} has the metric {unknown[0]}, "
-                        f"which the task does not give. Name one of: {', '.join(metrics)}."
-                    )
-                scores = [judged(score, reference) if score.task == reference.task else score for score in scores]
+            own = [score for score in scores if score.task == reference.task]
+            if not (own and reference.scores):
+                continue
+            if difference := self._difference(reference, own[0]):
+                reason = f"The reference for {reference.task} is not used: it was measured {difference}."
+                log.warning("%s", reason)
+                unjudged = [score for score in own if score.reference is None]
+                scores = [replace(score, reason=reason) if score in unjudged else score for score in scores]
+                continue
+            metrics = [score.metric for score in own]
+            if unknown := sorted(reference.scores.keys() - metrics):
+                raise ConfigError(
+                    f"The registry's reference for {reference.task} has the metric {unknown[0]}, "
+                    f"which the task does not give. Name one of: {', '.join(metrics)}."
+                )
+            scores = [judged(score, reference) if score in own else score for score in scores]
         return scores
 
-    def _is_comparable(self, reference: Reference) -> bool:
-        if self._num_fewshot is not None:
-            log.warning("The reference for %s is not used, since --num-fewshot is given.", reference.task)
-        elif self.first_document not in (None, reference.first_document):
-            log.warning("The reference for %s is not used: it was measured on other data.", reference.task)
-        else:
-            return True
-        return False
+    def _difference(self, reference: Reference, score: Score) -> str | None:
+        """How the reference was measured, if that was not as this run is."""
+        if self.run.num_fewshot != reference.num_fewshot:
+            return "with another --num-fewshot"
+        named_by_path = reference.first_document is None and is_same_file(reference.data, self.run.data)
+        if self.first_document not in (None, reference.first_document) and not named_by_path:
+            return "on other data"
+        if reference.samples == score.samples and reference.all_documents not in (None, score.all_documents):
+            return "on other data or prompts"
+        return None
 
 
-def digest(document: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()[:12]
+def _prompts_digest(task: Any) -> str | None:
+    """Of all that the model was asked. If the answers were sampled, the same prompts are still another trial."""
+    if (task.get_config("generation_kwargs") or {}).get("do_sample"):
+        return None
+    return digest([(instance.doc, instance.args) for instance in task.instances])
 
 
 @cache
@@ -83,25 +101,22 @@ def _manager(built_in: bool) -> Any:
     return TaskManager(include_defaults=built_in)
 
 
-def _is_file(name: str) -> bool:
-    return Path(name).suffix in (".yaml", ".yml")
-
-
-def _spec(name: str, documents: list[dict[str, Any]] | None) -> dict[str, Any] | str:
-    if not _is_file(name) and name not in (known := _manager(built_in=True).all_tasks):
-        nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
-        raise ConfigError(f"lm-eval has no task {name}. Did you mean {nearest}? A file of documents goes to --data.")
-    if _is_file(name):
+def _spec(run: Run, documents: list[dict[str, Any]] | None) -> dict[str, Any] | str:
+    name = run.task
+    if run.has_task_file:
         with _explained(f"lm-eval cannot read {name}", "Check the file"):
             is_group = "group" in load_yaml(Path(name), resolve_func=False)
         if is_group:  # lm-eval loads those only from its own folders
             raise ConfigError(f"{name} is a group of tasks. Give each task's name or file a --task of its own.")
+    elif name not in (known := _manager(built_in=True).all_tasks):
+        nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
+        raise ConfigError(f"lm-eval has no task {name}. Did you mean {nearest}? A file of documents goes to --data.")
     if not documents:
         return name
-    if not _is_file(name) and name not in _manager(built_in=True).all_subtasks:
+    if not run.has_task_file and name not in _manager(built_in=True).all_subtasks:
         raise ConfigError(f"{name} is a group of tasks, but --data holds the documents of one. Name that task.")
     with _explained(f"lm-eval cannot read {name} with this data", "Check both"):
-        config = load_yaml(Path(name) if _is_file(name) else _manager(built_in=True).task_index[name].yaml_path)
+        config = load_yaml(Path(name) if run.has_task_file else _manager(built_in=True).task_index[name].yaml_path)
         data = datasets.DatasetDict(test=datasets.Dataset.from_list(documents))
     splits = {"test_split": "test", "fewshot_split": "test", "training_split": None, "validation_split": None}
     return {**config, **splits, "custom_dataset": lambda **_: data}
