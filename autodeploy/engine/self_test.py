@@ -16,7 +16,7 @@ from autodeploy.engine.in_process import run_requests
 from autodeploy.engine.intake import Intake, ModelFacts
 from autodeploy.errors import UnsupportedModelError
 from autodeploy.model.source import Source
-from autodeploy.model.tracing.token_wise import at
+from autodeploy.model.tracing.obstacles import at
 from autodeploy.scheduling.settings import schedulers
 from autodeploy.transforms.graph import TOKENS, token_axis, value
 

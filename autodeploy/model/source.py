@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch.fx import Graph
 from autodeploy.configs.schema import Config
 from autodeploy.custom_ops.launch.kernel import target_gpu
 from autodeploy.custom_ops.take import Take, cut
-from autodeploy.errors import ConfigError
+from autodeploy.errors import ConfigError, UnsupportedModelError
 from autodeploy.model import positions
 from autodeploy.model.checkpoint import Checkpoint, RandomWeights
 from autodeploy.model.files import locate
@@ -25,7 +26,7 @@ from autodeploy.model.readout.readout import Readout
 from autodeploy.model.readout.sentence_pipeline import sentence_readout, with_saved_settings
 from autodeploy.model.skeleton import build_skeleton
 from autodeploy.model.task import Task, read_task
-from autodeploy.model.tokenizer import TokenizerSpec, load_tokenizer
+from autodeploy.model.tokenizer import TokenizerSpec, load_tokenizer, tokenizer_spec
 from autodeploy.model.tracing.trace import trace
 
 log = logging.getLogger("autodeploy")
@@ -48,11 +49,15 @@ class Source:
         self.stored_dtype = _stored_dtype(self.model_config)
         for_gpu = for_gpu or device.type == "cuda"
         self.dtype = _choose_dtype(config.dtype, self.stored_dtype, for_gpu)
-        self._skeleton = build_skeleton(self.model_config, self.task, self.dtype, config.trust_remote_code)
-        switch = positions.longrope_switch(self._skeleton)
+        self.skeleton = build_skeleton(self.model_config, self.task, self.dtype, config.trust_remote_code)
+        switch = positions.longrope_switch(self.skeleton)
         long = bool(switch and config.max_seq_len and config.max_seq_len > switch)
-        positions.freeze_rope(self._skeleton, long)
-        self.trace = trace(self._skeleton, self.task, long)
+        positions.freeze_rope(self.skeleton, long)
+        self.trace = trace(self.skeleton, self.task, long)
+        if not self.trace.has_memory:
+            raise UnsupportedModelError(
+                f"{name} has neither attention nor a recurrent layer. Run it with transformers."
+            )
         self.quantized = self._quantized_model()
         self.fp8_weights = self.quantized.fp8_weights
         self.context_length = self._context_length()
@@ -68,7 +73,7 @@ class Source:
         if not self._quantization and not self._config.quantization:
             return QuantizedModel()
         return quantized_model(
-            self._skeleton,
+            self.skeleton,
             self.trace.graph(self.device),
             generates=self.task is Task.GENERATE,
             files=self.files,
@@ -85,15 +90,13 @@ class Source:
         return graph
 
     def _context_length(self) -> int:
-        wanted, chunk = self._config.max_seq_len, self.trace.chunk
-        limit = positions.context_length(self._skeleton) or wanted
+        wanted = self._config.max_seq_len
+        limits = positions.context_length(self.skeleton), self.trace.limit
+        limit = min(filter(None, limits), default=wanted)
         if limit is None:
             limit = _UNSTATED_CONTEXT
             log.warning("max_seq_len is %d, since the model's config gives no context length.", limit)
-        why = "the model's context length"
-        if chunk and chunk < limit:
-            limit, why = chunk, "the model's attention chunk, past which its attention is not supported"
-            log.warning("The context is limited to %d tokens, %s.", limit, why)
+        why = "the model's context length" if limit == limits[0] else "the most that the model's code and tables allow"
         if wanted and wanted > limit:
             raise ConfigError(f"max_seq_len is {wanted}, but {limit} is {why}. Set it to {limit} or less.")
         return limit
@@ -102,16 +105,16 @@ class Source:
         """A function that reads any of the graph's tensors in `names`, or a part of one, onto the device."""
         store: Checkpoint | RandomWeights
         if self._config.load_format == "dummy":
-            store = RandomWeights(self._skeleton, self.device, self.quantized.packed)
+            store = RandomWeights(self.skeleton, self.device, self.quantized.packed)
         else:
             paths = self.files.weights()
-            store = Checkpoint(self._skeleton, paths, self.device, self._quantization, self.quantized.packed)
+            store = Checkpoint(self.skeleton, paths, self.device, self._quantization, self.quantized.packed)
             store.require(names)
             self._note_unused(store)
         built: dict[str, Tensor] = {
             **self.trace.constants,
-            **dict(self._skeleton.named_buffers(remove_duplicate=False)),
-            **dict(self._skeleton.named_parameters()),
+            **dict(self.skeleton.named_buffers(remove_duplicate=False)),
+            **dict(self.skeleton.named_parameters()),
         }
 
         def read(name: str, part: Take | None = None) -> Tensor:
@@ -156,20 +159,18 @@ class Source:
     def readout(self) -> Readout:
         """What follows the graph of an embedding model or a classifier."""
         if self.task is Task.CLASSIFY:
-            return with_saved_settings(classifier_readout(self._skeleton, self.weights), self.files)
+            return with_saved_settings(classifier_readout(self.skeleton, self.weights), self.files)
         return sentence_readout(self.files, self.device)
 
     @property
     def vocab_size(self) -> int:
         """How many token ids the model can read."""
-        return len(self._skeleton.get_input_embeddings().weight)
+        return len(self.skeleton.get_input_embeddings().weight)
 
-    @property
+    @cached_property
     def tokenizer_spec(self) -> TokenizerSpec | None:
         """What `load_tokenizer` needs, in this process or another. It is None if there is to be no tokenizer."""
-        if self._config.skip_tokenizer_init:
-            return None
-        return TokenizerSpec(self.files.name, self.files.folder, self._config.trust_remote_code)
+        return tokenizer_spec(self.files, self._config)
 
     def tokenizer(self) -> Any:
         spec = self.tokenizer_spec

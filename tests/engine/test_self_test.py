@@ -6,6 +6,7 @@ from transformers.models.llama import modeling_llama
 
 from autodeploy import UnsupportedModelError
 from autodeploy.custom_ops.linear import fp8, fp8_linear
+from autodeploy.model.tracing import export
 from autodeploy.runtime.kv_memory import KvMemory
 from tests.helpers import deploy
 
@@ -17,6 +18,7 @@ def test_a_reshape_that_shuffles_tokens_is_named(tiny, monkeypatch, tmp_path, se
 
     folder, _ = tiny("llama", num_hidden_layers=1)
     monkeypatch.setenv("AUTODEPLOY_CACHE", str(tmp_path))
+    monkeypatch.setattr(export, "check_token_wise", lambda *_: None)  # The gate would refuse it first.
     monkeypatch.setattr(modeling_llama.LlamaRMSNorm, "forward", forward)
     with pytest.raises(UnsupportedModelError, match=r"aten\.reshape.* mixes one sequence .*modeling_llama\.py:\d+"):
         deploy(folder, **settings)

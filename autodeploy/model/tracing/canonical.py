@@ -1,11 +1,13 @@
 """Spell an exported graph in one way, so that a transform need not know the many ways to do nothing."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
-from autodeploy.transforms.graph import TOKENS, value
+from autodeploy.model.tracing.axes import NEAR, graph_input
+from autodeploy.transforms.graph import TOKENS, argument, value
 
 aten = torch.ops.aten
 
@@ -15,9 +17,15 @@ _RESHAPES = {aten.view, aten._unsafe_view, aten.reshape, aten.flatten, aten.unfl
 # The graph is functional and no op depends on strides, so a copy is its source. Dropout is off.
 _COPIES = {aten.alias, aten.clone, aten.contiguous, aten.detach, aten.detach_, aten.dropout, aten.lift_fresh_copy}
 _IDLE_IF_SAME_SHAPE = {aten.slice, aten.expand, *_RESHAPES, *_CASTS}
+_FILLS = {
+    **dict.fromkeys([aten.zeros_like, aten.new_zeros], 0),
+    **dict.fromkeys([aten.ones_like, aten.new_ones], 1),
+    **dict.fromkeys([aten.full_like, aten.new_full]),
+}
 
 
-def canonicalize(graph: Graph) -> None:
+def canonicalize(graph: Graph, keep: Collection[Node] = ()) -> None:
+    """The nodes in `keep` are not rewritten, since their example values do not tell their sizes."""
     weights: dict[Any, Node] = {}
     for node in list(graph.nodes):
         family = getattr(node.target, "overloadpacket", None)
@@ -25,16 +33,22 @@ def canonicalize(graph: Graph) -> None:
             node.replace_all_uses_with(weights.setdefault(node.target, node))  # tied weights
         elif family in _ASSERTIONS:
             graph.erase_node(node)
+        elif node in keep:
+            continue
         elif family in _COPIES or (family in _IDLE_IF_SAME_SHAPE and _like_its_input(node)) or _times_one(node):
             node.replace_all_uses_with(node.args[0])
         elif family in _CASTS:
             node.target, node.args, node.kwargs = aten.to.dtype, (node.args[0], value(node).dtype), {}
         elif family in _RESHAPES and node.target != aten.view.dtype:
             _reshape_without_sizes(node)
-        elif family == aten.arange and _counts_the_tokens(node):
-            # What a model means by that is each token's place in its own sequence.
-            [positions] = graph.find_nodes(op="placeholder", target="positions")
-            node.target, node.args, node.kwargs = aten.to.dtype, (positions, value(node).dtype), {}
+        elif family in _FILLS and max(value(node).shape, default=0) < TOKENS - NEAR:
+            _fill_without_a_template(node, _FILLS[family])
+        elif family == aten.sym_size and value(node) == TOKENS:
+            node.args = (graph_input(graph, "tokens"), 0)  # The tensor that it was read from may fall dead.
+    remove_dead_nodes(graph)
+
+
+def remove_dead_nodes(graph: Graph) -> None:
     for node in reversed(graph.nodes):
         if not node.users and node.op not in ("placeholder", "output"):
             graph.erase_node(node)
@@ -49,14 +63,17 @@ def _times_one(node: Node) -> bool:
     return node.target == aten.mul.Tensor and bool(node.args[1] == 1) and _like_its_input(node)
 
 
-def _counts_the_tokens(arange: Node) -> bool:
-    """Whether it is 0, 1, 2 and so on, one for each token."""
-    bounds = [value(bound) if isinstance(bound, Node) else bound for bound in arange.args]
-    return bounds in ([TOKENS], [0, TOKENS], [0, TOKENS, 1])
+def _fill_without_a_template(node: Node, fill: int | None) -> None:
+    """`torch.zeros_like(x[:, :1])` is a constant, although it names x."""
+    fill_value = argument(node, "fill_value") if fill is None else fill
+    node.target, node.args = aten.full.default, (list(value(node).shape), fill_value)
+    node.kwargs = {"dtype": value(node).dtype, "device": torch.device("cpu")}
 
 
 def _reshape_without_sizes(node: Node) -> None:
-    """Write the token axis as -1, so that the node does not depend on which tokens it is given."""
+    """Write the token axis as -1, so that the node does not depend on which tokens it is given.
+
+    A node with two such axes cannot run, but it is either replaced with the rest of its attention or refused.
+    """
     shape = [-1 if size and size % TOKENS == 0 else size for size in value(node).shape]
-    if shape.count(-1) <= 1:
-        node.target, node.args, node.kwargs = aten.reshape.default, (node.args[0], shape), {}
+    node.target, node.args, node.kwargs = aten.reshape.default, (node.args[0], shape), {}

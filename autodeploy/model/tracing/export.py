@@ -1,14 +1,13 @@
-"""Run torch.export on a transformers model, with the tokens of many sequences packed into one row."""
+"""Run torch.export on a model, with the tokens of many sequences packed into one row, and check what it gives."""
 
 import io
-import re
 import traceback
 from collections.abc import Callable
 from contextlib import redirect_stderr
-from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import transformers
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.fx import Graph
@@ -16,18 +15,42 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.overrides import TorchFunctionMode
 
 from autodeploy.errors import UnsupportedModelError
+from autodeploy.model.calling import call_model, is_own_code
 from autodeploy.model.positions import first_position
 from autodeploy.model.task import Task
-from autodeploy.model.tracing import hooks
-from autodeploy.model.tracing.canonical import canonicalize
+from autodeploy.model.tracing import hooks, lengths
+from autodeploy.model.tracing.canonical import canonicalize, remove_dead_nodes
+from autodeploy.model.tracing.counting import count_by_positions, table_limit
 from autodeploy.model.tracing.experts import experts_as_ops
 from autodeploy.model.tracing.functional import functional
+from autodeploy.model.tracing.last_token import head_on_every_token
 from autodeploy.model.tracing.mixers import mixers_as_ops
-from autodeploy.model.tracing.token_wise import at, check_token_wise
-from autodeploy.transforms.graph import TOKENS
+from autodeploy.model.tracing.obstacles import Obstacle, Obstacles
+from autodeploy.model.tracing.shifts import recognize_shifts
+from autodeploy.model.tracing.spelled_attention import recognize_attention
+from autodeploy.model.tracing.token_wise import check_token_wise
 
-_EXAMPLE_TOKENS = 13  # an example of 1 would fix the length; the graph still runs on 1
-_MODEL_LINE = re.compile(r'File ".*?([^/\\"]*model[^/\\"]*\.py)", line (\d+)')
+_BY_VALUE_REMEDY = (
+    "Use `torch.where` in place of an `if` on a tensor or of picking tokens by a mask. For experts, use transformers' "
+    "`use_experts_implementation`, or run every expert and weigh the results."
+)
+
+
+class Exported(NamedTuple):
+    graph: Graph
+    constants: dict[str, Tensor]  # The tensors that only the graph holds.
+    limit: int | None  # The longest sequence that the graph holds for.
+    evaluated: list[str]  # The buffers that masks and scales were read from.
+
+
+class _NotingReads(dict[str, Tensor]):
+    def __init__(self, buffers: dict[str, Tensor]) -> None:
+        super().__init__(buffers)
+        self.read: set[str] = set()
+
+    def __getitem__(self, name: str) -> Tensor:
+        self.read.add(name)
+        return super().__getitem__(name)
 
 
 class _SkipIdleGradSwitches(TorchFunctionMode):
@@ -40,89 +63,125 @@ class _SkipIdleGradSwitches(TorchFunctionMode):
 
 
 class _Packed(nn.Module):
-    def __init__(self, model: Any, task: Task, keep: Callable[[hooks.Recording], None]) -> None:
+    def __init__(self, model: Any, task: Task, obstacles: Callable[[], Obstacles]) -> None:
         super().__init__()
-        self.model, self.generates = model, task is Task.GENERATE
+        self.model = model
+        self.generates = task is Task.GENERATE
         self.first_position = first_position(model)
-        self.keep = keep  # export undoes a forward pass's changes to attributes
+        self.obstacles = obstacles  # A function, since export undoes a forward pass's changes to attributes.
 
     def forward(self, tokens: Tensor, positions: Tensor, token_types: Tensor | None = None) -> Tensor:
         counted = positions + self.first_position if self.first_position else positions
-        inputs = {"input_ids": tokens[None], "position_ids": counted[None], "use_cache": False}
+        optional = {"position_ids": counted[None]}
         if token_types is not None:
-            inputs["token_type_ids"] = token_types[None]
-        with hooks.recording(positions, self.generates) as recording, _SkipIdleGradSwitches():
-            self.keep(recording)
-            return (self.model(**inputs).logits if self.generates else self.model.base_model(**inputs)[0])[0]
+            optional["token_type_ids"] = token_types[None]
+        with hooks.recording(positions, self.obstacles()), _SkipIdleGradSwitches():
+            result = call_model(self.model if self.generates else self.model.base_model, tokens[None], **optional)
+        return result[0] if result.ndim == 3 else result
 
 
-def export(model: Any, task: Task) -> tuple[Graph, dict[str, Tensor], int | None]:
-    """The model's graph, the tensors that only the graph holds, and its attention chunk."""
-    recordings: list[hooks.Recording] = []
-    packed = _Packed(model, task, recordings.append)
+def export(model: Any, task: Task) -> Exported:
+    obstacles = Obstacles()
+    with lengths.recording_branches(obstacles) as branches:
+        try:
+            program = _run_export(model, task, obstacles)
+        except Exception as error:
+            _explain_failure(error, branches, obstacles)
+            raise _refusal(model, obstacles) from error
+    limit = lengths.longest_length(program)
+    lengths.check_branches(branches, limit, obstacles)
+    constants: dict[str, Any] = {name.removeprefix("model."): tensor for name, tensor in program.constants.items()}
+    buffers = constants | dict(model.named_buffers(remove_duplicate=False))
+    if not _unlift(program, model, obstacles):
+        raise _refusal(model, obstacles)
+
+    graph = program.graph
+    count_by_positions(graph)
+    limit = min(filter(None, (limit, table_limit(graph, buffers))), default=None)
+    evaluated = _NotingReads(buffers)
+    recognize_attention(graph, evaluated, limit, task is Task.GENERATE, obstacles)
+    remove_dead_nodes(graph)
+    for node in graph.nodes:
+        if node.kwargs.get("chunked"):  # Within its first chunk, chunked attention is plain causal attention.
+            limit = min(limit or node.kwargs["window"], node.kwargs["window"])
+            node.kwargs = {name: node.kwargs[name] for name in ("scale", "softcap")} | {"window": 0}
+    if task is Task.GENERATE:
+        head_on_every_token(graph, buffers)
+    recognize_shifts(graph)
+    remove_dead_nodes(graph)
+    check_token_wise(graph, obstacles)
+    if obstacles:
+        raise _refusal(model, obstacles)
+    return Exported(graph, constants, limit, sorted(evaluated.read))
+
+
+def _run_export(model: Any, task: Task, obstacles: Obstacles) -> ExportedProgram:
     typed = task is not Task.GENERATE and getattr(model.config, "type_vocab_size", 0) > 1
-    example = tuple(torch.arange(_EXAMPLE_TOKENS, dtype=torch.int32) for _ in range(3 if typed else 2))
+    example = tuple(torch.arange(lengths.EXAMPLE_TOKENS, dtype=torch.int32) for _ in range(3 if typed else 2))
     any_length = tuple({0: torch.export.Dim.DYNAMIC} for _ in example)
     for module in model.modules():
         if hasattr(getattr(module, "config", None), "_attn_implementation"):
             module.config._attn_implementation = hooks.IMPLEMENTATION
-    try:
-        # A failed export prints thousands of lines of its partial graph.
-        with torch.no_grad(), experts_as_ops(model), mixers_as_ops(model), redirect_stderr(io.StringIO()):
-            program = torch.export.export(packed, example, dynamic_shapes=any_length, strict=False)
-            program = functional(program)
-    except Exception as error:
-        source = _model_line("".join(traceback.format_exception(error)))
-        raise UnsupportedModelError(f"{_cause(error)}{at(source)}") from error
-    constants: dict[str, Any] = {name.removeprefix("model."): tensor for name, tensor in program.constants.items()}
-    return _unlift(program, model), constants, recordings[-1].chunk
+    packed = _Packed(model, task, lambda: obstacles)
+    # A failed export prints thousands of lines of its partial graph.
+    with torch.no_grad(), experts_as_ops(model), mixers_as_ops(model), redirect_stderr(io.StringIO()):
+        return functional(torch.export.export(packed, example, dynamic_shapes=any_length, strict=False))
 
 
-def _cause(error: Exception) -> str:
-    first_line = str(error).strip().partition("\n")[0]
-    if isinstance(error, UnsupportedModelError):
-        return first_line
-    if "Constraints violated" in first_line:
-        return "its graph holds for only one number of tokens"
-    if "data-dependent" in first_line:
-        return "its control flow depends on the values of its tensors"
-    return f"torch.export fails on it: {first_line}"
+def _explain_failure(error: Exception, branches: list[lengths.Branch], obstacles: Obstacles) -> None:
+    source = obstacles.source("".join(traceback.format_exception(error)))
+    first_line = str(error).strip().partition("\n")[0].rstrip(".")
+    if isinstance(error, Obstacle):
+        obstacles.add(error, source)
+    elif "Constraints violated" in first_line:
+        if not lengths.check_branches(branches, lengths.EXAMPLE_TOKENS + 1, obstacles):
+            remedy = "Take the length from the input's shape, and do not turn it into a Python int."
+            obstacles.add(Obstacle("Its graph holds for only one number of tokens", remedy), source)
+    elif "data-dependent" in first_line:
+        obstacles.add(Obstacle("Its control flow depends on the values of its tensors", _BY_VALUE_REMEDY), source)
+    else:
+        remedy = "`torch.export.export` must be able to trace `forward`, given only token ids of any length."
+        obstacles.add(Obstacle(f"torch.export fails on it: {first_line or type(error).__name__}", remedy), source)
 
 
-def _model_line(stack: str | None) -> str | None:
-    lines = [f"{file}:{line}" for file, line in _MODEL_LINE.findall(stack or "") if file != "modeling_layers.py"]
-    return lines[-1] if lines else None
+def _refusal(model: Any, obstacles: Obstacles) -> UnsupportedModelError:
+    editable = is_own_code(model)
+    ending = "" if editable else "\nRun it with transformers instead."
+    if editable and _has_built_in_twin(model):
+        ending = "\ntransformers has this architecture too. To use its code, set model_kwargs.auto_map to null."
+    heading = f"This {model.config.model_type} model cannot be deployed:"
+    return UnsupportedModelError(f"{heading}\n{obstacles.describe(editable)}{ending}")
 
 
-def _unlift(program: ExportedProgram, model: Any) -> Graph:
-    """The program's graph with weights read by name and concrete example values, in canonical form and checked."""
-    if len(program.graph_signature.output_specs) != 1:
-        raise UnsupportedModelError("it keeps state of its own between calls")
+def _has_built_in_twin(model: Any) -> bool:
+    return bool(getattr(model.config, "auto_map", None)) and type(model).__name__ in dir(transformers)
+
+
+def _unlift(program: ExportedProgram, model: Any, obstacles: Obstacles) -> bool:
+    """Give the program's graph weights by name and concrete example values, in canonical form, if it can have them."""
+    graph = program.graph
+    sources = {node: obstacles.source(node.meta.get("stack_trace")) for node in graph.nodes}
+    if changed := [spec.target for spec in program.graph_signature.output_specs if spec.target]:
+        reason = f"It keeps state of its own between calls, in {changed[0].removeprefix('model.')}"
+        obstacles.add(Obstacle(reason, "Do not write to buffers or inputs in eval mode. We keep the caches."), None)
+        return False
     if any(map(free_unbacked_symbols, program.range_constraints)):
-        raise UnsupportedModelError("the shapes of its tensors depend on their values")
-
-    @cache
-    def evaluate(expression: Any) -> int:
-        return int(expression.subs(dict.fromkeys(expression.free_symbols, TOKENS)))
-
-    def concrete(example: Any) -> Any:
-        if isinstance(example, Tensor):
-            return torch.empty(concrete(example.shape), dtype=example.dtype, device="meta")
-        if isinstance(example, list | tuple):
-            return [concrete(item) for item in example]
-        return evaluate(example.node.expr) if isinstance(example, torch.SymInt) else example
+        first = next((node for node in graph.nodes if node.meta.get("unbacked_bindings")), None)
+        obstacle = Obstacle("The shapes of its tensors depend on their values", _BY_VALUE_REMEDY)
+        obstacles.add(obstacle, sources.get(first))
+        return False
 
     first_names = {parameter: name for name, parameter in model.named_parameters()}
     untied = {name: first_names[parameter] for name, parameter in model.named_parameters(remove_duplicate=False)}
     weights = {spec.arg.name: spec.target for spec in program.graph_signature.input_specs if spec.target}
-    for node in program.graph.nodes:
+    uneven = {node for node in graph.nodes if not lengths.is_even(node.meta.get("val"))}
+    for node in graph.nodes:
         if node.op == "placeholder" and (name := weights.get(node.name)):
             name = name.removeprefix("model.")
             node.op, node.target = "get_attr", untied.get(name, name)
-        node.meta = {"val": concrete(node.meta.get("val")), "source": _model_line(node.meta.get("stack_trace"))}
-    canonicalize(program.graph)
-    check_token_wise(program.graph)  # first, since it can name the op that narrowed the range
-    for length, allowed in program.range_constraints.items():
-        if length.is_Symbol and (allowed.lower > 2 or allowed.upper < TOKENS):
-            raise UnsupportedModelError(f"its graph holds only for {allowed.lower} to {allowed.upper} tokens")
-    return program.graph
+        node.meta = {"val": lengths.concrete(node.meta.get("val")), "source": sources[node]}
+    canonicalize(graph, keep=uneven)
+    if first := next((node for node in graph.nodes if node in uneven), None):
+        remedy = "Do not pad the tokens to a multiple or group them. For chunked attention, use a mask."
+        obstacles.add(Obstacle("It divides the sequence into blocks", remedy), sources[first])
+    return first is None

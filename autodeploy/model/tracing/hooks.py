@@ -1,18 +1,18 @@
 """The functions that transformers calls, while it is traced, in place of its attention and its masks."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 
-from autodeploy.core.cache_spec import FULL_ATTENTION
-from autodeploy.custom_ops.attention.attention import attention
-from autodeploy.errors import UnsupportedModelError
+from autodeploy.model.calling import is_own_code
+from autodeploy.model.tracing.obstacles import Obstacle, Obstacles
 
 IMPLEMENTATION = "autodeploy"
 
@@ -29,28 +29,35 @@ _HARMLESS = {
     "return_dict",
     "use_cache",
 }
-# The parts of a mask function that only combine others or keep packed sequences apart.
-_PLUMBING = {"and_masks", "packed_sequence_mask_function", "remap_positions_for_packed_sequence"}
+
+# This op lasts only until its mask has been evaluated (see spelled_attention.py), so it needs only a shape.
+_library = torch.library.Library("autodeploy_tracing", "FRAGMENT")
+_library.define(
+    "masked_attention(Tensor query, Tensor key, Tensor value, Tensor positions, Tensor? sinks, Tensor? mask, "
+    "bool causal, float scale, float softcap) -> Tensor"
+)
+_library.impl(
+    "masked_attention", lambda query, key, value, *_: query.new_empty(*query.shape[:2], value.shape[2]), "Meta"
+)
+masked_attention = torch.ops.autodeploy_tracing.masked_attention.default
 
 
 @dataclass
-class Recording:
-    """What the hooks know and learn during one trace."""
-
+class _Recording:
     positions: Tensor
-    generates: bool
-    masks: dict[int, tuple[Tensor, set[str], int]] = field(default_factory=dict)  # by id: tag, parts, local size
-    chunk: int | None = None  # chunked attention is plain causal attention up to this length
+    obstacles: Obstacles
 
 
-_recording: ContextVar[Recording] = ContextVar("recording")
+_recording: ContextVar[_Recording] = ContextVar("recording")
 
 
 @contextmanager
-def recording(positions: Tensor, generates: bool) -> Iterator[Recording]:
-    token = _recording.set(Recording(positions, generates))
+def recording(positions: Tensor, obstacles: Obstacles) -> Iterator[None]:
+    token = _recording.set(_Recording(positions, obstacles))
     try:
-        yield _recording.get()
+        # Our ops keep packed sequences apart, so the mask need only say what a token sees within its own.
+        with patch.object(masking_utils, "find_packed_sequence_indices", lambda position_ids: None):
+            yield
     finally:
         _recording.reset(token)
 
@@ -60,42 +67,9 @@ def traced_positions() -> Tensor:
     return _recording.get().positions
 
 
-def _mask(mask_function: Callable[..., Any], local_size: int | None = None, **_: Any) -> Tensor:
-    """A stand-in that says which mask was asked for. Some models give their window in no other way."""
-    tag = torch.zeros(1, 1, 1, 1)
-    _recording.get().masks[id(tag)] = tag, _parts(mask_function) - _PLUMBING, local_size or 0
-    return tag
-
-
-def _parts(thing: Any) -> set[str]:
-    """The names of the functions that transformers composed a mask function from."""
-    if isinstance(thing, tuple):
-        return set().union(*map(_parts, thing))
-    if not callable(thing):
-        return set()
-    captured = tuple(cell.cell_contents for cell in getattr(thing, "__closure__", None) or ())
-    return {getattr(thing, "__qualname__", repr(thing)).partition(".")[0]} | _parts(captured)
-
-
-def _reach(mask: Tensor) -> dict[str, Any]:
-    """The attention op's options for the mask."""
-    state = _recording.get()
-    mask = mask if mask._base is None else mask._base
-    if id(mask) not in state.masks:
-        raise UnsupportedModelError("it builds or edits its own attention mask")
-    _, parts, size = state.masks[id(mask)]
-    if parts == {"causal_mask_function"}:
-        return {"window": FULL_ATTENTION}
-    if parts == {"causal_mask_function", "sliding_window_overlay"}:
-        return {"window": size}
-    if parts == {"causal_mask_function", "chunked_overlay"}:
-        state.chunk = size
-        return {"window": FULL_ATTENTION}
-    if not state.generates and parts == {"bidirectional_mask_function"}:
-        return {"window": FULL_ATTENTION, "causal": False}
-    if not state.generates and parts == {"bidirectional_mask_function", "sliding_window_bidirectional_overlay"}:
-        return {"window": size + 1, "causal": False}  # this size counts the neighbours, a window the token too
-    raise UnsupportedModelError(f"its attention mask is not causal, but made of {', '.join(sorted(parts))}")
+def _mask(**arguments: Any) -> Tensor:
+    """Eager attention's mask, made of plain ops so that it can be evaluated."""
+    return masking_utils.eager_mask(**arguments | {"use_vmap": False, "allow_is_bidirectional_skip": False})
 
 
 def _attention(
@@ -103,29 +77,41 @@ def _attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor | None,
+    attention_mask: Tensor | None = None,
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
-    sliding_window: int | None = None,  # eager attention, our reference, follows the mask alone
+    sliding_window: int | None = None,  # Eager attention, our reference, follows the mask alone.
     is_causal: bool | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     if unknown := [name for name, given in others.items() if given is not None and name not in _HARMLESS]:
-        raise UnsupportedModelError(f"its attention takes {', '.join(unknown)}, which ours does not")
-    if attention_mask is None:
-        raise UnsupportedModelError("its attention has no mask")
+        remedy = "Our attention takes only a mask, a scale, a softcap and sinks."
+        _note(Obstacle(f"Its attention takes {', '.join(unknown)}, which ours does not", remedy))
     if len(query) != 1:
-        raise UnsupportedModelError("its attention splits a sequence into a batch")
-    result = attention(
-        *(tensor[0].transpose(0, 1) for tensor in (query, key, value)),
-        _recording.get().positions,
-        s_aux,
-        scale=float(query.shape[-1] ** -0.5 if scaling is None else scaling),
-        softcap=float(softcap or 0),
-        **_reach(attention_mask),
-    )
+        raise Obstacle("Its attention splits a sequence into a batch", "For chunked attention, use a mask.")
+    causal = attention_mask is None and _is_causal_without_a_mask(module, is_causal, sliding_window)
+    heads = [tensor[0].transpose(0, 1) for tensor in (query, key, value)]
+    scale = float(query.shape[-1] ** -0.5 if scaling is None else scaling)
+    result = masked_attention(*heads, traced_positions(), s_aux, attention_mask, causal, scale, float(softcap or 0))
     return result[None], None
+
+
+def _is_causal_without_a_mask(module: torch.nn.Module, is_causal: bool | None, window: int | None) -> bool:
+    """transformers' attention functions disagree about such a call, unless the model says what it means."""
+    stated = getattr(module, "is_causal", None) if is_causal is None else is_causal
+    # Its own models are compared with eager attention, which ignores `is_causal`.
+    if stated is None or window or (stated and not is_own_code(module)):
+        remedy = "Pass `is_causal=True`, or the mask from `create_causal_mask` or `create_sliding_window_causal_mask`."
+        _note(Obstacle("Its attention has no mask", remedy))
+        return True
+    return bool(stated)
+
+
+def _note(obstacle: Obstacle) -> None:
+    """Tracing goes on, to find any other obstacles."""
+    obstacles = _recording.get().obstacles
+    obstacles.add(obstacle, obstacles.current_source())
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

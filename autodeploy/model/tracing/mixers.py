@@ -19,8 +19,8 @@ from transformers.activations import ACT2FN
 
 from autodeploy.custom_ops.recurrent.causal_conv import causal_conv
 from autodeploy.custom_ops.recurrent.scan import scan
-from autodeploy.errors import UnsupportedModelError
 from autodeploy.model.tracing.hooks import traced_positions
+from autodeploy.model.tracing.obstacles import Obstacle
 
 
 @contextmanager
@@ -54,13 +54,13 @@ class _SkipIdleSplits(TorchFunctionMode):
 
 def _only_sequence(*tensors: Tensor) -> list[Tensor]:
     if any(len(tensor) != 1 for tensor in tensors):
-        raise UnsupportedModelError("its recurrent layers split a sequence into a batch")
+        raise Obstacle("Its recurrent layers split a sequence into a batch", "Give them the whole sequence.")
     return [tensor[0] for tensor in tensors]
 
 
 def _refuse_state(initial: Tensor | None, wants_final: bool) -> None:
     if initial is not None or wants_final:
-        raise UnsupportedModelError("it handles its recurrent state itself")
+        raise Obstacle("It handles its recurrent state itself", "Pass no initial state, and ask for no final one.")
 
 
 def _convolution(

@@ -59,8 +59,8 @@ def test_an_unwritable_cache_only_costs_time(tiny, monkeypatch, tmp_path, caplog
 @pytest.mark.parametrize(
     ("model_type", "cause"),
     [
-        ("bloom", "cannot be deployed"),
-        ("doge", r"own attention mask|outside attention"),
+        ("bloom", "adds a bias"),
+        ("doge", r"modeling_doge\.py:\d+"),
         ("minimax", r"modeling_minimax\.py:\d+"),
     ],
 )
