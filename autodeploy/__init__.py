@@ -7,6 +7,7 @@ from autodeploy.errors import AutoDeployError, CheckpointError, ConfigError, Req
 
 if TYPE_CHECKING:
     from autodeploy.async_llm import AsyncLLM
+    from autodeploy.cli.engine_args import EngineArgs
     from autodeploy.core.outputs import CompletionOutput, EncodeOutput, Logprob, RequestOutput
     from autodeploy.core.sampling_params import SamplingParams, StructuredOutputsParams
     from autodeploy.llm import LLM
@@ -20,6 +21,7 @@ _MODULES = {
     "AsyncLLM": "async_llm",
     "CompletionOutput": "core.outputs",
     "EncodeOutput": "core.outputs",
+    "EngineArgs": "cli.engine_args",
     "LLM": "llm",
     "Logprob": "core.outputs",
     "Program": "transforms.program",
@@ -37,6 +39,7 @@ __all__ = [
     "CompletionOutput",
     "ConfigError",
     "EncodeOutput",
+    "EngineArgs",
     "Logprob",
     "Program",
     "RequestError",

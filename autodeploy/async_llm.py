@@ -1,15 +1,15 @@
 """The asynchronous interface: each request is a stream, and all of them share the engine's batches."""
 
 import asyncio
-import os
 import weakref
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import aclosing
 from functools import partial
 from typing import Any, Self
 
-from autodeploy.configs.layers import File, load_config
+from autodeploy.configs.layers import File, Files, load_config
 from autodeploy.core.abandon import run_in_thread
+from autodeploy.core.call_shapes import either, unpacked
 from autodeploy.core.outputs import EncodeOutput, RequestOutput
 from autodeploy.core.sampling_params import SamplingParams
 from autodeploy.engine.encoding.client import EncoderClient
@@ -17,7 +17,7 @@ from autodeploy.engine.encoding.facts import Wanted, encode_outputs
 from autodeploy.engine.encoding.texts import Options, as_texts
 from autodeploy.engine.engine_client import EngineClient
 from autodeploy.engine.request import Request, snapshot
-from autodeploy.text.prompts import Prompt, as_list
+from autodeploy.text.prompts import PromptOrDict, as_list
 
 Stream = AsyncGenerator[RequestOutput, None]
 
@@ -29,31 +29,49 @@ class AsyncLLM:
     Cancelling or closing a stream aborts its request.
     """
 
-    def __init__(self, model: File, config: File | Sequence[File] | None = None, **settings: Any) -> None:
-        name = os.fspath(model)
-        self._client = EngineClient(name, load_config(name, config, settings))
+    def __init__(self, model: File | None = None, config: Files = None, **settings: Any) -> None:
+        merged = load_config(model, config, settings)
+        self._client = EngineClient(merged.model_location, merged)
         self._encoder_client: EncoderClient | None = None
         self._close = weakref.finalize(self, self._client.close)
 
-    def generate(self, prompt: Prompt, params: SamplingParams | None = None) -> Stream:
-        """Continue one prompt, a string or token ids."""
-        return self._stream(self._client.intake.prepare, prompt, params)
+    def generate(
+        self,
+        prompt: PromptOrDict,
+        params: SamplingParams | None = None,
+        *,
+        sampling_params: SamplingParams | None = None,
+    ) -> Stream:
+        """Continue one prompt: a string, token ids, or a dict of either."""
+
+        def prepare(own: SamplingParams | None) -> Request:
+            bare, cache_salt = unpacked(prompt)
+            return self._client.intake.prepare(bare, own, cache_salt=cache_salt)
+
+        return self._stream(prepare, _as_it_is_now(either(params, sampling_params)))
 
     def chat(
-        self, messages: Sequence[Any], params: SamplingParams | None = None, tools: Sequence[Any] | None = None
+        self,
+        messages: Sequence[Any],
+        params: SamplingParams | None = None,
+        tools: Sequence[Any] | None = None,
+        *,
+        sampling_params: SamplingParams | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Stream:
         """Answer one conversation."""
-        return self._stream(self._client.intake.prepare_chat, messages, params, tools)
+        prepare = partial(self._client.intake.prepare_chat, messages, tools=tools, variables=chat_template_kwargs)
+        return self._stream(prepare, _as_it_is_now(either(params, sampling_params)))
 
     async def encode(
         self,
-        prompts: Prompt | Sequence[Prompt],
+        prompts: PromptOrDict | Sequence[PromptOrDict],
         pooling: str | None = None,
         normalize: bool | None = None,
         truncate_prompt_tokens: int | None = None,
     ) -> list[EncodeOutput]:
         encoder = await self._encoder()
-        listed = as_list(prompts)
+        listed = [unpacked(prompt)[0] for prompt in as_list(prompts)]
         wanted = Wanted(pooling, normalize)
         encoder.facts.check(wanted)
         tokenize = partial(encoder.texts.for_encoding, listed, Options(truncate_prompt_tokens))
@@ -102,3 +120,8 @@ class AsyncLLM:
         async with aclosing(self._client.stream([request])) as updates:
             async for outputs in updates:
                 yield snapshot(outputs[0])
+
+
+def _as_it_is_now(params: SamplingParams | None) -> SamplingParams | None:
+    """A stream starts when it is first read, and by then its caller may have changed the object for the next one."""
+    return params.unchecked() if isinstance(params, SamplingParams) else params

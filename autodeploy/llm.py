@@ -1,17 +1,19 @@
 """The blocking interface: give it prompts, get their outputs."""
 
 import gc
-import os
 import threading
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
-from typing import Any, Self
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from tqdm.auto import tqdm
 
-from autodeploy.configs.layers import File, load_config
-from autodeploy.core.outputs import EncodeOutput, RequestOutput
+from autodeploy.configs.layers import File, Files, load_config
+from autodeploy.configs.schema import Config
+from autodeploy.core.call_shapes import either, refuse_others, truncation, unpacked
+from autodeploy.core.outputs import Classification, Embedding, EncodeOutput, PoolingOutput, RequestOutput, Score
 from autodeploy.core.sampling_params import SamplingParams
 from autodeploy.engine.deployment import Deployment
 from autodeploy.engine.encoding.facts import Wanted
@@ -20,38 +22,67 @@ from autodeploy.engine.in_process import run_requests
 from autodeploy.engine.request import Request
 from autodeploy.errors import AutoDeployError, RequestError
 from autodeploy.runtime.devices import running_on
-from autodeploy.text.prompts import Prompt, as_list, need_tokenizer, numbered
+from autodeploy.text.prompts import PromptOrDict, as_list, need_tokenizer, numbered
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+Prompts = PromptOrDict | Sequence[PromptOrDict]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
     """A model, compiled and warmed up. `config` is one YAML file or several, and `settings` win over them."""
 
-    def __init__(self, model: File, config: File | Sequence[File] | None = None, **settings: Any) -> None:
-        name = os.fspath(model)
-        self._open: Deployment | None = Deployment(name, load_config(name, config, settings))
+    def __init__(self, model: File | None = None, config: Files | Config = None, **settings: Any) -> None:
+        merged = load_config(model, config, settings)
+        self._open: Deployment | None = Deployment(merged.model_location, merged)
         self._turn = threading.RLock()  # calls from several threads run one after another
         if self._deployment.plan.program.device.type == "cuda":
             gc.collect()  # start-up has made a full collection due, which would stall traffic for a quarter second
 
     def generate(
-        self, prompts: Prompt | Sequence[Prompt], params: Params = None, use_tqdm: bool = True
+        self,
+        prompts: Prompts,
+        params: Params = None,
+        use_tqdm: bool = True,
+        *,
+        sampling_params: Params = None,
+        **others: Any,
     ) -> list[RequestOutput]:
-        """Continue one prompt or many, each a string or token ids. If one is invalid, none runs."""
-        return self._complete(self.prepare, as_list(prompts), params, use_tqdm)
+        """Continue one prompt or many, each a string, token ids, or a dict of either. If one is invalid, none runs."""
+        refuse_others(others)
+        return self._complete(self.prepare, as_list(prompts), either(params, sampling_params), use_tqdm)
 
     def chat(
-        self, messages: Sequence[Any], params: Params = None, use_tqdm: bool = True, tools: Sequence[Any] | None = None
+        self,
+        messages: Sequence[Any],
+        params: Params = None,
+        use_tqdm: bool = True,
+        tools: Sequence[Any] | None = None,
+        *,
+        sampling_params: Params = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **others: Any,
     ) -> list[RequestOutput]:
         """Answer one conversation, a list of messages, or a list of conversations."""
+        refuse_others(others)
         many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         conversations = list(messages) if many else [messages]
-        return self._complete(lambda each, own: self.prepare_chat(each, own, tools), conversations, params, use_tqdm)
+        prepare = partial(
+            self.prepare_chat,
+            tools=tools,
+            add_generation_prompt=add_generation_prompt and not continue_final_message,
+            continue_final_message=continue_final_message,
+            variables=chat_template_kwargs,
+        )
+        return self._complete(prepare, conversations, either(params, sampling_params), use_tqdm)
 
     def encode(
         self,
-        prompts: Prompt | Sequence[Prompt],
+        prompts: Prompts,
         pooling: str | None = None,
         normalize: bool | None = None,
         truncate_prompt_tokens: int | None = None,
@@ -60,16 +91,54 @@ class LLM:
 
         A prompt past the model's limit is refused, unless `truncate_prompt_tokens` gives a length or is -1.
         """
-        wanted = Wanted(pooling, normalize)
-        with self._turn, running_on(self._deployment.device):
-            return self._deployment.encoder.encode(as_list(prompts), wanted, Options(truncate_prompt_tokens))
+        return self._encode(prompts, Wanted(pooling, normalize), truncate_prompt_tokens)
+
+    # vLLM's `use_tqdm` is accepted below, though an encoder shows no bar.
+
+    def embed(
+        self, prompts: Prompts, *, truncate_prompt_tokens: int | None = None, use_tqdm: bool = True, **others: Any
+    ) -> list[PoolingOutput[Embedding]]:
+        """An embedding model's vectors. For a language model, they are its last token's state at length 1."""
+        kind = self._deployment.encoder.facts.kind
+        if kind == "classify":
+            raise RequestError("This model is a classifier. Use classify or score, or encode with a pooling.")
+        wanted = Wanted("last", normalize=True) if kind == "generate" else Wanted()
+        results = self._encode(prompts, wanted, truncation(truncate_prompt_tokens, others))
+        return [
+            PoolingOutput(each.request_id, each.prompt_token_ids, Embedding(each.data.tolist())) for each in results
+        ]
+
+    def classify(
+        self, prompts: Prompts, *, truncate_prompt_tokens: int | None = None, use_tqdm: bool = True, **others: Any
+    ) -> list[PoolingOutput[Classification]]:
+        """The probability of each class."""
+        results = self._encode(prompts, Wanted(activation="probabilities"), truncation(truncate_prompt_tokens, others))
+        return [
+            PoolingOutput(each.request_id, each.prompt_token_ids, Classification(each.data.tolist()))
+            for each in results
+        ]
 
     def score(
-        self, query: str | Sequence[str], documents: str | Sequence[str], truncate_prompt_tokens: int | None = None
-    ) -> list[float]:
+        self,
+        query: str | Sequence[str],
+        documents: str | Sequence[str],
+        truncate_prompt_tokens: int | None = None,
+        *,
+        use_tqdm: bool = True,
+        **others: Any,
+    ) -> list[Score]:
         """How well each document answers the query, or its own one: a reranker's score, or an embedding's cosine."""
+        options = Options(truncation(truncate_prompt_tokens, others))
         with self._turn, running_on(self._deployment.device):
-            return self._deployment.encoder.score(query, documents, Options(truncate_prompt_tokens))
+            return list(map(Score, self._deployment.encoder.score(query, documents, options)))
+
+    def get_tokenizer(self) -> "PreTrainedTokenizerBase":
+        return need_tokenizer(self._deployment._tokenizer, "get_tokenizer")
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """A new object with the values that unset fields take for this model."""
+        params = SamplingParams().with_defaults(self._deployment.facts.generation_config)
+        return params.unchecked(min_tokens=params.min_tokens or None)
 
     def stats(self) -> dict[str, Any]:
         return self._deployment.stats()
@@ -99,22 +168,23 @@ class LLM:
     def max_seq_len(self) -> int:
         return self._deployment.intake.max_seq_len
 
-    @property
-    def tokenizer(self) -> Any:
-        return need_tokenizer(self._deployment.intake.tokenizer, "Evaluation")
-
     def encoder_ids(self, text: str, truncate_prompt_tokens: int | None) -> list[int]:
         """The tokens that `encode` would run for a text."""
         [sequence] = self._deployment.encoder.texts.for_encoding([text], Options(truncate_prompt_tokens))
         return sequence.ids
 
-    def prepare(self, prompt: Prompt, params: SamplingParams | None = None) -> Request:
-        return self._deployment.intake.prepare(prompt, params)
+    def prepare(self, prompt: PromptOrDict, params: SamplingParams | None = None) -> Request:
+        bare, cache_salt = unpacked(prompt)
+        return self._deployment.intake.prepare(bare, params, cache_salt=cache_salt)
 
     def prepare_chat(
-        self, messages: Sequence[Any], params: SamplingParams | None = None, tools: Sequence[Any] | None = None
+        self,
+        messages: Sequence[Any],
+        params: SamplingParams | None = None,
+        tools: Sequence[Any] | None = None,
+        **options: Any,
     ) -> Request:
-        return self._deployment.intake.prepare_chat(messages, params, tools)
+        return self._deployment.intake.prepare_chat(messages, params, tools, **options)
 
     def stream(
         self, requests: Iterable[Request], concurrency: int | None = None, keep_going: bool = False
@@ -135,6 +205,11 @@ class LLM:
         if self._open is None:
             raise AutoDeployError("This LLM is closed. Create a new one.")
         return self._open
+
+    def _encode(self, prompts: Prompts, wanted: Wanted, truncate_prompt_tokens: int | None) -> list[EncodeOutput]:
+        bare = [unpacked(prompt)[0] for prompt in as_list(prompts)]
+        with self._turn, running_on(self._deployment.device):
+            return self._deployment.encoder.encode(bare, wanted, Options(truncate_prompt_tokens))
 
     def _complete(
         self, prepare: Callable[[Any, Any], Request], items: list[Any], params: Params, use_tqdm: bool

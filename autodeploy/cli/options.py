@@ -54,7 +54,7 @@ class Target:
 def start(config: Config) -> "LLM":
     from autodeploy.llm import LLM
 
-    return LLM(config.model_location, config)  # type: ignore[arg-type]
+    return LLM(config=config)
 
 
 class Command(TyperCommand):
@@ -129,7 +129,7 @@ def _names_a_model(word: str, first_word: str | None) -> bool:
 
 
 def _overrides(flags: dict[str, Any], assignments: list[str]) -> dict[str, Any]:
-    overrides = {key: _value(key, given) for key, given in flags.items() if given is not None}
+    overrides = {key: parse_value(key, given) for key, given in flags.items() if given is not None}
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
         if not (key and equals):
@@ -138,11 +138,12 @@ def _overrides(flags: dict[str, Any], assignments: list[str]) -> dict[str, Any]:
         # Taken out first, so that the order given is the order applied.
         if isinstance(overrides.pop(key, None), dict):
             raise ConfigError(f"{key} is given twice. Set its keys one by one, as --set {key}.KEY=VALUE.")
-        overrides[key] = _value(key, text)
+        overrides[key] = parse_value(key, text)
     return overrides
 
 
-def _value(key: str, given: Any) -> Any:
+def parse_value(key: str, given: Any) -> Any:
+    """A flag's value is YAML."""
     if isinstance(given, list) and len(given) == 1 and given[0].startswith('["'):
         given = given[0]  # the whole list in JSON, as vLLM takes it
     if not isinstance(given, str) or (key in _TEXT and given != "null"):

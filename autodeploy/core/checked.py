@@ -35,6 +35,8 @@ class Checked(type):
             raise _cause(invalid) from None
 
     def _remedy(cls, name: str, known: list[str]) -> str:
+        if hasattr(cls, "remedy_for") and (remedy := cls.remedy_for(name)):
+            return remedy
         nearest = get_close_matches(name, known, n=1)
         return f"Did you mean {nearest[0]}?" if nearest else f"Its fields are {', '.join(known)}."
 

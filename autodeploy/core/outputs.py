@@ -1,7 +1,7 @@
 """What generation and encoding return."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -29,6 +29,13 @@ class CompletionOutput:
     finish_reason: str | None = None  # stop, length or abort; None while running
     stop_reason: str | int | None = None  # the stop string or stop token; None for end-of-sequence
 
+    @property
+    def cumulative_logprob(self) -> float | None:
+        """The log-probability of all the tokens together. It is None unless `logprobs` was asked for."""
+        if self.logprobs is None:
+            return None
+        return sum(row[token].logprob for token, row in zip(self.token_ids, self.logprobs, strict=False))
+
 
 @dataclass
 class RequestOutput:
@@ -51,3 +58,35 @@ class EncodeOutput:
     prompt: str | None
     prompt_token_ids: list[int]
     data: "Tensor"  # float32, on the CPU
+
+
+class Embedding(NamedTuple):
+    embedding: list[float]
+
+
+class Classification(NamedTuple):
+    probs: list[float]
+
+
+Pooled = TypeVar("Pooled", Embedding, Classification)
+
+
+@dataclass
+class PoolingOutput(Generic[Pooled]):
+    """What `embed` and `classify` give for a prompt, in vLLM's shape."""
+
+    request_id: str
+    prompt_token_ids: list[int]
+    outputs: Pooled
+
+
+class Score(float):
+    """A number, which can also be read as vLLM's result is: `.outputs.score`."""
+
+    @property
+    def outputs(self) -> "Score":
+        return self
+
+    @property
+    def score(self) -> float:
+        return float(self)

@@ -1,6 +1,7 @@
 """How one request is sampled and when it ends. Python, the command line and HTTP all take their fields from here."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, PlainValidator
@@ -78,7 +79,24 @@ Structure = Annotated[
 ]
 
 
-@dataclass(frozen=True, kw_only=True)
+# vLLM's fields that we lack, each with what to do instead.
+_REMEDIES = {
+    "best_of": "Ask for n outputs with logprobs, and choose by cumulative_logprob.",
+    "bad_words": "Ban single tokens with logit_bias, or give a regex in structured_outputs.",
+    "allowed_token_ids": "Give structured_outputs a choice, or raise those tokens with logit_bias.",
+    "guided_decoding": "Give structured_outputs, as a StructuredOutputsParams.",
+    "logits_processors": "Use logit_bias or structured_outputs.",
+    "include_stop_str_in_output": "The stop string is in the output's stop_reason: add it to the text.",
+    "truncate_prompt_tokens": "Give the prompt as token ids, cut as you want.",
+    "logprob_token_ids": "Raise logprobs until it holds those tokens.",
+    "prompt_logprob_token_ids": "Raise prompt_logprobs until it holds those tokens.",
+    "output_kind": "A stream always gives the whole output so far.",
+    "detokenize": "Leave it out, or set skip_tokenizer_init.",
+    "skip_reading_prefix_cache": "Give the prompt a cache_salt of its own.",
+}
+
+
+@dataclass(unsafe_hash=True, kw_only=True)
 class SamplingParams(metaclass=Checked):
     """None means unset: the value in the model's generation_config.json, else the neutral one.
 
@@ -112,6 +130,14 @@ class SamplingParams(metaclass=Checked):
         if self.min_tokens and self.structured_outputs:
             message = "min_tokens cannot be set with structured_outputs, which decides where the output ends."
             raise RequestError(message, "min_tokens")
+
+    @staticmethod
+    def remedy_for(unknown_field: str) -> str | None:
+        return _REMEDIES.get(unknown_field)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A field may be changed, as in vLLM, and is checked as when it is first given."""
+        vars(self).update(vars(replace(self, **{name: value})))
 
     def unchecked(self, **changes: Any) -> Self:
         """A copy with `changes`, for the engine. Nothing is validated, and the other fields are shared, not copied."""

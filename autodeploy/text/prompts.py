@@ -10,13 +10,14 @@ from typing import Any
 from autodeploy.errors import RequestError
 
 Prompt = str | Sequence[int]
+PromptOrDict = Prompt | Mapping[str, Any]
 
 
-def as_list(prompts: Prompt | Sequence[Prompt]) -> list[Prompt]:
+def as_list(prompts: PromptOrDict | Sequence[PromptOrDict]) -> list[Any]:
     """One prompt or many, as many."""
-    if isinstance(prompts, bytes | Mapping) or not isinstance(prompts, Iterable):
+    if isinstance(prompts, bytes) or not isinstance(prompts, Iterable):
         raise RequestError(f"prompts must be a string, or a list of strings or of token ids, not {brief(prompts)}.")
-    items: list[Any] = [prompts] if isinstance(prompts, str) else list(prompts)
+    items: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
     return [items] if items and isinstance(items[0], Integral) else items
 
 

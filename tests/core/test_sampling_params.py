@@ -46,7 +46,10 @@ def test_conflicting_lengths_are_refused():
         SamplingParams(min_tokens=5, max_tokens=4)
 
 
-@pytest.mark.parametrize(("name", "remedy"), [("max_new_tokens", "Did you mean max_tokens"), ("beams", "fields are")])
+@pytest.mark.parametrize(
+    ("name", "remedy"),
+    [("max_new_tokens", "Did you mean max_tokens"), ("beams", "fields are"), ("logprob_token_ids", "Raise logprobs")],
+)
 def test_an_unknown_field_is_refused(name, remedy):
     with pytest.raises(RequestError, match=remedy):
         SamplingParams(**{name: 3})
@@ -64,6 +67,15 @@ def test_values_become_plain_python():
     )
     plain = {"temperature": 0.5, "top_k": 3, "top_p": 1.0, "ignore_eos": True, "stop": ("end",)}
     assert repr(loose) == repr(SamplingParams(**plain, stop_token_ids=(1, 2), logit_bias={5: 1.0, 6: -2.0}))
+
+
+def test_a_field_may_be_changed_and_is_checked_then():
+    params = SamplingParams(max_tokens=4)
+    params.stop = "end"
+    for name, value in ("top_p", 2), ("min_tokens", 5), ("max_token", 1):
+        with pytest.raises(RequestError, match=name):
+            setattr(params, name, value)
+    assert params == SamplingParams(max_tokens=4, stop=["end"])
 
 
 def test_none_is_unset_for_every_field():

@@ -15,7 +15,7 @@ _SCORE_PROMPT = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=0)
 
 class EngineBackend(Backend):
     def __init__(self, llm: LLM) -> None:
-        super().__init__(llm.tokenizer, llm.max_seq_len)
+        super().__init__(llm.get_tokenizer(), llm.max_seq_len)
         self._llm = llm
 
     def likelihoods(self, continuations: list[Continuation]) -> Iterator[tuple[int, Likelihood]]:

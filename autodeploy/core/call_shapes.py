@@ -1,0 +1,61 @@
+"""vLLM's ways of calling, which `LLM` and `AsyncLLM` take beside their own."""
+
+from collections.abc import Mapping
+from reprlib import repr as brief
+from typing import Any, TypeVar
+
+from autodeploy.errors import RequestError
+
+Params = TypeVar("Params")
+
+# vLLM's keywords that we cannot honour, each with its remedy. None asks for nothing, and is accepted.
+NOT_HERE = {
+    "lora_request": "Give the adapter's folder as the model, which merges it.",
+    "priority": "Requests run in the order that they came.",
+    "chat_template": "Give it to LLM, as the setting chat_template.",
+    "chat_template_content_format": "It is read from the template.",
+    "tokenization_kwargs": "Give token ids for a prompt that is tokenized in another way.",
+    "mm_processor_kwargs": "Only text is served.",
+    "pooling_params": "Call encode, with pooling and normalize.",
+    "pooling_task": "Call embed or classify, or encode with pooling.",
+}
+
+
+def refuse_others(others: Mapping[str, Any]) -> None:
+    for name, value in others.items():
+        if name not in NOT_HERE:
+            raise TypeError(f"unexpected keyword argument {name!r}")
+        if value is not None:
+            raise RequestError(f"{name} is not supported. {NOT_HERE[name]}", name)
+
+
+def either(params: Params | None, sampling_params: Params | None) -> Params | None:
+    if params is not None and sampling_params is not None:
+        raise RequestError("sampling_params is another name for params. Give one of them.")
+    return sampling_params if params is None else params
+
+
+def truncation(truncate_prompt_tokens: int | None, others: Mapping[str, Any]) -> int | None:
+    """vLLM gives the length inside tokenization_kwargs. The rest of `others` is refused."""
+    tokenization = dict(others.get("tokenization_kwargs") or {})
+    theirs = tokenization.pop("truncate_prompt_tokens", None)
+    refuse_others({**others, "tokenization_kwargs": tokenization or None})
+    if None not in (truncate_prompt_tokens, theirs) and truncate_prompt_tokens != theirs:
+        raise RequestError("truncate_prompt_tokens is given twice. Remove one.", "truncate_prompt_tokens")
+    return theirs if truncate_prompt_tokens is None else truncate_prompt_tokens
+
+
+def unpacked(prompt: Any) -> tuple[Any, str | None]:
+    """The text or ids of a prompt that may be a dict, and its cache salt. Ids win over a text beside them."""
+    if not isinstance(prompt, Mapping):
+        return prompt, None
+    given = {key: value for key, value in prompt.items() if value is not None}
+    if given.pop("multi_modal_data", None):
+        raise RequestError("multi_modal_data is not supported. Only text is served.", "multi_modal_data")
+    cache_salt = given.pop("cache_salt", None)
+    text = given.pop("prompt", None)
+    ids = given.pop("prompt_token_ids", None)
+    if given or (text is None and ids is None) or isinstance(ids, str):
+        wanted = '"prompt" or a list "prompt_token_ids", and may have "cache_salt"'
+        raise RequestError(f"A prompt's dict has {wanted}, not {brief(prompt)}.")
+    return text if ids is None else ids, cache_salt
