@@ -29,8 +29,9 @@ class Sleeping:
         return StepResult([[token] for token in self._tokens])
 
 
-def with_overlap(engine: Engine, *arguments: Any, overlap: bool, start: Any = Engine.__init__) -> None:
-    start(engine, *arguments, overlap=True)
+def with_overlap(engine: Engine, *arguments: Any, start: Any = Engine.__init__, **keywords: Any) -> None:
+    start(engine, *arguments, **keywords)
+    engine.overlap = True
 
 
 Engine.__init__ = with_overlap

@@ -47,6 +47,10 @@ ALIASES = {
     "enforce_eager": Alias("cuda_graph_config", _switch(None, {}), is_switch=True, note="True is `null`"),
     "hf_overrides": Alias("model_kwargs", note="A mapping, not a function"),
     "skip_loading_weights": Alias("load_format", _switch("dummy", "auto"), is_switch=True, note="True is `dummy`"),
+    "speculative_config.decoding_type": Alias("speculative_config.method"),
+    "speculative_config.max_draft_len": Alias("speculative_config.num_speculative_tokens"),
+    "speculative_config.speculative_model": Alias("speculative_config.model"),
+    "speculative_config.speculative_model_dir": Alias("speculative_config.model"),
     "host": Alias("server.host"),
     "port": Alias("server.port"),
     "served_model_name": Alias("server.served_model_name"),
@@ -101,6 +105,7 @@ ALREADY_SO: dict[str, tuple[Any, ...]] = {
     "pp_size": (1,),
     "data_parallel_size": (1,),
     "max_beam_width": (1,),
+    "speculative_config.rejection_sample_method": ("standard", "synthetic"),
     "cpu_offload_gb": (0,),
     "swap_space": (0,),
 }

@@ -37,6 +37,7 @@ cuda_graph_config:
   num_tokens: null
   seq_lens: null
   enable_padding: true
+speculative_config: null
 server:
   host: 127.0.0.1
   port: 8000

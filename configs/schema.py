@@ -173,6 +173,49 @@ class CudaGraphConfig(Section):
         return min(self.max_batch_size or possible, possible)
 
 
+_METHODS = {"ngram": "suffix", "ngram_gpu": "suffix", "sa": "suffix", "draft_target": "draft_model"}
+
+
+def _method_name(name: str) -> str:
+    """vLLM names MTP after each model that has it, as in deepseek_mtp."""
+    name = name.lower()
+    return "mtp" if name.endswith("_mtp") else _METHODS.get(name, name)
+
+
+class SpeculativeConfig(Section):
+    method: Annotated[
+        Literal["suffix", "draft_model", "mtp", "eagle3", "dflash", "dspark"] | None, _spelt(_method_name)
+    ] = Field(default=None, description="How drafts are made; ngram means suffix. null reads it from `model`.")
+    model: Annotated[Name, BeforeValidator(_path_as_text)] | None = Field(
+        default=None, description="The drafter's hub id or folder. suffix and mtp need none."
+    )
+    num_speculative_tokens: Count | None = Field(
+        default=None, description="The most drafts for a sequence in one step. null chooses by the method."
+    )
+    adaptive: bool = Field(
+        default=True, description="Take fewer drafts, or none, while that is faster. When off, always take the most."
+    )
+    synthetic_acceptance_rates: Annotated[list[Annotated[float, Field(ge=0, le=1)]], Field(min_length=1)] | None = (
+        Field(
+            default=None,
+            description="For benchmarks: the share of steps that accept the first draft, the first two, and so on, "
+            "whatever they are. The output is then not the model's.",
+        )
+    )
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        needs_model = self.method not in ("suffix", "mtp")
+        if needs_model and not self.model:
+            raise ValueError("Give a drafter as model, or a method that needs none: suffix or mtp")
+        if self.model and not needs_model:
+            raise ValueError(f"The method {self.method} takes no model. Leave one of the two out")
+        rates = self.synthetic_acceptance_rates
+        if rates and (rates != sorted(rates, reverse=True) or self.num_speculative_tokens not in (None, len(rates))):
+            raise ValueError("synthetic_acceptance_rates needs one rate for each draft, none above the one before")
+        return self
+
+
 class ServerConfig(Section):
     host: str = Field(default="127.0.0.1", description="The address to listen on; 0.0.0.0 is all of them.")
     port: Annotated[int, Field(ge=0, le=65535), BeforeValidator(_refuse_bool)] = Field(
@@ -253,6 +296,9 @@ class Config(Section):
     scheduler_config: SchedulerConfig = Field(default=SchedulerConfig(), description="How requests share a step.")
     cuda_graph_config: CudaGraphConfig | None = Field(
         default=CudaGraphConfig(), description="Which steps run as CUDA graphs. null turns graphs off."
+    )
+    speculative_config: SpeculativeConfig | None = Field(
+        default=None, description="Speculative decoding, which verifies several drafted tokens in a step. null is off."
     )
     server: ServerConfig = Field(default=ServerConfig(), description="The HTTP server. Only `serve` reads it.")
     verify: bool = Field(

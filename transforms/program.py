@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.fx import Graph, Node
@@ -11,7 +11,7 @@ from autodeploy.configs.schema import KvCacheConfig
 from autodeploy.core.cache_spec import CacheSpec, Pool
 from autodeploy.core.providers import ProviderFactory
 from autodeploy.custom_ops.launch.kernel import Gpu
-from autodeploy.transforms.graph import value
+from autodeploy.transforms.graph import TOKENS, call, value
 
 
 class Rank(NamedTuple):
@@ -27,6 +27,22 @@ class OpCosts:
 
     scratch_bytes: int = 0  # the most that any one op needs
     slow_paths: tuple[str, ...] = ()  # a line for each kind of op that leaves the kernels or the CUDA graphs
+
+
+class ExtraMemory(NamedTuple):
+    weight_bytes: int
+    working_bytes: int
+
+
+class Extension(Protocol):
+    """A feature that runs programs or models of its own beside the main one. It is made before any transform."""
+
+    programs: list["Program"]
+
+    def attach(self, program: "Program") -> None:
+        """Join the main program, whose transforms have run."""
+
+    def memory(self, program: "Program") -> ExtraMemory: ...
 
 
 @dataclass
@@ -52,6 +68,7 @@ class Program:
     gpu: Gpu | None = None  # what it is compiled for. One that is not here is planned with `device` the CPU
     capturable: bool = True  # a plugin may clear it, which turns the CUDA graphs off
     providers: dict[str, ProviderFactory] = field(default_factory=dict)  # by the name of the graph input
+    extensions: list[Extension] = field(default_factory=list)
     matches: dict[str, int] = field(default_factory=dict)
     costs: OpCosts = field(default_factory=OpCosts)  # known after the last transform
 
@@ -75,6 +92,17 @@ class Program:
         if provider:
             self.providers[name] = provider
         return node
+
+    def select_logit_rows(self) -> None:
+        """Narrow a traced graph's result, which has a row for every token, to the rows in `logit_rows`."""
+        output = self.graph.output_node()
+        rows = self.input("logit_rows", torch.empty(TOKENS, dtype=torch.int32, device="meta"))
+        output.args = (call(output, torch.ops.aten.index_select.default, output.all_input_nodes[0], 0, rows),)
+
+    def add_output(self, node: Node) -> None:
+        """Have the graph's body also give a value, which must not depend on `logit_rows`. The logits stay first."""
+        output = self.graph.output_node()
+        output.args = ([*output.all_input_nodes, node],)
 
     @property
     def vocab_size(self) -> int:

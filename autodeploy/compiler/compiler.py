@@ -21,9 +21,10 @@ from autodeploy.custom_ops.launch.kernel import target_gpu
 from autodeploy.errors import ConfigError
 from autodeploy.model.source import Source
 from autodeploy.scheduling.memory import tokens_per_block_for
+from autodeploy.speculation.extension import Speculation
 from autodeploy.transforms import pipeline
-from autodeploy.transforms.graph import TOKENS, argument, call
-from autodeploy.transforms.program import Program, Rank
+from autodeploy.transforms.graph import argument
+from autodeploy.transforms.program import OpCosts, Program, Rank
 
 log = logging.getLogger("autodeploy")
 
@@ -41,9 +42,16 @@ def compile_program(
     """Of a split model this is rank 0's part, unless another is asked for. All parts have the same sizes."""
     program = traced_program(source, config, device, max_seq_len)
     program.rank = rank or program.rank
+    if config.speculative_config:
+        program.extensions.append(Speculation(config.speculative_config, source, program, config))
     for stage in pipeline.stages(config):
         pipeline.run(stage, program)
-    program.costs = op_costs(program, config)
+    costs = [op_costs(program, config)]
+    for extension in program.extensions:
+        costs += [op_costs(own, config) for own in extension.programs]
+        extension.attach(program)
+    slow_paths = dict.fromkeys(line for own in costs for line in own.slow_paths)
+    program.costs = OpCosts(max(own.scratch_bytes for own in costs), tuple(slow_paths))
     return program
 
 
@@ -104,9 +112,7 @@ def traced_program(source: Source, config: Config, device: torch.device, max_seq
     program.fp8_weights, program.tp_plan = source.fp8_weights, source.trace.tp_plan
     program.gpu = target_gpu(device)
     program.rank = Rank(0, config.world_size) if config.world_size > 1 else None
-    output = program.graph.output_node()
-    rows = program.input("logit_rows", torch.empty(TOKENS, dtype=torch.int32, device="meta"))
-    output.args = (call(output, torch.ops.aten.index_select.default, output.all_input_nodes[0], 0, rows),)
+    program.select_logit_rows()
     if kv.max_attention_window:
         _limit_windows(program, kv.max_attention_window)
     return program

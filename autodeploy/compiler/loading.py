@@ -5,7 +5,7 @@ import torch
 from autodeploy.configs.schema import Config
 from autodeploy.core.cache_spec import SizedPool
 from autodeploy.core.providers import Limits
-from autodeploy.model.load import load
+from autodeploy.model.load import SharedReader, load
 from autodeploy.model.source import Source
 from autodeploy.model.task import Task
 from autodeploy.runtime.batch import Shape, decode_shape, mixed_shape
@@ -15,6 +15,7 @@ from autodeploy.runtime.kv_memory import KvMemory
 from autodeploy.runtime.network import Network
 from autodeploy.runtime.precompile import precompile
 from autodeploy.runtime.runner import Runner
+from autodeploy.speculation.extension import speculation_of
 from autodeploy.transforms.program import Program
 
 
@@ -23,7 +24,8 @@ def load_network(source: Source, program: Program, config: Config) -> Network:
     if program.device.type == "cuda":
         precompile(graph, _shapes(config, source.task))
     names = [str(node.target) for node in graph.find_nodes(op="get_attr")]
-    network = Network(load(graph, source.weights(names)), program.device)
+    read = SharedReader(source.weights(names))
+    network = Network(load(graph, read), program.device, read.resident)
     torch.cuda.empty_cache()  # what loading held in passing
     return network
 
@@ -33,10 +35,13 @@ def warm_runner(network: Network, program: Program, pools: list[SizedPool], conf
     graphs = config.cuda_graph_config if on_gpu and program.capturable else None
     buckets = Buckets(graphs, config.max_batch_size, config.max_num_tokens)
     limits = Limits(program.device, config.max_batch_size, config.max_num_tokens)
-    inputs = GraphInputs(program, limits, KvMemory(program, pools, config.max_batch_size))
-    runner = Runner(network, inputs, buckets, config, program.device)
+    shapes = _shapes(config, Task.GENERATE)
+    kv = KvMemory(program, pools, config.max_batch_size)
+    speculation = speculation_of(program)
+    new_runner = speculation.runner(program, network, kv, shapes) if speculation else Runner
+    runner = new_runner(network, GraphInputs(program, limits, kv), buckets, config, program.device)
     if on_gpu:
-        runner.warm_up(_shapes(config, Task.GENERATE))
+        runner.warm_up(shapes)
     return runner
 
 

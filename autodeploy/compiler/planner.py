@@ -130,7 +130,9 @@ def plan(
         require_cached_state(program)
         check_snapshots(program.pools, config.kv_cache_config)
         memory = memory or (ask_ranks() if ask_ranks and device.type == "cuda" else free_memory(device))
-        weights, working = _weight_bytes(program), _working_bytes(program, config)
+        extras = [extension.memory(program) for extension in program.extensions]
+        weights = _weight_bytes(program) + sum(extra.weight_bytes for extra in extras)
+        working = _working_bytes(program, config) + sum(extra.working_bytes for extra in extras)
         if source.task is not Task.GENERATE:
             return Plan(source, program, [], config, memory, weights, working, source.context_length)
         kv, kv_bytes = _kv_budget(program, config, _allowed_memory(config, device, memory), weights, working)

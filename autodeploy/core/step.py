@@ -56,9 +56,9 @@ class Step:
     A slot, 0 to max_batch_size - 1, is a sequence's row in the block tables and in the sampler's state.
     Spans of one token come first, since the kernels take those and the longer ones as two lists.
 
-    A span may end in drafts. It then samples after its first token, and after each draft for as long as the drafts
-    equal the samples. The host schedules the next step before it knows how many did. So where a span begins with
-    PENDING, its start is only the latest that it can be, and the device holds the true one.
+    In a step without prompts, a span may end in drafts. It then samples after its first token, and after each draft
+    for as long as the drafts equal the samples. The host schedules the next step before it knows how many did. So where
+    a span begins with PENDING, its start is only the latest that it can be, and the device holds the true one.
     """
 
     slots: list[int] = field(default_factory=list)

@@ -31,6 +31,7 @@ from autodeploy.model.task import Task
 from autodeploy.runtime.devices import running_on
 from autodeploy.scheduling.scheduler import Counts
 from autodeploy.scheduling.settings import schedulers
+from autodeploy.speculation.extension import speculation_of
 
 log = logging.getLogger("autodeploy")
 
@@ -116,7 +117,9 @@ class Deployment:
         runner = self._remote if self._ranks else warm_runner(self._network, program, pools, config)
         self_test(self.plan, runner, config)
         # On a CPU nothing runs beside the host, and a step launched ahead of a stop would be pure waste.
-        return Engine(new_scheduler, runner, overlap=program.device.type == "cuda")
+        overlap = program.device.type == "cuda"
+        speculation = speculation_of(program)
+        return Engine(new_scheduler, runner, overlap, speculation.policy() if speculation else None)
 
     def _start_encoder(self) -> Encoder:
         if self._ranks:

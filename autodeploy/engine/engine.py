@@ -35,6 +35,13 @@ class StepRunner(Protocol):
     def sample(self, step: Step, masks: dict[int, Mask] | None) -> Launched: ...
 
 
+class DraftCounter(Protocol):
+    """What decides how many drafts a step gets."""
+
+    def drafts(self, sequences: int) -> int: ...
+    def observe(self, step: Step, result: StepResult) -> None: ...
+
+
 @dataclass(slots=True)
 class _Prefill:
     """What is known of a prompt before its first token."""
@@ -46,11 +53,18 @@ class _Prefill:
 class Engine:
     """Not thread-safe. With `overlap`, a step is launched before the one ahead of it is committed."""
 
-    def __init__(self, new_scheduler: Callable[[], Scheduler], runner: StepRunner, overlap: bool) -> None:
+    def __init__(
+        self,
+        new_scheduler: Callable[[], Scheduler],
+        runner: StepRunner,
+        overlap: bool,
+        drafts: DraftCounter | None = None,
+    ) -> None:
         self.scheduler = new_scheduler()
         self.overlap = overlap
         self._new_scheduler = new_scheduler
         self._runner = runner
+        self._drafts = drafts
         self._constraints = Constraints()
         self._sequences: dict[int, Sequence] = {}  # These have not ended.
         self._prefills: dict[Sequence, _Prefill] = {}
@@ -91,7 +105,7 @@ class Engine:
     def _schedule(self) -> Step | None:
         if self._constraints:
             self._constraints.resume(idle=False)
-        step = self.scheduler.schedule()
+        step = self.scheduler.schedule(self._drafts.drafts(self.scheduler.decoding) if self._drafts else 0)
         if step is None and self._constraints and not self._in_flight:
             self._constraints.resume(idle=True)
         if step and step.admitted:
@@ -110,6 +124,8 @@ class Engine:
         while len(self._in_flight) > leave:
             step, launched = self._in_flight.popleft()
             result = launched.wait()
+            if self._drafts:
+                self._drafts.observe(step, result)
             for span, scores in result.prompt_scores:
                 if prefill := self._prefills.get(self.scheduler.spans(step)[span]):
                     prefill.scores.append(scores)

@@ -24,7 +24,7 @@ from autodeploy.model.formats.config import Quantization
 from autodeploy.model.formats.packed_weights import PackedWeight
 from autodeploy.model.formats.stored import plain_keys, stored_weights
 from autodeploy.model.formats.weight_format import REMEDY
-from autodeploy.model.key_map import KeyMap
+from autodeploy.model.key_map import KeyMap, Rename
 from autodeploy.transforms.quantized import PACKED
 
 _PAGING_THREADS = 2  # one would only keep pace with the copies
@@ -44,13 +44,14 @@ class Checkpoint:
         device: torch.device,
         quantization: Quantization | None = None,
         packed: dict[str, PackedWeight] | None = None,
+        rename: Rename | None = None,
     ) -> None:
         self._model, self._device, self._folder = model, device, paths[0].parent
         self._expected = model.state_dict(keep_vars=True)
         self._files = {key: file for file in map(_open, paths) for key in file.keys()}  # noqa: SIM118
         self._packed = packed or {}
         self._quantized = stored_weights(self._files, quantization)
-        key_map = KeyMap(model, plain_keys(self._files, self._quantized))
+        key_map = KeyMap(model, plain_keys(self._files, self._quantized), rename)
         self._keys = key_map.direct
         self._converted = key_map.converted
         self._tied = defaultdict(list)
@@ -75,6 +76,11 @@ class Checkpoint:
         ignored = re.compile("|".join((*_NOT_WEIGHTS, *(self._model._keys_to_ignore_on_load_unexpected or ()))))
         names = sorted({*self._keys, *self._converted} - self._expected.keys(), key=dot_natural_key)
         return [name for name in names if name.startswith(stacks) and not ignored.search(name)]
+
+    def unknown(self) -> list[str]:
+        """All weights that the model has no place for."""
+        names = sorted({*self._keys, *self._converted} - self._expected.keys(), key=dot_natural_key)
+        return [name for name in names if not re.search("|".join(_NOT_WEIGHTS), name)]
 
     def read(self, name: str, part: Take | None = None) -> Tensor | None:
         if name.endswith(PACKED):

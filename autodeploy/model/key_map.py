@@ -1,15 +1,18 @@
 """Match a checkpoint's keys to a model's names, by transformers' own mappings. No tensor is read."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
+Rename = Callable[[str], str | None]
+
 
 class KeyMap:
-    def __init__(self, model: PreTrainedModel, keys: Iterable[str]) -> None:
+    def __init__(self, model: PreTrainedModel, keys: Iterable[str], rename: Rename | None = None) -> None:
+        """`rename` goes before transformers' mappings. A key for which it gives None is left out."""
         # The key of each tensor that is stored as it is, by its name in the model.
         self.direct: dict[str, str] = {}
         # For each of the others, the first name of its group and their converter, which has collected their keys.
@@ -21,9 +24,12 @@ class KeyMap:
         converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
         by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
         for key in sorted(keys, key=dot_natural_key):
-            name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, expected)
-            if name not in expected and key in expected:
-                self.direct[key] = key
+            renamed = rename(key) if rename else key
+            if renamed is None:
+                continue
+            name, pattern = rename_source_key(renamed, renamings, converters, model.base_model_prefix, expected)
+            if name not in expected and renamed in expected:
+                self.direct[renamed] = key
             elif pattern is None:
                 self.direct[name] = key
             else:

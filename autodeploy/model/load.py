@@ -7,6 +7,7 @@ projections, is computed here, once, and its sources are let go at once. So no t
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -21,6 +22,21 @@ def resident(graph: Graph) -> list[Node]:
     """The constants that the rest of the graph reads, which are the ones that stay in memory."""
     constant = constants(graph)
     return [node for node in graph.nodes if node in constant and not constant.issuperset(node.users)]
+
+
+class SharedReader:
+    """Reads weights, and knows by name those that are still in memory, so that several graphs hold one copy."""
+
+    def __init__(self, read: Callable[..., Tensor]) -> None:
+        self._read = read
+        self.resident = WeakValueDictionary[str, Tensor]()
+
+    def __call__(self, name: str, part: Take | None = None) -> Tensor:
+        if part:
+            return self._read(name, part)
+        if (tensor := self.resident.get(name)) is None:
+            tensor = self.resident[name] = self._read(name)
+        return tensor
 
 
 @torch.no_grad()

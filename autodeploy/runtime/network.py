@@ -1,6 +1,6 @@
 """A loaded graph, cut in two where it picks the rows that get logits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -17,7 +17,8 @@ WAITS = "waits_for_gpu"  # a key of a node's `meta`: if it is true, the CUDA gra
 class Network:
     """The body runs on a step's tokens and the head on its sampled rows, so each has its own buckets."""
 
-    def __init__(self, module: GraphModule, device: torch.device) -> None:
+    def __init__(self, module: GraphModule, device: torch.device, weights: Mapping[str, Tensor] | None = None) -> None:
+        self.weights = weights or {}  # These are held as the checkpoint stores them, so other programs can share them.
         nodes = list(module.graph.nodes)
         if device.type == "cpu":
             for node in nodes:
@@ -27,27 +28,42 @@ class Network:
                 node.target = _uncaptured(node.target)
         [selection] = module.graph.find_nodes(op="placeholder", target="logit_rows")[0].users
         hidden, self._axis, _ = selection.args
-        result = module.graph.output_node().all_input_nodes[0]
+        result, *further = module.graph.output_node().all_input_nodes
         head = {selection}
         for node in nodes:
             if node.op != "output" and not head.isdisjoint(node.all_input_nodes):
                 head.add(node)
-        inputs = [node for node in nodes if node.op == "placeholder" and node.target != "logit_rows"]
+        inputs = [node for node in nodes if node.op == "placeholder" and node.users and node.target != "logit_rows"]
         body = [node for node in nodes if node.op == "call_function" and node not in head]
 
         self._inputs = [str(node.target) for node in inputs]
-        self._body = _extract(module, inputs, body, hidden)
-        self._head = _extract(module, [selection], [node for node in nodes if node in head - {selection}], result)
+        self._body = _extract(module, inputs, body, [hidden, *further])
+        self._head = _extract(module, [selection], [node for node in nodes if node in head - {selection}], [result])
         self.hidden_row: Tensor = value(hidden).movedim(self._axis, 0)[0]  # an example, on the meta device
         self.vocab_size: int = value(result).shape[-1]
 
-    def body(self, inputs: dict[str, Any]) -> Tensor:
+    def body(self, inputs: Mapping[str, Any]) -> Tensor:
         """One row for each token."""
-        return self._body.forward(*[inputs[name] for name in self._inputs]).movedim(self._axis, 0)
+        return self.outputs(inputs)[0]
+
+    def outputs(self, inputs: Mapping[str, Any]) -> list[Tensor]:
+        """The body's rows, and then each output that was added to the program."""
+        hidden, *further = self._body.forward(*[inputs[name] for name in self._inputs])
+        return [hidden.movedim(self._axis, 0), *further]
+
+    def reads(self, name: str) -> bool:
+        return name in self._inputs
+
+    def wrap_users(self, name: str, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+        """Have the body call `wrap(op)` in place of each op that takes the input `name`."""
+        [placeholder] = self._body.graph.find_nodes(op="placeholder", target=name)
+        for node in placeholder.users:
+            node.target = wrap(node.target)
+        self._body.recompile()
 
     def head(self, rows: Tensor) -> Tensor:
         """Logits, [rows, vocabulary]."""
-        return self._head.forward(rows.movedim(0, self._axis))
+        return self._head.forward(rows.movedim(0, self._axis))[0]
 
 
 def _uncaptured(op: Any) -> Callable[..., Any]:
@@ -57,7 +73,7 @@ def _uncaptured(op: Any) -> Callable[..., Any]:
     return uncaptured
 
 
-def _extract(module: GraphModule, inputs: list[Node], calls: list[Node], result: Node) -> GraphModule:
+def _extract(module: GraphModule, inputs: list[Node], calls: list[Node], results: list[Node]) -> GraphModule:
     graph = Graph()
     copies = {node: graph.placeholder(node.name) for node in inputs}
 
@@ -68,5 +84,5 @@ def _extract(module: GraphModule, inputs: list[Node], calls: list[Node], result:
 
     for node in calls:
         copy(node)
-    graph.output(copy(result))
+    graph.output([copy(result) for result in results])
     return GraphModule(module, graph)

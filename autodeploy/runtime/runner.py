@@ -13,7 +13,7 @@ from autodeploy.runtime.batch import BatchLayout, Shape, mixed_shape
 from autodeploy.runtime.buckets import Buckets, powers_of_two
 from autodeploy.runtime.cuda_graphs import CudaGraphs
 from autodeploy.runtime.inputs import GraphInputs
-from autodeploy.runtime.logprobs import score
+from autodeploy.runtime.logprobs import ScoreTensors, score
 from autodeploy.runtime.network import Network
 from autodeploy.runtime.results import Arriving
 from autodeploy.runtime.sampler import Sampler
@@ -40,6 +40,7 @@ class Runner:
         self._largest = mixed_shape(config.max_num_tokens, batch_size)
         self._tops: list[int | None] = [None] * batch_size  # This holds each slot's `logprobs` setting.
         self._arriving = Arriving()
+        self._logits = torch.empty(0)  # These are the latest step's.
         # A CUDA graph reads and writes fixed addresses: these two.
         self._batch = torch.zeros(self._layout.size(self._largest), dtype=torch.int32, device=device)
         self._rows = network.hidden_row.new_zeros(batch_size, *network.hidden_row.shape, device=device)
@@ -69,6 +70,24 @@ class Runner:
         for admission in step.admitted:
             self._tops[admission.slot] = admission.params.logprobs
         self._inputs.prepare(step)
+        self._launch(step)
+
+    @torch.inference_mode()
+    def sample(self, step: Step, masks: Masks | None = None) -> Arriving:
+        """Launch the rest of the step."""
+        arriving = self._arriving
+        if step.sampled:
+            tokens = self._draw(step, masks)
+            arriving.tokens = tokens.to("cpu", non_blocking=True)
+            tops = [self._tops[step.slots[span]] for span in step.sampled]
+            if tops.count(None) < len(tops):
+                arriving.tops = [top or 0 for top in tops]
+                arriving.scores = self._score_samples(tokens, max(arriving.tops))
+        if self._device.type == "cuda":
+            arriving.done = torch.cuda.current_stream().record_event()
+        return arriving
+
+    def _launch(self, step: Step) -> None:
         shape = self._buckets.shape(step)
         self._upload(step, shape)
         if step.scored:
@@ -76,29 +95,18 @@ class Runner:
         else:
             self._graphs.run(self._body, shape)
 
-    @torch.inference_mode()
-    def sample(self, step: Step, masks: Masks | None = None) -> Arriving:
-        """Launch the rest of the step."""
-        arriving = self._arriving
-        if count := len(step.sampled):
-            logits, tokens = self._draw(step, masks)
-            arriving.tokens = tokens[:count].to("cpu", non_blocking=True)
-            tops = [self._tops[step.slots[span]] for span in step.sampled]
-            if tops.count(None) < count:
-                arriving.tops = [top or 0 for top in tops]
-                arriving.scores = score(logits[:count].flatten(0, 1), tokens[:count].flatten(), max(arriving.tops))
-        if self._device.type == "cuda":
-            arriving.done = torch.cuda.current_stream().record_event()
-        return arriving
-
-    def _draw(self, step: Step, masks: Masks | None) -> tuple[Tensor, Tensor]:
-        """Logits, [spans, tokens a span, vocabulary], and tokens, [spans, tokens a span]. Padding may follow."""
+    def _draw(self, step: Step, masks: Masks | None) -> Tensor:
+        """The tokens, [sampled spans, most tokens of a span]."""
         count = len(step.sampled)
         if masks:
-            logits, tokens = self._head(count, masks)
+            self._logits, tokens = self._head(count, masks)
         else:
-            logits, tokens = self._graphs.run(self._head, self._padded(count))
-        return logits[:, None], tokens[:, None]
+            self._logits, tokens = self._graphs.run(self._head, self._padded(count))
+        return tokens[:count, None]
+
+    def _score_samples(self, tokens: Tensor, top: int) -> ScoreTensors:
+        """A row for each of the tokens that `_draw` has just given."""
+        return score(self._logits[: len(tokens)], tokens.flatten(), top)
 
     def _padded(self, count: int) -> int:
         return next(size for size in self._row_counts if size >= count) if self._graphs else count
@@ -112,9 +120,12 @@ class Runner:
         batch = self._layout.views(self._batch, shape)
         latest = self._sampler.last_tokens.index_select(0, batch["slots"])
         batch["tokens"] = torch.where(batch["tokens"] == PENDING, latest, batch["tokens"])
-        hidden = self._network.body(self._inputs.inputs(batch))
+        hidden = self._run_body(batch)
         torch.index_select(hidden, 0, batch["logit_rows"], out=self._rows[: shape.rows])
         return hidden
+
+    def _run_body(self, batch: dict[str, Tensor]) -> Tensor:
+        return self._network.body(self._inputs.inputs(batch))
 
     def _body(self, shape: Shape) -> None:
         self._hidden(shape)  # The rows are not returned, or each graph would keep its own for good.
@@ -123,7 +134,7 @@ class Runner:
         """The raw logits and the tokens of the first `count` sampled rows."""
         batch = self._layout.views(self._batch, self._largest)
         logits = self._network.head(self._rows[:count])
-        candidates = restrict(logits, masks) if masks else logits
+        candidates = _restrict(logits, masks) if masks else logits
         slots = batch["sampled_slots"][:count]
         positions = batch["sampled_positions"][:count]
         return logits, self._sampler.sample(candidates, slots, positions)
@@ -138,10 +149,14 @@ class Runner:
                 self._arriving.prompt_scores.append((span, scores))
 
 
-def restrict(logits: Tensor, masks: Masks) -> Tensor:
-    """A copy of the logits with minus infinity for each token that its row's mask forbids."""
-    rows = upload(np.array(list(masks)), logits.device)
-    words = upload(np.stack(list(masks.values())), logits.device)
-    bits = words[:, :, None] >> torch.arange(32, dtype=torch.int32, device=logits.device) & 1
-    forbidden = bits.flatten(1)[:, : logits.shape[1]] == 0
+def forbidden_tokens(masks: Masks, vocab_size: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The rows that have a mask, and for each of them a row that is true for the tokens that it forbids."""
+    rows = upload(np.array(list(masks)), device)
+    words = upload(np.stack(list(masks.values())), device)
+    bits = words[:, :, None] >> torch.arange(32, dtype=torch.int32, device=device) & 1
+    return rows, bits.flatten(1)[:, :vocab_size] == 0
+
+
+def _restrict(logits: Tensor, masks: Masks) -> Tensor:
+    rows, forbidden = forbidden_tokens(masks, logits.shape[1], logits.device)
     return logits.index_copy(0, rows, logits[rows].masked_fill_(forbidden, -torch.inf))

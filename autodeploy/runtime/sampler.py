@@ -29,7 +29,9 @@ class Sampler:
     def __init__(self, max_batch_size: int, vocab_size: int, device: torch.device | str) -> None:
         slots, width = max_batch_size + 1, _padded(vocab_size)
         self.last_tokens = torch.zeros(slots, dtype=torch.int32, device=device)
-        self._settings = torch.zeros(slots, SETTINGS_LAYOUT.size // 8, dtype=torch.int64, device=device)
+        self._both_settings = torch.zeros(2, slots, SETTINGS_LAYOUT.size // 8, dtype=torch.int64, device=device)
+        self._settings, self._unmarked_settings = self._both_settings
+        self._guesses = self.last_tokens.clone()
         # Left unset: only a sequence with penalties, a bias or min_tokens touches its row.
         self._marks = torch.empty(slots, width, dtype=torch.int32, device=device)
         self._biases = torch.empty(slots, width, dtype=torch.float32, device=device)
@@ -37,7 +39,7 @@ class Sampler:
     @staticmethod
     def memory(max_batch_size: int, vocab_size: int) -> int:
         """The bytes that a Sampler holds on its device."""
-        return (max_batch_size + 1) * (4 + SETTINGS_LAYOUT.size + 8 * _padded(vocab_size))
+        return (max_batch_size + 1) * (2 * (4 + SETTINGS_LAYOUT.size) + 8 * _padded(vocab_size))
 
     def admit(self, admissions: list[Admission]) -> None:
         """Give each sequence its slot, in stream order: steps that are already queued see the old state."""
@@ -45,10 +47,11 @@ class Sampler:
             return
         device = self.last_tokens.device
         settings = [_settings(admission) for admission in admissions]
-        packed = np.frombuffer(bytearray().join(SETTINGS_LAYOUT.pack(*own) for own in settings), np.int64)
+        both = [each for own in settings for each in (own, own._replace(marked=False))]
+        packed = np.frombuffer(bytearray().join(SETTINGS_LAYOUT.pack(*each) for each in both), np.int64)
         slots = [admission.slot for admission in admissions]
         rows = upload(np.column_stack([slots, packed.reshape(len(slots), -1)]), device)
-        self._settings.index_copy_(0, rows[:, 0], rows[:, 1:])
+        self._both_settings.index_copy_(1, rows[:, 0], rows[:, 1:].unflatten(1, (2, -1)).transpose(0, 1))
         if marked := [admission for admission, own in zip(admissions, settings, strict=True) if own.marked]:
             self._marks.index_fill_(0, upload(np.array([admission.slot for admission in marked]), device), 0)
             _scatter(self._marks, {admission.slot: _marks(admission) for admission in marked})
@@ -57,6 +60,11 @@ class Sampler:
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
         """The token that follows `positions[i]` in `slots[i]`, or -1 if row i has NaN or no finite maximum."""
         return sample(logits, slots, positions, self._settings, self._marks, self._biases, self.last_tokens)
+
+    def guess(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
+        """What `sample` would give without penalties and biases, with the same noise. It changes no slot's state."""
+        state = self._unmarked_settings, self._marks, self._biases, self._guesses
+        return sample(logits, slots, positions, *state).clamp_(min=0)
 
 
 def _padded(vocab_size: int) -> int:

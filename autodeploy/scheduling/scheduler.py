@@ -93,6 +93,10 @@ class Scheduler:
         return len(self._prefilling) + len(self._decoding)
 
     @property
+    def decoding(self) -> int:
+        return len(self._decoding)
+
+    @property
     def has_work(self) -> bool:
         """Whether anything is left to schedule or to commit."""
         return bool(self._decoding or self._prefilling or self._waiting or self._uncommitted)
@@ -112,27 +116,25 @@ class Scheduler:
     def schedule(self, drafts: int = 0) -> Step | None:
         """The next step, or None when nothing can run until a sequence is added or resumed, or a step committed.
 
-        Each decoding sequence gets up to `drafts` drafts, as far as the step's tokens and its own blocks allow.
+        In a step without prompts, each decoding sequence gets up to `drafts` drafts, as far as its blocks allow.
         """
         step = Step()
         if drafts and self._decoding:
-            # Half of the step is left to prompts, so that drafts never starve them.
-            drafts = min(drafts, max(0, self._max_num_tokens // 2 // len(self._decoding) - 1))
-        sequences, spans = self._decode(step, drafts)
-        drafted = sum(span.drafts for span in spans)
+            drafts = min(drafts, self._max_num_tokens // len(self._decoding) - 1)
+        ready = [sequence for sequence in self._decoding if not sequence.paused]
+        if due := [sequence for sequence in ready if sequence.computed + drafts >= sequence.horizon]:
+            self._make_room(due, drafts, step)
         if self._waiting and self._free_slots:
-            self._admit(step, drafted)
-        if self._prefilling:
-            spans += self._prefill(step, drafted)
-        spans.sort(key=lambda span: span.length > 1)
-        for span in spans:
+            self._admit(step)
+        chunks = self._prefill(step) if self._prefilling else []
+        sequences, drafting = self._decode(ready, 0 if chunks else drafts, step)
+        for span in sorted(chunks or drafting, key=lambda span: span.length > 1):
             _add_span(step, span)
             sequences.append(span.sequence)
-        self._end_prefills()
+        if chunks:
+            self._end_prefills(chunks)
         if not sequences:
             return None
-        self.counts.steps += 1
-        self.counts.step_tokens += len(step.tokens)
         self._uncommitted.append((step, sequences))
         return step
 
@@ -176,21 +178,18 @@ class Scheduler:
             self._finish(sequence, "length")
         return tokens
 
-    def _decode(self, step: Step, drafts: int) -> tuple[list[Sequence], list[_Span]]:
+    def _decode(self, ready: list[Sequence], drafts: int, step: Step) -> tuple[list[Sequence], list[_Span]]:
         """Add a span of one token for each decoding sequence without drafts. This is the hot loop.
 
         Gives those sequences, and the spans with drafts, which must follow all spans of one token.
         """
-        ready = [sequence for sequence in self._decoding if not sequence.paused]
-        if due := [sequence for sequence in ready if sequence.computed + drafts >= sequence.horizon]:
-            self._make_room(due, drafts, step)
         plain: list[Sequence] = []
         drafting: list[_Span] = []
         for sequence in ready:
             position = sequence.computed
             room = sequence.horizon - position
             if room <= 0 or sequence.slot == NO_SLOT:
-                continue
+                continue  # It waits for a commit, or has just been preempted.
             if drafts and room > 1 and sequence.takes_drafts:
                 own = min(drafts, room - 1)
                 drafting.append(_Span(sequence, 1 + own, own))
@@ -225,10 +224,10 @@ class Scheduler:
     def _grow(self, sequence: Sequence, tokens: int, step: Step) -> bool:
         return self._cache.grow(sequence, min(sequence.computed + tokens, sequence.max_len - 1), step)
 
-    def _admit(self, step: Step, drafted: int) -> None:
+    def _admit(self, step: Step) -> None:
         """Start waiting sequences in order, while there are slots, tokens, and blocks for their whole prompts."""
         cache = self._cache
-        budget = self._max_num_tokens - len(self._decoding) - drafted
+        budget = self._max_num_tokens - len(self._decoding)
         tokens = budget
         blocks = [pool.available for pool in cache.pools]
         underway: set[bytes] = set()  # what each prefilling sequence offers next
@@ -281,11 +280,11 @@ class Scheduler:
         tokens = sequence.tokens.copy()
         step.admitted.append(Admission(sequence.slot, sequence.params, tokens, sequence.prompt_len, sequence.extras))
 
-    def _prefill(self, step: Step, drafted: int) -> list[_Span]:
+    def _prefill(self, step: Step) -> list[_Span]:
         """Divide the rest of the step among the prompts."""
         while True:
             wanted = [sequence.longest_span for sequence in self._prefilling]
-            lengths = self._divide(wanted, self._max_num_tokens - len(self._decoding) - drafted)
+            lengths = self._divide(wanted, self._max_num_tokens - len(self._decoding))
             if self._chunk_unit > 1:
                 lengths = [
                     length if length == rest else whole_units(sequence.computed, length, self._chunk_unit)
@@ -301,12 +300,10 @@ class Scheduler:
                 return chunks
             self._preempt()
 
-    def _end_prefills(self) -> None:
+    def _end_prefills(self, chunks: list[_Span]) -> None:
         """Move on the prompts of a step that is complete. Until then it could still take the blocks that they free."""
-        if not self._prefilling:
-            return
-        for sequence in self._prefilling:
-            self._cache.advance(sequence)
+        for chunk in chunks:
+            self._cache.advance(chunk.sequence)
         self._decoding += [sequence for sequence in self._prefilling if sequence.sample_in_flight]
         self._prefilling = [sequence for sequence in self._prefilling if not sequence.sample_in_flight]
 

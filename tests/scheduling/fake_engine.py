@@ -252,6 +252,7 @@ class FakeEngine:
         assert len(set(step.slots)) == len(step.slots) == len(sequences)
         assert all(0 <= slot < self.max_batch_size for slot in step.slots)
         assert {admission.slot for admission in step.admitted} <= set(step.slots)
+        assert not step.drafts or (not step.admitted and len(step.sampled) == len(step.slots)), "drafts beside a prompt"
         assert step.lengths == sorted(step.lengths, key=lambda length: length > 1)
         for sequence, start, length in zip(sequences, step.starts, step.lengths, strict=True):
             assert sequence.takes_drafts or length == 1 or start + length <= len(sequence.tokens), "unwanted drafts"

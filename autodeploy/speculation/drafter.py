@@ -1,0 +1,59 @@
+"""What the verifier asks of a drafter. Nothing here waits for the device, so a CUDA graph can hold a whole round."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from autodeploy.core.step import Admission
+from autodeploy.custom_ops.speculation.rectangle import rectangle
+
+Batch = dict[str, Tensor]  # It holds `tokens`, `positions`, `slots`, `decodes` and `prefills`, as a graph takes them.
+Guess = Callable[[Tensor, Tensor, Tensor], Tensor]  # It maps logits, slots and positions to tokens, like the sampler.
+
+
+@dataclass(frozen=True)
+class Round:
+    """One step in which decoding sequences take drafts. Each tensor is int32, with an entry for each sequence.
+
+    The caches have room from `starts` up to and including `starts + counts`. A drafter must not write past that.
+    """
+
+    slots: Tensor
+    starts: Tensor  # These are the positions of `tokens`.
+    counts: Tensor  # A sequence takes this many drafts. It is -1 for the entries that pad the batch.
+    tokens: Tensor  # Each is its sequence's latest sample, which no model has seen yet.
+    drafts: int  # This is the largest count that the round allows.
+    padding_slot: int
+
+    def batch(self, tokens: Tensor, offset: int, lengths: Tensor) -> Batch:
+        """A span for each row of `tokens`, from `starts + offset` on. Tokens past its length are padding."""
+        width = tokens.shape[1]
+        slots, positions, spans = rectangle(self.slots, self.starts, lengths, offset, width, self.padding_slot)
+        batch = {"tokens": tokens.flatten(), "positions": positions, "slots": slots}
+        if width == 1:
+            return batch | {"decodes": spans, "prefills": spans[:0]}
+        return batch | {"decodes": spans[:0], "prefills": spans}
+
+
+class Drafter(ABC):
+    """A drafter may be wrong in any way. That costs speed, and never changes a result."""
+
+    def admit(self, admissions: list[Admission]) -> None:  # noqa: B027
+        """Sequences have taken slots. This runs on the host, before their first step."""
+
+    @abstractmethod
+    def follow(self, batch: Batch, taps: list[Tensor]) -> None:
+        """Keep up with a step that has no drafts. `taps` are the hidden states that the drafter asked for."""
+
+    @abstractmethod
+    def propose(self, current: Round, guess: Guess) -> Tensor:
+        """The drafts, [sequences, current.drafts].
+
+        `guess` draws with the noise that the verifier will use, which makes a sampled draft likelier to be accepted.
+        """
+
+    @abstractmethod
+    def settle(self, current: Round, tokens: Tensor, taps: list[Tensor], accepted: Tensor) -> None:
+        """Keep up with the round, whose `tokens` were each latest sample and its drafts. `accepted` of those stand."""

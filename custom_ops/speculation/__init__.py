@@ -1,0 +1,1 @@
+"""The ops that drafters and their verifier need."""
