@@ -48,6 +48,7 @@ class UserSettings:
         for file in _listed(files):
             self.given += _file_layer(Path(file).expanduser(), os.fspath(file))
         self.given += _argument_layer(overrides)
+        self.arguments = list(overrides)
         self.alone = _validated([*self._defaults, *self.given])  # without the registry's layers
 
     @property

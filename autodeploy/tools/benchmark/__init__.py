@@ -1,0 +1,1 @@
+"""Latency and throughput, as a caller that streams its requests sees them."""
