@@ -72,4 +72,4 @@ transforms:
   quantize_fp8: {}
   fuse_linears: {}
   tabulate_positions: {}
-  generate_kernels: {enabled: false}
+  generate_kernels: {}

@@ -88,6 +88,10 @@ def transform(function: Any = None, /, *, before: Names = (), after: Names = (),
     return register(function) if function else register
 
 
+def registered() -> dict[str, Transform]:
+    return dict(_registered)
+
+
 def _as_tuple(names: Names) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names)
 

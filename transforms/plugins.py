@@ -2,15 +2,23 @@
 
 import importlib
 import importlib.util
+import logging
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 from autodeploy.configs.schema import Config
 from autodeploy.errors import ConfigError
+from autodeploy.transforms.pipeline import registered
+
+log = logging.getLogger("autodeploy")
+
+_brought: defaultdict[str, set[str]] = defaultdict(set)  # the transforms that importing each plugin registered
 
 
 def load_plugins(config: Config) -> None:
     for plugin in config.plugins:
+        before = registered()
         try:
             _import_file(Path(plugin)) if plugin.endswith(".py") else importlib.import_module(plugin)
         except Exception as error:
@@ -18,6 +26,25 @@ def load_plugins(config: Config) -> None:
                 f"{config.origin('plugins')}: the plugin {plugin} cannot be imported "
                 f"({type(error).__name__}: {error}). Give an importable module or the path of a .py file."
             ) from error
+        # A module that the user's program had imported already registers nothing now.
+        _brought[plugin] |= {
+            name
+            for name, transform in registered().items()
+            if transform is not before.get(name) or f"{transform.function.__module__}.".startswith(f"{plugin}.")
+        }
+
+
+def note_unlisted_transforms(config: Config) -> None:
+    """Registering a transform does not run it, which is easy to miss."""
+    for plugin in config.plugins:
+        for name in sorted(_brought[plugin] - config.transforms.keys()):
+            log.warning(
+                "The plugin %s registers the transform %s, which does not run, since `transforms` does not name it. "
+                "Set transforms.%s to true to run it, or to false to end this notice.",
+                plugin,
+                name,
+                name,
+            )
 
 
 def _import_file(path: Path) -> None:

@@ -1,5 +1,6 @@
 """autodeploy explain"""
 
+import importlib.util
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -27,6 +28,8 @@ def explain(
     """Show what each transform did. Needs no weights, except with --verify, which exits 1 on a mismatch."""
     if html and not html.parent.is_dir():
         raise ConfigError(f"Cannot write {html}: there is no folder {html.parent}. Create it.")
+    if html and not importlib.util.find_spec("graphlay"):
+        raise ConfigError("--html needs the package graphlay. Install autodeploy-fx[html], or leave the flag out.")
     plan = make_plan(target, gpu, memory)
     from autodeploy.compiler import compiler
     from autodeploy.tools.explanation.report import report

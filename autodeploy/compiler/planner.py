@@ -26,7 +26,7 @@ from autodeploy.scheduling.settings import check_snapshots
 from autodeploy.transforms import pipeline
 from autodeploy.transforms.graph import TOKENS, constants, token_axis, value
 from autodeploy.transforms.insert_cached_state import require_cached_state
-from autodeploy.transforms.plugins import load_plugins
+from autodeploy.transforms.plugins import load_plugins, note_unlisted_transforms
 from autodeploy.transforms.program import Program
 
 log = logging.getLogger("autodeploy")
@@ -121,6 +121,7 @@ def plan(
     if card and not memory:
         memory = card.memory
     load_plugins(config)
+    note_unlisted_transforms(config)
     _check_transforms(config)
     device = torch.device("cpu") if memory else choose_device(config.device)
     with running_on(device), planning_for(card.gpu if card else None):

@@ -1,4 +1,5 @@
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -58,3 +59,12 @@ def test_the_manuals_own_transform_matches_and_verifies(autodeploy, tiny, tmp_pa
     facts = autodeploy("explain", folder, "--config", "softcap.yaml", "--max-seq-len", 64, "--verify", "--json").json()
     [own] = [row for row in facts["transforms"] if row["name"] == "fuse_softcap"]
     assert (own["matches"], own["nodes_before"] - own["nodes_after"], own["verify"]["compared"]) == (1, 2, 1)
+
+
+def test_only_the_page_needs_graphlay(autodeploy, weightless, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "graphlay", None)
+    facts = autodeploy("explain", weightless, "--gpu", "T4", "--dtype", "float16", "--json").json()
+    assert any(line.startswith("cached_attention") for line in facts["slow_paths"])
+    status, _, err = autodeploy("explain", weightless, "--html", tmp_path / "page.html")
+    assert status == 2
+    assert "autodeploy-fx[html]" in err

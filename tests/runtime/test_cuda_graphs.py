@@ -27,7 +27,7 @@ def test_replays_call_the_op_on_fresh_values_and_hold_no_memory():
     before = torch.cuda.memory_allocated()
     for size in (1 << 20, 1000):
         graphs.capture(step, size)
-    assert torch.cuda.memory_allocated() == before
+    assert torch.cuda.memory_allocated() - before < 4000  # not even the smallest x; torch keeps two seeds
     for size in (1000, 1 << 20, 1000):
         source.normal_()
         graphs.run(step, size)

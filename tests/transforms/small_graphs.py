@@ -12,7 +12,7 @@ from autodeploy.transforms import pipeline
 from autodeploy.transforms.graph import TOKENS, value
 from autodeploy.transforms.program import Program
 
-CONFIG = load_config("none", None, {"transforms": {"generate_kernels": True}})
+CONFIG = load_config("none", None, {})
 STAGES = {stage.name: stage for stage in pipeline.stages(CONFIG)}
 
 

@@ -57,6 +57,11 @@ def tuned_ops_and_a_scale(x, ids, w):
     return gated_activation(norm(normed * w[2, 0], w[3], w[4], 1e-2, True), "gelu_tanh"), total
 
 
+def tuned_op_before_a_matmul(x, ids, w):
+    normed, total = add_norm(x, x, None, w[1], None, 1e-2, False)
+    return F.linear(normed, w[:48] * 0.2).tanh() + total
+
+
 def masked_lookup(x, ids, w):
     hidden = F.embedding(torch.where((ids == 3) | (ids > 40), 0, ids)[None], w)
     return hidden * 3 + x, w[:, :8].index_select(0, ids), w[:, 0][ids.long() - 25]
@@ -87,6 +92,7 @@ CASES = {
     "norms of two sizes": (lambda x, ids, w: rms(heads(rms(x) * F.silu(x * w[0]), 96)), 960, 1, []),
     "tuned ops and a scale": (tuned_ops_and_a_scale, 512, 1, []),
     "a tuned op alone": (lambda x, ids, w: norm(x, w[0], None, 1e-2, False), 64, 0, ["norm"]),
+    "a tuned op's second result": (tuned_op_before_a_matmul, 48, 1, ["add_norm", "linear"]),
     "softcap": (lambda x, ids, w: (x / 3).tanh() * 3, 50257, 1, []),
     "masked lookup": (masked_lookup, 64, 1, []),
     "softmax": (lambda x, ids, w: heads(x, 40).softmax(-1).masked_fill(heads(x, 40) < 0, 0), 120, 1, []),
@@ -136,9 +142,7 @@ def test_it_runs_after_a_transform_that_the_user_adds():
     def added_by_a_user(program) -> int:
         return 0
 
-    stages = pipeline.stages(
-        load_config("none", None, {"transforms": {"added_by_a_user": {}, "generate_kernels": True}})
-    )
+    stages = pipeline.stages(load_config("none", None, {"transforms": {"added_by_a_user": {}}}))
     assert [stage.name for stage in stages[-2:]] == ["added_by_a_user", "generate_kernels"]
 
 

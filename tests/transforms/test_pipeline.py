@@ -1,6 +1,6 @@
 import pytest
 
-from autodeploy import LLM, ConfigError
+from autodeploy import LLM, AutoDeployError, ConfigError
 from autodeploy.configs.layers import load_config
 from autodeploy.transforms import pipeline
 from tests.helpers import deploy, greedy
@@ -74,3 +74,12 @@ def test_a_plugin_cannot_replace_a_built_in_transform():
         @pipeline.transform
         def gather_logits(program):
             return 0
+
+
+@pytest.mark.parametrize(("listed", "notices"), [({}, 1), ({"never_named": False}, 0), ({"never_named": True}, 0)])
+def test_a_plugin_whose_transform_nothing_names_gets_a_notice(tmp_path, caplog, listed, notices):
+    plugin = tmp_path / "mine.py"
+    plugin.write_text("from autodeploy import transform\n@transform\ndef never_named(program):\n    return 0\n")
+    with pytest.raises(AutoDeployError, match="no-such-model"):
+        LLM("./no-such-model", plugins=[str(plugin)], transforms=listed)
+    assert caplog.text.count("registers the transform never_named, which does not run") == notices

@@ -12,7 +12,7 @@ from autodeploy.custom_ops.generated.source import MOST_PARTIALS, MOST_PIECES, c
 from autodeploy.custom_ops.launch.library import cuda_paths
 from autodeploy.transforms.generate.builder import Builder, NotCoveredError, Value
 from autodeploy.transforms.generate.lowering import Lowered, is_view, lower
-from autodeploy.transforms.graph import call, constants, replace, token_axis, value
+from autodeploy.transforms.graph import call, constants, is_call, replace, token_axis, value
 from autodeploy.transforms.pipeline import transform
 from autodeploy.transforms.program import Program
 
@@ -122,6 +122,10 @@ class _Chains:
         return needs if needs.fit else None
 
     def _is_followed(self, node: Node) -> bool:
+        if is_call(node, operator.getitem):
+            [parts] = node.all_input_nodes
+            if parts not in self._members and not self._is_followed(parts):
+                return False  # a result of a kernel of its own
         return is_view(node) and self.needs(node) is not None
 
     def _is_read_outside(self, node: Node) -> bool:
