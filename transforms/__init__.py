@@ -19,6 +19,7 @@ from autodeploy.transforms import (  # noqa: F401
     merge_linears,
     normalize_sliding_window,
     pack_cpu_weights,
+    pack_experts,
     quantize_fp8,
     sparsify_experts,
     tabulate_positions,
