@@ -12,8 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from autodeploy.custom_ops.launch.kernel import current_gpu, kernel
-from autodeploy.custom_ops.launch.library import cuda, fake, op
+from autodeploy.custom_ops.launch.kernel import NOT_NVIDIA, current_gpu, kernel
+from autodeploy.custom_ops.launch.library import cuda, fake, op, torch_path
 
 Floats = NDArray[np.float32]
 
@@ -153,6 +153,8 @@ def _(
     biases: Tensor,
     last_tokens: Tensor,
 ) -> Tensor:
+    if current_gpu().capability == NOT_NVIDIA:
+        return _on_the_host(logits, slots, positions, settings, marks, biases, last_tokens)
     rows, vocab = logits.shape
     if logits.stride(1) != 1:
         logits = logits.contiguous()
@@ -167,3 +169,13 @@ def _(
             *(settings, marks, biases, marks.stride(0), last_tokens),
         )
     return tokens
+
+
+def _on_the_host(logits: Tensor, slots: Tensor, positions: Tensor, *by_slot: Tensor) -> Tensor:
+    """The reference, on copies of what it reads of these slots."""
+    used, places = slots.long().unique(return_inverse=True)
+    copies = [state[used].cpu() for state in by_slot]
+    tokens = torch_path(sample, "the kernel needs an NVIDIA GPU")(logits.cpu(), places.cpu(), positions.cpu(), *copies)
+    for state, copy in zip(by_slot, copies, strict=True):
+        state[used] = copy.to(state.device)
+    return tokens.to(logits.device)

@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 from autodeploy.configs.schema import KvCacheConfig
 from autodeploy.core.cache_spec import CacheSpec, Pool
 from autodeploy.core.providers import ProviderFactory
-from autodeploy.custom_ops.launch.kernel import Gpu
+from autodeploy.custom_ops.launch.kernel import NOT_NVIDIA, Gpu
 from autodeploy.transforms.graph import TOKENS, call, value
 
 
@@ -103,6 +103,12 @@ class Program:
         """Have the graph's body also give a value, which must not depend on `logit_rows`. The logits stay first."""
         output = self.graph.output_node()
         output.args = ([*output.all_input_nodes, node],)
+
+    @property
+    def takes_cuda_graphs(self) -> bool:
+        """On another maker's card, attention and the sampler would wait for the host in every step."""
+        on_nvidia = self.device.type == "cuda" and self.gpu is not None and self.gpu.capability != NOT_NVIDIA
+        return on_nvidia and self.capturable
 
     @property
     def vocab_size(self) -> int:

@@ -32,7 +32,7 @@ def load_network(source: Source, program: Program, config: Config) -> Network:
 
 def warm_runner(network: Network, program: Program, pools: list[SizedPool], config: Config) -> Runner:
     on_gpu = program.device.type == "cuda"
-    graphs = config.cuda_graph_config if on_gpu and program.capturable else None
+    graphs = config.cuda_graph_config if program.takes_cuda_graphs else None
     buckets = Buckets(graphs, config.max_batch_size, config.max_num_tokens)
     limits = Limits(program.device, config.max_batch_size, config.max_num_tokens)
     shapes = _shapes(config, Task.GENERATE)

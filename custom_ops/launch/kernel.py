@@ -1,6 +1,7 @@
 """Load and launch our CUDA kernels on torch's current stream."""
 
 import ctypes
+import logging
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,7 +17,9 @@ from autodeploy.custom_ops.launch import compiles
 from autodeploy.custom_ops.launch.nvrtc import compile_cubin
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
+NOT_NVIDIA = 0  # stands for the capability of another maker's card
 
+log = logging.getLogger("autodeploy")
 launches: Counter[str] = Counter()  # by kernel name, which lets a test see that a CUDA path ran
 _compilers = ThreadPoolExecutor(thread_name_prefix="nvrtc")  # NVRTC releases the GIL
 
@@ -72,6 +75,9 @@ def recording_launches() -> Iterator[list[str]]:
 @cache
 def _describe(index: int) -> Gpu:
     found: Any = torch.cuda.get_device_properties(index)  # torch's stubs leave out the opt-in size
+    if torch.version.hip:  # Its numbers are not compute capabilities: gfx942 would pass for a Hopper.
+        log.warning("The kernels need an NVIDIA GPU. With this ROCm build of torch, every op takes its torch path.")
+        return Gpu(NOT_NVIDIA, found.multi_processor_count, 0)
     return Gpu(10 * found.major + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin)
 
 

@@ -61,7 +61,7 @@ class Encoder:
             rows = network.body(inputs)
             return rows.flatten(1) if source.task is Task.GENERATE else network.head(rows)
 
-        graphs = config.cuda_graph_config if program.device.type == "cuda" and program.capturable else None
+        graphs = config.cuda_graph_config if program.takes_cuda_graphs else None
         captured = buckets(graphs, config.max_batch_size, config.max_num_tokens, max_len) if graphs else []
         usual = self._readout.pooling, self._readout.head
         self.runner = EncoderRunner(hidden_states, program, usual, captured, bool(graphs and graphs.enable_padding))
