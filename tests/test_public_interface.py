@@ -70,8 +70,9 @@ FLAGS = {  # beside --config, --set and one for each setting
     "bench": "concurrency batch requests input-len output-len temperature top-p seed json",
 }
 ROUTES = {
-    "GET": "/health /metrics /v1/models /v1/models/{name}",
-    "POST": "/v1/chat/completions /v1/completions /v1/embeddings /v1/rerank /tokenize /detokenize",
+    "GET": "/health /live /ready /version /metrics /v1/models /v1/models/{name}",
+    "POST": "/v1/chat/completions /v1/completions /v1/embeddings /v1/rerank /tokenize /detokenize "
+    "/rerank /v2/rerank /score /v1/score /classify /pooling",
 }
 
 
@@ -106,7 +107,7 @@ def test_commands_keep_their_flags(command, capsys):
 
 def test_the_server_keeps_its_routes():
     with warnings.catch_warnings(action="ignore"):  # that GET and HEAD share an id
-        paths = create_app(None, api_key=None).openapi()["paths"]
+        paths = create_app(None).openapi()["paths"]
     offered = {(method.upper(), path) for path, methods in paths.items() for method in methods}
     assert offered >= {(method, path) for method, paths in ROUTES.items() for path in paths.split()}
 

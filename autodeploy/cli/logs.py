@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -41,6 +42,8 @@ class _Handler(logging.Handler):
 
 @contextmanager
 def logs(level: str = "info", format: str = "text") -> Iterator[None]:
+    if format == "json":
+        os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # A bar, here or in the engine, would tear the lines.
     handler = _Handler()
     handler.setFormatter(_Json() if format == "json" else _Text())
     ours = logging.getLogger("autodeploy")

@@ -6,7 +6,8 @@ from autodeploy.cli.logs import logs
 log = logging.getLogger("autodeploy")
 
 
-def test_json_lines_have_a_level_and_the_records_fields(capsys):
+def test_json_lines_have_a_level_and_the_records_fields(capsys, monkeypatch):
+    monkeypatch.setenv("HF_HUB_DISABLE_PROGRESS_BARS", "0")
     with logs("warning", "json"):
         log.info("hidden")
         log.warning("two\nlines", extra={"fields": {"status": 200}})
