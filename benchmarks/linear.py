@@ -48,7 +48,7 @@ class Decoder:
         slots, positions = spans[:, 0].contiguous(), spans[:, 3] - 1
         table = torch.arange(rows * CONTEXT // 32, dtype=torch.int32, device="cuda").view(rows, -1)
         caches = [random(2, table.numel(), 32, self.heads[1], self.head_dim) for _ in self.layers]
-        options = {"scale": 1.0, "window": 0, "softcap": 0.0, "max_kv_len": CONTEXT, "backend": "cuda"}
+        options = {"scale": 1.0, "window": 0, "softcap": 0.0, "backend": "cuda"}
 
         op, plain, gated = self.op, ("identity", False), ("silu", True)
         norm = None, self.norm, None, 1e-5, False

@@ -72,4 +72,5 @@ transforms:
   quantize_fp8: {}
   fuse_linears: {}
   tabulate_positions: {}
+  share_attention_plans: {}
   generate_kernels: {}

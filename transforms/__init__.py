@@ -21,6 +21,7 @@ from autodeploy.transforms import (  # noqa: F401
     pack_cpu_weights,
     pack_experts,
     quantize_fp8,
+    share_attention_plans,
     sparsify_experts,
     tabulate_positions,
     unify_spellings,

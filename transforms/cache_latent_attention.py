@@ -70,7 +70,8 @@ def _compressed(node: Node) -> Compressed | None:
 def _attend(program: Program, node: Node, latent: Node, shared_key: Node, weight: Node) -> Node:
     heads, (outputs, rank) = value(node).shape[1], value(weight).shape
     stored = [as_one_head(node, piece) for piece in (latent, shared_key)]
-    arguments, options = write_to_cache(program, node, call(node, aten.cat.default, stored, 2), None)
-    options |= {name: argument(node, name) for name in ("scale", "window", "softcap")}
+    cache = write_to_cache(program, node, call(node, aten.cat.default, stored, 2), None)
+    options = {name: argument(node, name) for name in ("scale", "window", "softcap", "chunk")}
     by_head = call(node, aten.contiguous.default, reshape(node, weight, (heads, outputs // heads, rank)))
-    return call(node, latent_attention, argument(node, "query"), *arguments, by_head, **options)
+    arguments = argument(node, "query"), *cache, argument(node, "sinks"), by_head
+    return call(node, latent_attention, *arguments, **options, backend="torch")

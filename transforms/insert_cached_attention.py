@@ -1,4 +1,4 @@
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch.fx import Node
@@ -11,6 +11,7 @@ from autodeploy.custom_ops.attention.write_kv import write_kv
 from autodeploy.custom_ops.linear.fp8 import FP8
 from autodeploy.errors import ConfigError
 from autodeploy.transforms.graph import TOKENS, argument, call, replace, value
+from autodeploy.transforms.patterns import Capture, match, packed_heads
 from autodeploy.transforms.pipeline import transform
 from autodeploy.transforms.program import Program
 
@@ -19,30 +20,43 @@ aten = torch.ops.aten
 
 @transform
 def insert_cached_attention(program: Program, backend: Literal["auto", "cuda", "torch"] = "auto") -> int:
-    """Each attention writes its keys and values to a cache of its own, then attends to that cache."""
+    """Each attention writes its keys and values to a cache, then attends to that cache.
+
+    Caches go by keys and values, not by layer: some models attend twice in one layer, and in others, later layers
+    attend to an earlier one's keys and values.
+    """
     nodes = program.calls(attention)
-    # Caches go by node, not by layer: some models attend twice in one layer.
+    caches: dict[tuple[Node, Node, int], list[Node]] = {}
     for node in nodes:
         query, key, values = (argument(node, name) for name in ("query", "key", "value"))
-        # A cache has one head size. Zeros change neither a score nor a weighted sum.
-        head_dim = max(value(key).shape[-1], value(values).shape[-1])
-        query, key, values = (_fit(node, heads, head_dim, program.dtype) for heads in (query, key, values))
-        arguments, options = write_to_cache(program, node, key, values)
-        result = call(node, cached_attention, query, *arguments, **node.kwargs | options, value_dim=0)
-        replace(node, _fit(node, result, value(node).shape[-1], value(node).dtype))
+        query = _cast(node, query, program.dtype)  # first, so that the attention follows the write directly
+        contents = _unpacked(key), _unpacked(values), argument(node, "window")
+        if contents not in caches:
+            caches[contents] = write_to_cache(program, node, *(_cast(node, x, program.dtype) for x in (key, values)))
+        arguments = query, *caches[contents], argument(node, "sinks")
+        value_dim = _own_value_dim(key, values)
+        result = call(node, cached_attention, *arguments, **node.kwargs, backend="torch", value_dim=value_dim)
+        replace(node, _cast(node, result, value(node).dtype))
     _choose_backends(program, backend)
     return len(nodes)
 
 
-def write_to_cache(program: Program, node: Node, key: Node, values: Node | None) -> tuple[list[Any], dict[str, Any]]:
+def write_to_cache(program: Program, node: Node, key: Node, values: Node | None) -> list[Node]:
     """Give the attention `node` a new cache, latent if there are no `values`, and fill it.
 
-    Returns cached_attention's arguments after the query, and the options that `node` does not have.
+    Returns cached_attention's arguments from the cache to the spans.
     """
     _, kv_heads, head_dim = value(key).shape
     stored = FP8 if program.kv_cache_config.dtype == "fp8" else program.dtype
-    dtype, index = str(stored).removeprefix("torch."), len(program.caches)
-    spec = CacheSpec(kv_heads, head_dim, dtype, argument(node, "window"), latent=values is None)
+    spec = CacheSpec(
+        kv_heads,
+        head_dim,
+        str(stored).removeprefix("torch."),
+        argument(node, "window"),
+        latent=values is None,
+        value_dim=_own_value_dim(key, values or key),
+    )
+    index = len(program.caches)
     program.caches[f"cache_{index}"] = spec
     program.tables[f"table_{index}"] = [f"cache_{index}"]
 
@@ -51,37 +65,42 @@ def write_to_cache(program: Program, node: Node, key: Node, values: Node | None)
     table = program.input(f"table_{index}", _integers(2, -(-program.max_seq_len // program.tokens_per_block)))
     slots = program.input("slots", _integers(TOKENS))
     spans = [program.input(name, _integers(TOKENS, 4)) for name in ("decodes", "prefills")]
-    if program.kv_cache_config.layout == "paged":
-        # Pinned, so that no batch can ask for a kernel or a launch shape that warm-up has not seen.
-        max_kv_len: int | Node = min(spec.window or program.max_seq_len, program.max_seq_len)
-    else:
-        max_kv_len = program.input("max_kv_len", program.max_seq_len)
-
     call(node, write_kv, key, values or key, cache, table, slots, program.input("positions"))
-    return [cache, table, *spans, argument(node, "sinks")], {"max_kv_len": max_kv_len, "backend": "torch"}
+    return [cache, table, *spans]
+
+
+def _unpacked(heads: Node) -> Node:
+    """The model's own keys or values. The tracer packs them anew for each attention."""
+    found = match(packed_heads(Capture("heads")), heads)
+    return found["heads"] if found else heads
+
+
+def _own_value_dim(key: Node, values: Node) -> int:
+    """The size of a value, or 0 if it is that of a key."""
+    value_dim = value(values).shape[-1]
+    return 0 if value_dim == value(key).shape[-1] else value_dim
 
 
 def _integers(*shape: int) -> torch.Tensor:
     return torch.empty(shape, dtype=torch.int32, device="meta")
 
 
-def _fit(before: Node, heads: Node, head_dim: int, dtype: torch.dtype) -> Node:
-    if extra := head_dim - value(heads).shape[-1]:
-        heads = call(before, aten.constant_pad_nd.default, heads, [0, extra])
+def _cast(before: Node, heads: Node, dtype: torch.dtype) -> Node:
     return heads if value(heads).dtype == dtype else call(before, aten.to.dtype, heads, dtype)
 
 
 def _choose_backends(program: Program, backend: str) -> None:
     """With `auto`, an op whose kernels do not cover it takes its torch path by itself, and says why."""
     for node in program.calls(cached_attention, latent_attention):
-        if backend == "cuda" and (obstacle := _obstacle(node) if program.gpu else "this is not a GPU"):
-            raise ConfigError(f"transforms.insert_cached_attention.backend is cuda, but {obstacle}. Set it to auto.")
+        if backend == "cuda" and (reason := obstacle(node) if program.gpu else "this is not a GPU"):
+            raise ConfigError(f"transforms.insert_cached_attention.backend is cuda, but {reason}. Set it to auto.")
         if program.gpu and backend != "torch":
             node.update_kwarg("backend", "cuda")
 
 
-def _obstacle(node: Node) -> str | None:
+def obstacle(node: Node) -> str | None:
+    """Why the kernels do not cover a cached or a latent attention, or None if they do."""
     query, cache = value(argument(node, "query")), value(argument(node, "cache"))
     if node.target is latent_attention:
         return latent_unsupported(query, cache, value(argument(node, "weight")))
-    return unsupported(query.dtype, query.shape[2], cache.shape[2], stored=cache.dtype)
+    return unsupported(query, cache, argument(node, "value_dim"))

@@ -11,4 +11,6 @@ def normalize_sliding_window(program: Program) -> int:
     nodes = [node for node in program.calls(attention) if argument(node, "window") >= program.max_seq_len]
     for node in nodes:
         node.update_kwarg("window", FULL_ATTENTION)
+        if argument(node, "chunk") >= program.max_seq_len:
+            node.update_kwarg("chunk", 0)
     return len(nodes)

@@ -18,6 +18,7 @@ class CacheSpec:
     dtype: str
     window: int = FULL_ATTENTION
     latent: bool = False  # one vector serves as both key and value
+    value_dim: int = 0  # if values differ in size from keys. Each then follows its key
 
     @property
     def kind(self) -> str:
@@ -28,8 +29,9 @@ class CacheSpec:
         return math.prod(self.shape(1, 1)) * _DTYPE_BYTES[self.dtype]
 
     def shape(self, blocks: int, tokens_per_block: int) -> tuple[int, ...]:
-        """Of one layer's cache: keys, then values."""
-        return 1 if self.latent else 2, blocks, tokens_per_block, self.kv_heads, self.head_dim
+        """Of one layer's cache: keys, then values, unless one row holds both."""
+        parts = 1 if self.latent or self.value_dim else 2
+        return parts, blocks, tokens_per_block, self.kv_heads, self.head_dim + self.value_dim
 
     def first_needed(self, position: int) -> int:
         """The earliest position that the token at `position` attends to."""

@@ -71,12 +71,12 @@ class EncoderRunner:
         self._results[: bucket.batch_size] = self._forward(self._batch, bucket, *self._usual)
 
     def _forward(self, array: Tensor, bucket: Bucket, pooling: str, head: Head) -> Tensor:
-        num_tokens, batch_size, seq_len = bucket
+        num_tokens, batch_size, _ = bucket
         sizes = [4 * batch_size, batch_size + 1, *[num_tokens] * 4]
         spans, first_blocks, *rows = array[: sum(sizes)].split(sizes)
         spans = spans.view(batch_size, 4)
         inputs: dict[str, Any] = dict(zip(("tokens", "token_types", "positions", "slots"), rows, strict=True))
-        inputs |= {"decodes": spans[:0], "prefills": spans, "max_kv_len": seq_len}
+        inputs |= {"decodes": spans[:0], "prefills": spans}
         hidden = self._hidden_states(inputs | self._scratch(first_blocks, bucket))
         pooled = _pool(hidden, pooling, spans, inputs["slots"]).float()
         return head(pooled).float() if head else pooled

@@ -17,8 +17,6 @@ class KvMemory:
     """The provider of a program's caches and block tables."""
 
     def __init__(self, program: Program, pools: list[SizedPool], max_batch_size: int) -> None:
-        self._contiguous = program.kv_cache_config.layout == "contiguous"
-        self._longest = program.max_seq_len
         # Zero is the null block, and the extra row, which padding uses, never holds another.
         self._tables = torch.zeros(table_shape(program, max_batch_size), dtype=torch.int32, device=program.device)
         self.tensors = dict(zip(program.tables, self._tables, strict=True))  # The keys are their names in the graph.
@@ -35,11 +33,9 @@ class KvMemory:
         self.assign(step.new_blocks)
         for pool, source, target in step.copies:
             self.blocks[pool][target] = self.blocks[pool][source]
-        if self._contiguous and step.starts:
-            self._longest = max(start + length for start, length in zip(step.starts, step.lengths, strict=True))
 
-    def inputs(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor | int]:
-        return {**self.tensors, "max_kv_len": self._longest}
+    def inputs(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return self.tensors
 
     def assign(self, new_blocks: list[TableEntries]) -> None:
         """Write the entries into the block tables, in one copy."""

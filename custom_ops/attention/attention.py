@@ -21,11 +21,15 @@ def attention(
     window: int,
     softcap: float,
     causal: bool = True,
+    chunk: int = 0,
 ) -> Tensor:
-    """Attention on [tokens, heads, head_dim]. A sequence starts wherever `positions` is 0."""
+    """Attention on [tokens, heads, head_dim]. A sequence starts wherever `positions` is 0.
+
+    See cached_attention for the options.
+    """
     starts = (positions == 0).nonzero().flatten().tolist()
     spans = [slice(*bounds) for bounds in pairwise([*starts, len(positions)])]
-    options = sinks, scale, window, softcap, causal
+    options = sinks, scale, window, softcap, causal, chunk
     return torch.cat([attend(query[span], key[span], value[span], *options) for span in spans])
 
 

@@ -1,17 +1,27 @@
 """Choose and launch the attention kernels. Only shapes and the GPU decide; the kernels read the real lengths."""
 
 import ctypes
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from autodeploy.custom_ops.attention import attention_tilings as tilings
-from autodeploy.custom_ops.attention.kv_cache import check_cache, kept_with
+from autodeploy.custom_ops.attention.kv_cache import check_cache, kept_with, keys_and_values
+from autodeploy.custom_ops.attention.layer import NO_WINDOW, Layer, pinned_length
+from autodeploy.custom_ops.attention.plan_attention import MOST_TOKENS, Plan, make_plan, needs_plan
 from autodeploy.custom_ops.launch import kernel as kernels
-from autodeploy.custom_ops.launch.vectors import aligned, ceil_div, next_power_of_two
-from autodeploy.custom_ops.linear.fp8 import FP8
+from autodeploy.custom_ops.launch.vectors import VECTOR, aligned, ceil_div
 
-NO_WINDOW = 1 << 30
+_MERGING_THREADS = 128
+
+
+class Scoring(NamedTuple):
+    """How products become weights. See cached_attention."""
+
+    sinks: Tensor | None
+    scale: float
+    softcap: float
 
 
 class _Batch(ctypes.Structure):
@@ -26,131 +36,133 @@ class _Batch(ctypes.Structure):
 
 def run(
     gpu: kernels.Gpu,
+    layer: Layer,
     query: Tensor,
     cache: Tensor,
     table: Tensor,
     decodes: Tensor,
     prefills: Tensor,
-    sinks: Tensor | None,
-    scale: float,
-    window: int,
-    softcap: float,
-    causal: bool = True,
-    value_dim: int = 0,
+    scoring: Scoring,
+    plan: Tensor | None = None,
 ) -> Tensor:
     """cached_attention for a case that the kernels cover."""
     check_cache(cache, table, decodes, prefills)
-    _, _, tokens_per_block, kv_heads, head_dim = cache.shape
-    if cache.dtype not in (query.dtype, FP8) or query.shape[1] % kv_heads or query.shape[2] != head_dim:
-        raise ValueError(
-            f"Queries of {query.dtype} {tuple(query.shape)} do not fit a cache of {cache.dtype} {tuple(cache.shape)}."
+    launcher = Launcher(gpu, layer, query, cache, table, scoring)
+    if needs_plan(layer, len(query), decodes, prefills):
+        planned = make_plan(gpu, layer, len(query), table, decodes, prefills, plan)
+        launcher.follow(planned, planned.rest)
+    elif len(decodes):
+        launcher.decode(decodes)
+    elif len(prefills):
+        launcher.prefill(prefills)
+    return launcher.result
+
+
+class Launcher:
+    """Launches the kernels for one call, each of which fills some rows of `result`."""
+
+    def __init__(
+        self,
+        gpu: kernels.Gpu,
+        layer: Layer,
+        query: Tensor,
+        cache: Tensor,
+        table: Tensor | None,
+        scoring: Scoring,
+        result: Tensor | None = None,
+    ) -> None:
+        if scoring.scale <= 0:
+            raise ValueError(
+                f"The attention kernels need a positive scale, not {scoring.scale}. Use the torch backend."
+            )
+        self._gpu = gpu
+        self._layer = layer
+        self._query = aligned(query)
+        self._cache = cache
+        self._table = table
+        self._scoring = scoring
+        sinks = scoring.sinks
+        self._sinks = None if sinks is None else (sinks if sinks.dtype == query.dtype else sinks.float()).contiguous()
+        self._defines = layer.defines() | {
+            "SOFTCAP": bool(scoring.softcap),
+            "SINK_BYTES": 0 if self._sinks is None else self._sinks.itemsize,
+        }
+        self.result = query.new_empty((*query.shape[:2], layer.value_dim)) if result is None else result
+
+    def decode(self, span: Tensor) -> None:
+        """For a step of one short span."""
+        assert self._table is not None
+        layer = self._layer
+        tiling = tilings.split_tiling(self._gpu, layer)
+        sharing = tilings.decode_sharing(tiling, layer, len(self._query))
+        row_tiles = layer.kv_heads * ceil_div(layer.group, sharing.LIVE_ROWS)
+        most_keys = pinned_length(self._table, layer.tokens_per_block, layer.window) + len(self._query) - 1
+        workers = min(max(1, tiling.resident_blocks(self._gpu, layer) // row_tiles), ceil_div(most_keys, tiling.KEYS))
+        partials = self._partials(row_tiles * workers * sharing.LIVE_ROWS)
+        arguments = self.result, partials, arrivals(self._cache, row_tiles), self._batch(span)
+        kernels.kernel("decode_attention", **self._defines, **tiling._asdict(), **sharing._asdict()).launch(
+            (row_tiles, workers), tiling.threads(layer), *arguments, shared=tiling.shared_memory(layer)
         )
-    if len(cache) != (1 if value_dim else 2) or not 0 <= value_dim <= head_dim:
-        raise ValueError(f"A value_dim of {value_dim} does not fit a cache of {tuple(cache.shape)}.")
-    query, sinks = aligned(query), _readable(sinks, query.dtype)
-    result = query.new_empty((*query.shape[:2], value_dim or head_dim))
-    defines = _defines(result, cache, sinks, softcap) | {
-        "LATENT": head_dim if value_dim else 0,
-        "TOKENS_PER_BLOCK": tokens_per_block,
-        "CAUSAL": causal,
-    }
 
-    def batch(spans: Tensor) -> _Batch:
-        return _batch(query, cache[0], cache[-1], table, spans, sinks, scale, window, softcap)
+    def follow(self, plan: Plan, long_spans: Tensor) -> None:
+        """For a plan's tasks, and for spans that it has left."""
+        layer = self._layer
+        tiling = tilings.split_tiling(self._gpu, layer)
+        partials = self._partials(plan.division.partial_rows * layer.kv_heads)
+        arguments = self.result, partials, plan.integers, self._batch(long_spans)
+        kernels.kernel("split_attention", **self._defines, **tiling._asdict()).launch(
+            (layer.kv_heads, plan.division.split.workers),
+            tiling.threads(layer),
+            *arguments,
+            shared=tiling.shared_memory(layer),
+        )
+        if len(long_spans):
+            self.prefill(long_spans, plan, partials)
+        slices = min(len(self._query), MOST_TOKENS) * layer.kv_heads * layer.group * layer.value_dim // VECTOR
+        blocks = min(ceil_div(slices, _MERGING_THREADS), 2 * self._gpu.multiprocessors)
+        kernels.kernel("merge_attention", **self._defines, KEYS=tiling.KEYS, MERGERS=_MERGING_THREADS).launch(
+            (blocks,), _MERGING_THREADS, *arguments
+        )
 
-    if len(decodes):
-        _decode(gpu, result, batch(decodes), defines, _arrivals(gpu, cache))
-    if len(prefills):
-        (_prefill_wgmma if gpu.capability == 90 and not value_dim else _prefill)(gpu, result, batch(prefills), defines)
-    return result
+    def prefill(self, spans: Tensor, plan: Plan | None = None, partials: Tensor | None = None) -> None:
+        """For spans whose keys are not cut, and on Hopper for a plan's medium spans."""
+        gpu, layer = self._gpu, self._layer
+        if tilings.has_wgmma(gpu, layer):
+            wgmma = tilings.wgmma_tiling(gpu, layer)
+            planned = (plan.integers, plan.division.wgmma.workers) if plan else (None, 0)
+            arguments = self.result, partials, *planned, self._batch(spans)
+            kernels.kernel("prefill_attention_wgmma", **self._defines, **wgmma._asdict()).launch(
+                (gpu.multiprocessors,), 128 * (1 + wgmma.CONSUMERS), *arguments, shared=wgmma.shared_memory(layer)
+            )
+        else:
+            tiling = tilings.prefill_tiling(gpu, layer)
+            kernels.kernel("prefill_attention", **self._defines, **tiling._asdict()).launch(
+                (tiling.resident_blocks(gpu, layer),),
+                tiling.threads(layer),
+                self.result,
+                self._batch(spans),
+                shared=tiling.shared_memory(layer),
+            )
 
+    def _partials(self, rows: int) -> Tensor:
+        return self.result.new_empty((rows, self._layer.partial_floats), dtype=torch.float32)
 
-def run_expanded(
-    gpu: kernels.Gpu,
-    result: Tensor,
-    query: Tensor,
-    expanded: Tensor,
-    spans: Tensor,
-    sinks: Tensor | None,
-    scale: float,
-    window: int,
-    softcap: float,
-) -> None:
-    """Fill the spans' rows of `result` on Hopper. See EXPANDED in attention.cuh."""
-    key_dim, sinks = query.shape[2], _readable(sinks, query.dtype)
-    defines = _defines(result, expanded, sinks, softcap) | {"EXPANDED": key_dim}
-    batch = _batch(query, expanded, expanded[..., key_dim:], None, spans, sinks, scale, window, softcap)
-    _prefill_wgmma(gpu, result, batch, defines)
-
-
-def _readable(sinks: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    return None if sinks is None else (sinks if sinks.dtype == dtype else sinks.float()).contiguous()
-
-
-def _defines(result: Tensor, keys: Tensor, sinks: Tensor | None, softcap: float) -> dict[str, int]:
-    return {
-        "BF16": result.dtype == torch.bfloat16,
-        "FP8_CACHE": keys.dtype == FP8,
-        "HEAD_DIM": result.shape[2],
-        "LATENT": 0,
-        "EXPANDED": 0,
-        "KV_HEADS": keys.shape[-2],
-        "GROUP": result.shape[1] // keys.shape[-2],
-        "TOKENS_PER_BLOCK": 1,
-        "SOFTCAP": bool(softcap),
-        "CAUSAL": True,
-        "SINK_BYTES": 0 if sinks is None else sinks.itemsize,
-    }
-
-
-def _batch(
-    query: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    table: Tensor | None,
-    spans: Tensor,
-    sinks: Tensor | None,
-    scale: float,
-    window: int,
-    softcap: float,
-) -> _Batch:
-    if scale <= 0:
-        raise ValueError(f"The attention kernels need a positive scale, not {scale}. Use the torch backend.")
-    pointers = [None if part is None else part.data_ptr() for part in (query, keys, values, table, spans, sinks)]
-    strides = 0 if table is None else table.stride(0), *query.stride()[:2]
-    return _Batch(*pointers, len(spans), *strides, window or NO_WINDOW, scale, softcap)
+    def _batch(self, spans: Tensor) -> _Batch:
+        layer, query, table = self._layer, self._query, self._table
+        keys, values = keys_and_values(self._cache, layer.key_dim, layer.value_dim)
+        tensors = query, keys, values, table, spans, self._sinks
+        return _Batch(
+            *(None if tensor is None else tensor.data_ptr() for tensor in tensors),
+            span_count=len(spans),
+            table_stride=0 if table is None else table.stride(0),
+            token_stride=query.stride(0),
+            head_stride=query.stride(1),
+            window=layer.window or NO_WINDOW,
+            scale=self._scoring.scale,
+            softcap=self._scoring.softcap,
+        )
 
 
-def _decode(gpu: kernels.Gpu, result: Tensor, batch: _Batch, defines: dict[str, int], arrivals: Tensor) -> None:
-    tiling, group = tilings.decode_tiling(gpu, defines), defines["GROUP"]
-    sharing = tilings.decode_sharing(tiling, defines, next_power_of_two(batch.span_count))
-    rows, partial_floats = sharing.LIVE_ROWS, tilings.padded_dim(defines) + 4  # see `Partial`
-    shared = max(tiling.shared_memory(defines), tiling.KEY_WARPS * rows * partial_floats * 4)
-
-    row_tiles = defines["KV_HEADS"] * ceil_div(group, rows)
-    workers = max(1, tilings.resident_blocks(gpu, shared) // row_tiles)
-    partials = result.new_empty((row_tiles, workers + batch.span_count, rows, partial_floats), dtype=torch.float32)
-    kernels.kernel("decode_attention", **defines, **tiling._asdict(), **sharing._asdict()).launch(
-        (row_tiles, workers), tiling.threads(defines), result, partials, arrivals, batch, shared=shared
-    )
-
-
-def _prefill(gpu: kernels.Gpu, result: Tensor, batch: _Batch, defines: dict[str, int]) -> None:
-    tiling = tilings.prefill_tiling(defines)
-    shared = tiling.shared_memory(defines)
-    kernels.kernel("prefill_attention", **defines, **tiling._asdict()).launch(
-        (tilings.resident_blocks(gpu, shared),), tiling.threads(defines), result, batch, shared=shared
-    )
-
-
-def _prefill_wgmma(gpu: kernels.Gpu, result: Tensor, batch: _Batch, defines: dict[str, int]) -> None:
-    tiling = tilings.wgmma_tiling(gpu, defines)
-    kernels.kernel("prefill_attention_wgmma", **defines, **tiling._asdict()).launch(
-        (gpu.multiprocessors,), 128 * (1 + tiling.CONSUMERS), result, batch, shared=tiling.shared_memory(defines)
-    )
-
-
-def _arrivals(gpu: kernels.Gpu, cache: Tensor) -> Tensor:
+def arrivals(cache: Tensor, count: int) -> Tensor:
     """Zeroed counters, which the decode kernel leaves zeroed."""
-    count = tilings.BLOCKS_PER_MULTIPROCESSOR * gpu.multiprocessors
-    return kept_with(cache, "arrivals", lambda: cache.new_zeros(count, dtype=torch.int32))
+    return kept_with(cache, ("arrivals", count), lambda: cache.new_zeros(count, dtype=torch.int32))

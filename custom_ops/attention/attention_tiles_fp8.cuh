@@ -5,19 +5,24 @@
 // and the result is put back in order once, at the end.
 #pragma once
 
-static_assert(WARP_KEYS % 32 == 0 && KEY_DIM % 16 == 0);
+static_assert(KEY_DIM % 16 == 0 && (LATENT || VALUE_DIM % 16 == 0));
 
 // A row is a key and then, unless the cache is latent, its value. An odd number of chunks spreads rows over the banks.
-constexpr int KEY_CHUNKS = QUERY_STEPS * COLUMN_WARPS, ROW_CHUNKS = (LATENT ? 1 : 2) * KEY_CHUNKS;
-constexpr int KEY_PITCH = 16 * (ROW_CHUNKS + 1), STAGE_BYTES = KEYS * KEY_PITCH;
+constexpr int KEY_CHUNKS = QUERY_STEPS * COLUMN_WARPS;
+constexpr int ROW_CHUNKS = KEY_CHUNKS + (LATENT ? 0 : PADDED_DIM / 16);
+constexpr int KEY_PITCH = 16 * (ROW_CHUNKS + 1);
+constexpr int STAGE_BYTES = KEYS * KEY_PITCH;
+constexpr bool IS_PADDED = 16 * ROW_CHUNKS != KEY_DIM + (LATENT ? 0 : VALUE_DIM);
 
 DEVICE void copy_stage(u32 stage, const Batch& batch, const Work& work, const CacheTile<THREADS>& source) {
   UNROLL for (int i = 0; i < source.COUNT; i++) {
     const int row = threadIdx.x / 8 + i * source.STEP;
     UNROLL for (int first = 0; first < ROW_CHUNKS; first += 8) {
-      const int chunk = first + threadIdx.x % 8, column = 16 * (chunk < KEY_CHUNKS ? chunk : chunk - KEY_CHUNKS);
-      const bool real = 16 * KEY_CHUNKS == KEY_DIM || column < KEY_DIM;
-      const cache_t* part = (chunk < KEY_CHUNKS ? batch.keys : batch.values) + (real ? column : 0);
+      const int chunk = first + threadIdx.x % 8;
+      const bool is_key = chunk < KEY_CHUNKS;
+      const int column = 16 * (is_key ? chunk : chunk - KEY_CHUNKS);
+      const bool real = !IS_PADDED || column < (is_key ? KEY_DIM : VALUE_DIM);
+      const cache_t* part = (is_key ? batch.keys : batch.values) + (real ? column : 0);
       if ((KEYS % source.STEP == 0 || row < KEYS) && chunk < ROW_CHUNKS)
         copy_cached(stage + row * KEY_PITCH + 16 * chunk, work.in_cache(part, source.rows[i]), real);
     }
@@ -44,10 +49,13 @@ DEVICE void prepare_query(u32 (&query)[4 * QUERY_STEPS]) {
     if (BF16) query[i] = pack_float16(unpack(query[i]).x, unpack(query[i]).y);
 }
 
-DEVICE void add_scores(float (&scores)[WARP_KEYS / 2], const u32 (&query)[4 * QUERY_STEPS], u32 keys) {
+template <int N>
+DEVICE void add_scores(float (&scores)[N], const u32 (&query)[4 * QUERY_STEPS], u32 keys) {
+  constexpr int STEP_KEYS = 2 * N;
+  static_assert(STEP_KEYS % 32 == 0);
   const u32 address = keys + lane() * KEY_PITCH + 16 * column_warp();
   UNROLL for (int d = 0; d < QUERY_STEPS; d++) {
-    UNROLL for (int k = 0; k < WARP_KEYS; k += 32) {
+    UNROLL for (int k = 0; k < STEP_KEYS; k += 32) {
       u32 bytes[4];  // four columns of one key in each eight
       load_matrices<false>(bytes, address + k * KEY_PITCH + 16 * COLUMN_WARPS * d);
       UNROLL for (int i = 0; i < 4; i++) {
@@ -59,11 +67,13 @@ DEVICE void add_scores(float (&scores)[WARP_KEYS / 2], const u32 (&query)[4 * QU
 }
 
 // Of every 16 columns, the even ones add up in the first four accumulators and the odd ones in the next four.
-DEVICE void add_values(float (&out)[WARP_DIM / 2], const float (&scores)[WARP_KEYS / 2], u32 keys) {
-  u32 weights[WARP_KEYS / 4];
-  UNROLL for (int i = 0; i < WARP_KEYS / 4; i++) weights[i] = pack_float16(scores[2 * i], scores[2 * i + 1]);
-  const u32 address = keys + lane() * KEY_PITCH + (LATENT ? column_warp() * WARP_DIM : 16 * KEY_CHUNKS);
-  UNROLL for (int k = 0; k < WARP_KEYS; k += 32) {
+template <int N>
+DEVICE void add_values(float (&out)[WARP_DIM / 2], const float (&scores)[N], u32 keys) {
+  constexpr int STEP_KEYS = 2 * N;
+  u32 weights[STEP_KEYS / 4];
+  UNROLL for (int i = 0; i < STEP_KEYS / 4; i++) weights[i] = pack_float16(scores[2 * i], scores[2 * i + 1]);
+  const u32 address = keys + lane() * KEY_PITCH + (LATENT ? 0 : 16 * KEY_CHUNKS) + column_warp() * WARP_DIM;
+  UNROLL for (int k = 0; k < STEP_KEYS; k += 32) {
     UNROLL for (int d = 0; d < WARP_DIM / 16; d++) {
       u32 bytes[4];  // two columns of two keys in each eight
       load_matrices<true>(bytes, address + k * KEY_PITCH + 16 * d);

@@ -1,16 +1,15 @@
-"""How each attention kernel divides its work, and the shared memory that takes.
+"""How each attention kernel divides its work, and the shared memory that takes."""
 
-`defines` are the definitions of attention.cuh, which describe a layer.
-"""
-
+from functools import cache
 from typing import NamedTuple
 
+from autodeploy.custom_ops.attention.layer import Layer
 from autodeploy.custom_ops.launch.kernel import Gpu
 from autodeploy.custom_ops.launch.vectors import ceil_div
 
-BLOCKS_PER_MULTIPROCESSOR = 2
-_DECODE_BYTES = 132 * 1024  # of keys and values in flight for one block; more gains nothing
-_COLUMN_WARPS = 4  # that share a latent head
+_PANEL_BYTES = 128  # of one row of a panel
+_BYTES_IN_FLIGHT = 132 * 1024  # of keys and values, for one block; more gains nothing
+_THREADS_PER_SM = 256  # the mma.sync kernels' threads need so many registers that no more fit
 
 
 class Tiling(NamedTuple):
@@ -18,20 +17,30 @@ class Tiling(NamedTuple):
 
     KEYS: int
     STAGES: int
-    ROW_WARPS: int
-    KEY_WARPS: int
+    WARPS: int
 
-    def threads(self, defines: dict[str, int]) -> int:
-        return 32 * self.ROW_WARPS * self.KEY_WARPS * (_COLUMN_WARPS if defines["LATENT"] else 1)
+    @property
+    def rows(self) -> int:
+        return 16 * self.WARPS
 
-    def shared_memory(self, defines: dict[str, int]) -> int:
-        scores = _COLUMN_WARPS * 16 * self.ROW_WARPS * 4 if defines["LATENT"] else 0
-        return self.KEYS * (self.STAGES * _staged_bytes(defines) + scores)
+    def threads(self, layer: Layer) -> int:
+        return 32 * self.WARPS * layer.column_warps
+
+    def shared_memory(self, layer: Layer) -> int:
+        stages = self.STAGES * self.KEYS * _staged_bytes(layer)
+        scores = self.threads(layer) * min(self.KEYS, 32) // 2 * 4 if layer.column_warps > 1 else 0
+        partial_results = self.rows * layer.partial_floats * 4  # these take the stages' place in the end
+        return max(stages + scores, partial_results)
+
+    def resident_blocks(self, gpu: Gpu, layer: Layer) -> int:
+        by_registers = min(2, max(1, _THREADS_PER_SM // self.threads(layer)))
+        return min(by_registers, gpu.shared_memory // self.shared_memory(layer)) * gpu.multiprocessors
 
 
 class Sharing(NamedTuple):
     """The definitions of decode_attention.cu."""
 
+    ROW_WARPS: int
     LIVE_ROWS: int
     UNSPLIT_TILES: int = 3
     MERGES_PER_TILE: int = 8
@@ -45,76 +54,64 @@ class WgmmaTiling(NamedTuple):
     QUERY_STAGES: int
     CONSUMERS: int
 
-    def shared_memory(self, defines: dict[str, int]) -> int:
-        key_bytes, value_bytes = _wgmma_row_bytes(defines)
-        queries = 64 * self.CONSUMERS * self.QUERY_STAGES * key_bytes
+    def rows(self, layer: Layer) -> int:
+        return 64 if layer.column_warps > 1 else 64 * self.CONSUMERS
+
+    def shared_memory(self, layer: Layer) -> int:
+        queries = self.QUERY_STAGES * self.rows(layer) * layer.key_panels
+        tiles = self.STAGES * self.KEYS * (layer.key_panels + layer.value_panels)
         barriers = 16 * (self.QUERY_STAGES + 2 * self.STAGES)
-        return queries + self.KEYS * self.STAGES * (key_bytes + value_bytes) + barriers
+        return _PANEL_BYTES * (queries + tiles) + barriers
 
 
-def decode_tiling(gpu: Gpu, defines: dict[str, int]) -> Tiling:
-    head_dim, group = defines["HEAD_DIM"], defines["GROUP"]
-    if defines["LATENT"]:
-        deep = Tiling(64, 2, 1, 1 if defines["FP8_CACHE"] else 2)  # FP8 leaves room for two blocks of half the size
-        fits = group <= 16 and deep.shared_memory(defines) < gpu.shared_memory
-        return deep if fits else Tiling(32, 2, min(ceil_div(group, 16), 2), 1)
-    wide = head_dim > 128  # such a head takes most of a thread's registers
-    row_warps = min(ceil_div(group, 16), 4 if wide else 8)
-    key_warps = max(1, 4 // row_warps)
-    keys = min(128 if head_dim <= 64 else 64, key_warps * (32 if wide else 64))
-    if defines["FP8_CACHE"]:
-        keys = max(keys, 32 * key_warps)
-    stages = min(3, min(gpu.shared_memory, _DECODE_BYTES) // (keys * _staged_bytes(defines)))
-    return Tiling(keys, stages, row_warps, key_warps)
+@cache
+def split_tiling(gpu: Gpu, layer: Layer) -> Tiling:
+    """For decode_attention and split_attention, whose warps may share out a tile's keys."""
+    fewest_keys = 32 if layer.fp8_cache else 16  # for one warp
+    if layer.column_warps > 1:
+        roomy = [Tiling(64, 3, 2)] if layer.fp8_cache else [Tiling(64, 2, 2), Tiling(32, 2, 2)]
+        tilings = [*roomy, Tiling(2 * fewest_keys, 2, 2), Tiling(fewest_keys, 2, 1)]
+        return next(tiling for tiling in tilings if tiling.shared_memory(layer) <= gpu.shared_memory)
+    keys = 4 * (32 if layer.widest_dim <= 64 else fewest_keys)
+    stages = min(3, min(gpu.shared_memory, _BYTES_IN_FLIGHT) // (keys * _staged_bytes(layer)))
+    return Tiling(keys, stages, 4)
 
 
-def decode_sharing(tiling: Tiling, defines: dict[str, int], spans: int) -> Sharing:
-    rows = min(defines["GROUP"], 16 * tiling.ROW_WARPS)
-    if not defines["LATENT"]:
-        return Sharing(rows)
-    # Latent heads are slow to merge. A few spans leave enough blocks idle for each to take fewer heads.
-    return Sharing(min(rows, 4), 2) if spans * defines["GROUP"] <= 64 else Sharing(rows, MERGES_PER_TILE=2)
+def decode_sharing(tiling: Tiling, layer: Layer, tokens: int) -> Sharing:
+    if tokens > 1:
+        return Sharing(ROW_WARPS=1, LIVE_ROWS=16)
+    if layer.latent and layer.group <= 64:
+        # Latent heads are slow to merge, and one span leaves enough blocks idle for each to take fewer of them.
+        return Sharing(ROW_WARPS=1, LIVE_ROWS=min(layer.group, 4), UNSPLIT_TILES=2)
+    row_warps = 1 if layer.group <= 16 else min(2, tiling.WARPS)
+    return Sharing(row_warps, min(layer.group, 16 * row_warps), MERGES_PER_TILE=2 if layer.latent else 8)
 
 
-def prefill_tiling(defines: dict[str, int]) -> Tiling:
-    if defines["LATENT"]:
-        return Tiling(32, 2, 2, 1)
-    return Tiling(32 if defines["HEAD_DIM"] > 128 else 64, 2, 4, 1)
+def prefill_tiling(gpu: Gpu, layer: Layer) -> Tiling:
+    if layer.column_warps == 1:
+        return Tiling(32 if layer.widest_dim > 128 else 64, 2, 4)
+    tiling = Tiling(32, 2, 2)
+    return tiling if tiling.shared_memory(layer) <= gpu.shared_memory else tiling._replace(KEYS=16)
 
 
-def wgmma_tiling(gpu: Gpu, defines: dict[str, int]) -> WgmmaTiling:
-    key_bytes, value_bytes = _wgmma_row_bytes(defines)
+def has_wgmma(gpu: Gpu, layer: Layer) -> bool:
+    return gpu.capability == 90 and not layer.latent
+
+
+@cache
+def wgmma_tiling(gpu: Gpu, layer: Layer) -> WgmmaTiling:
+    narrow = layer.widest_dim <= 64
     # Narrow heads spend most of their time on the softmax, and leave the registers for a third consumer, unless the
     # producer needs them to widen FP8.
-    consumers = 3 if key_bytes == 128 and not defines["FP8_CACHE"] else 2
-    keys, stages = 64 if value_bytes > 256 or key_bytes > 384 else 128, 4 if key_bytes == 128 else 2
-    tiling = WgmmaTiling(keys, stages, 2, consumers)
-    return tiling if tiling.shared_memory(defines) <= gpu.shared_memory else tiling._replace(QUERY_STAGES=1)
+    consumers = 3 if narrow and not layer.fp8_cache else 2
+    keys = 32 if layer.column_warps > 1 else 64 if layer.value_panels > 2 or layer.key_panels > 3 else 128
+    tiling = WgmmaTiling(keys, 4 if narrow else 2, 2, consumers)
+    return tiling if tiling.shared_memory(layer) <= gpu.shared_memory else tiling._replace(QUERY_STAGES=1)
 
 
-def resident_blocks(gpu: Gpu, shared: int) -> int:
-    return min(BLOCKS_PER_MULTIPROCESSOR, gpu.shared_memory // shared) * gpu.multiprocessors
-
-
-def _wgmma_row_bytes(defines: dict[str, int]) -> tuple[int, int]:
-    """Of a key and of a value."""
-    return _row_bytes(max(defines["EXPANDED"], defines["HEAD_DIM"])), _row_bytes(defines["HEAD_DIM"])
-
-
-def _staged_bytes(defines: dict[str, int]) -> int:
+def _staged_bytes(layer: Layer) -> int:
     """Of one token's key and value in the shared memory of attention_tiles.cuh or its FP8 twin."""
-    if defines["LATENT"]:
-        half = _row_bytes(max(defines["LATENT"], padded_dim(defines)))
-    else:
-        half = 2 * (2 * padded_dim(defines) if defines["FP8_CACHE"] else _row_bytes(defines["HEAD_DIM"]))
-    return half // 2 + 16 if defines["FP8_CACHE"] else half
-
-
-def padded_dim(defines: dict[str, int]) -> int:
-    """`DIM` of attention.cuh."""
-    unit = 32 * (_COLUMN_WARPS if defines["LATENT"] else 1)
-    return ceil_div(defines["HEAD_DIM"], unit) * unit
-
-
-def _row_bytes(head_dim: int) -> int:
-    return ceil_div(head_dim, 64) * 128
+    if not layer.fp8_cache:
+        return _PANEL_BYTES * (layer.key_panels + (0 if layer.latent else layer.value_panels))
+    key_bytes = 64 * layer.key_panels if layer.column_warps > 1 else 32 * ceil_div(layer.key_dim, 32)
+    return key_bytes + (0 if layer.latent else layer.padded_dim) + 16

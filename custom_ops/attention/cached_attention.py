@@ -7,8 +7,9 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from autodeploy.custom_ops.attention import attention_kernels
-from autodeploy.custom_ops.attention.cpu_decode import attend_decodes
-from autodeploy.custom_ops.attention.kv_cache import fp8_obstacle
+from autodeploy.custom_ops.attention.cpu_decode import attend_single_tokens
+from autodeploy.custom_ops.attention.kv_cache import first_visible, fp8_obstacle, keys_and_values
+from autodeploy.custom_ops.attention.layer import Layer
 from autodeploy.custom_ops.launch import kernel
 from autodeploy.custom_ops.launch.library import cuda, fake, op, references, torch_path
 
@@ -16,22 +17,26 @@ _MOST_QUERIES = 256  # at a time: smaller pieces skip more of the masked scores,
 _MOST_SCORES = 1 << 25
 
 
-def unsupported(
-    dtype: torch.dtype, head_dim: int, tokens_per_block: int, value_dim: int = 0, stored: torch.dtype | None = None
-) -> str | None:
-    """Why the kernels do not cover this case on the current GPU, or None if they do. Any block size is covered."""
+def unsupported(query: Tensor, cache: Tensor, value_dim: int = 0) -> str | None:
+    """Why the kernels do not cover these shapes and dtypes on the current GPU, or None if they do."""
+    key_dim = query.shape[2]
     if kernel.current_gpu().capability < 80:
         return "the attention kernels need compute capability 8.0 or newer"
-    if dtype not in kernel.HALF_DTYPES:
-        return f"the attention kernels take bfloat16 and float16, not {str(dtype).removeprefix('torch.')}"
-    if value_dim and (head_dim % 8 or value_dim % 8 or head_dim > 576 or value_dim > 512):
-        return (
-            "the attention kernels take latents up to 512 and their keys up to 576, in multiples of 8, "
-            f"not {value_dim} and {head_dim}"
-        )
-    if not value_dim and (head_dim % 8 or head_dim > 256):
-        return f"the attention kernels take head sizes that are multiples of 8 up to 256, not {head_dim}"
-    return fp8_obstacle(dtype, head_dim, stored)
+    if query.dtype not in kernel.HALF_DTYPES:
+        return f"the attention kernels take bfloat16 and float16, not {str(query.dtype).removeprefix('torch.')}"
+    if value_dim and cache.shape[-1] == key_dim:
+        if key_dim % 8 or value_dim % 8 or key_dim > 576 or value_dim > 512:
+            return (
+                "the attention kernels take latents up to 512 and their keys up to 576, in multiples of 8, "
+                f"not {value_dim} and {key_dim}"
+            )
+        return fp8_obstacle(query.dtype, key_dim, cache.dtype)
+    for size in (key_dim, value_dim or key_dim):
+        if size % 8 or size > 512:
+            return f"the attention kernels take head sizes that are multiples of 8 up to 512, not {size}"
+        if reason := fp8_obstacle(query.dtype, size, cache.dtype):
+            return reason
+    return None
 
 
 def attend(
@@ -43,28 +48,38 @@ def attend(
     window: int,
     softcap: float,
     causal: bool = True,
+    chunk: int = 0,
+    first_position: int = 0,
 ) -> Tensor:
-    """Attention in float32 for one sequence whose last tokens are the queries.
+    """Attention in float32 for one sequence whose last tokens are the queries. Its keys start at `first_position`.
 
     All are [tokens, heads, head_dim]. The queries go in pieces, so that memory grows only linearly with the length.
     """
     count, heads, _ = query.shape
-    length, past = len(key), len(key) - count
+    length = first_position + len(key)
     ahead = 0 if causal else (window or length) - 1  # how many later tokens a query sees
-    key, value = key.float().transpose(0, 1), value.float().transpose(0, 1)
+    key = key.float().transpose(0, 1)
+    value = value.float().transpose(0, 1)
     result = query.new_empty((count, heads, value.shape[-1]))
-    step = max(1, min(_MOST_QUERIES, _MOST_SCORES // (heads * length)))
+    step = max(1, min(_MOST_QUERIES, _MOST_SCORES // (heads * key.shape[1])))
     for start in range(0, count, step):
         piece = query[start : start + step].float()
-        first, end = _first_visible(past + start, window), min(length, past + start + len(piece) + ahead)
+        position = length - count + start
+        first = first_visible(position, window, chunk)
+        end = min(length, position + len(piece) + ahead)
         visible = None
         if len(piece) > 1 and (causal or window):
-            own = past + start - first  # the first query's own column
+            own = position - first  # the first query's own column
             visible = query.new_ones((len(piece), end - first), dtype=torch.bool).tril_(own + ahead)
             if window:
                 visible.triu_(own - window + 1)
-        seen = key[:, first:end], value[:, first:end]
-        result[start : start + step] = _attend_piece(piece, *seen, visible, sinks, scale, softcap)
+            if chunk:
+                chunks = torch.arange(first, end, device=query.device) // chunk
+                visible &= chunks[own:, None] == chunks
+        seen = slice(first - first_position, end - first_position)
+        result[start : start + step] = _attend_piece(
+            piece, key[:, seen], value[:, seen], visible, sinks, scale, softcap
+        )
     return result
 
 
@@ -96,10 +111,6 @@ def _attend_piece(
     return torch.einsum("hgqk,hkd->qhgd", scores.softmax(-1)[..., :length], value).flatten(1, 2)
 
 
-def _first_visible(position: int, window: int) -> int:
-    return max(0, position - window + 1) if window else 0
-
-
 def _read(cache: Tensor, blocks: Tensor, first: int, end: int) -> Tensor:
     """Keys and any values [1 or 2, tokens, kv_heads, head_dim] from position `first` up to `end`."""
     column, offset = divmod(first, cache.shape[2])
@@ -121,33 +132,37 @@ def cached_attention(
     scale: float,
     window: int,
     softcap: float,
-    max_kv_len: int,
     backend: str,
     causal: bool = True,
+    chunk: int = 0,
     value_dim: int = 0,
+    plan: Tensor | None = None,
 ) -> Tensor:
     """Attend to a cache that already holds this step's keys and values (see write_kv for its layout).
 
     query: [tokens, heads, head_dim]. Rows that no span covers are padding, and their result is unspecified.
-    decodes, prefills: int32 [spans, 4], the spans of one token and of more. A row is (slot, first row of `query`,
-        tokens in this step, tokens in all). Rows of zeros may follow the real ones.
-    max_kv_len: may shape the launch, but never changes the result.
+    decodes, prefills: int32 [spans, 4]. A row is (slot, first row of `query`, tokens in this step, tokens in all).
+        Rows of zeros may follow the real ones. Spans of one token are in `decodes`, and a few drafted tokens may
+        follow that one. All others are in `prefills`.
+    window: a token sees so many, its own included. 0 is all.
     backend: "torch" runs this reference on a GPU too. It reads the spans on the host, so no CUDA graph can hold it.
-    causal: if not, the window reaches as far ahead as back, and every span is a whole sequence.
-    value_dim: for a latent cache, which holds only keys, how many of a key's first columns are its value.
+    causal: if not, the window reaches as far ahead as back, up to the end of the span.
+    chunk: if not 0, the sequence is cut into chunks of this size, and a token sees only its own. Needs `causal`.
+    value_dim: the size of a value, for a cache that has only one part.
+    plan: the result of plan_attention, which never changes the result. Without it the kernels make their own.
     """
-    result = query.new_zeros(*query.shape[:2], value_dim or query.shape[2])
-    spans = prefills.tolist()
+    key_dim = query.shape[2]
+    result = query.new_zeros(*query.shape[:2], value_dim or key_dim)
+    spans = prefills.tolist() + decodes.tolist()
     if query.is_cpu and not softcap and sinks is None:
-        attend_decodes(result, query, cache, table, decodes, scale, window)
-    else:
-        spans += decodes.tolist()
+        attend_single_tokens(result, query, cache, table, decodes, scale, window, chunk)
+        spans = spans[: len(prefills)] + [span for span in spans[len(prefills) :] if span[2] > 1]
     for slot, row, count, length in spans:
         if count:
             rows = slice(row, row + count)
-            seen = _read(cache, table[slot], _first_visible(length - count, window), length)
-            attended = attend(query[rows], seen[0], seen[-1], sinks, scale, window, softcap, causal)
-            result[rows] = attended[..., : result.shape[2]]
+            first = first_visible(length - count, window, chunk)
+            key, value = keys_and_values(_read(cache, table[slot], first, length), key_dim, result.shape[2])
+            result[rows] = attend(query[rows], key, value, sinks, scale, window, softcap, causal, chunk, first)
     return result
 
 
@@ -163,7 +178,9 @@ def _(
     tensors, value_dim = (query, cache, table, decodes, prefills, sinks), options.get("value_dim", 0)
     if options["backend"] == "torch":
         return references[cached_attention](*tensors, **options)
-    if reason := unsupported(query.dtype, query.shape[2], cache.shape[2], value_dim, cache.dtype):
+    if reason := unsupported(query, cache, value_dim):
         return torch_path(cached_attention, reason)(*tensors, **options)
-    shaping = options["scale"], options["window"], options["softcap"], options.get("causal", True)
-    return attention_kernels.run(kernel.current_gpu(), *tensors, *shaping, value_dim)
+    layer = Layer.of(query, cache, options["window"], options.get("chunk", 0), value_dim, options.get("causal", True))
+    scoring = attention_kernels.Scoring(sinks, options["scale"], options["softcap"])
+    gpu = kernel.current_gpu()
+    return attention_kernels.run(gpu, layer, query, cache, table, decodes, prefills, scoring, options.get("plan"))

@@ -19,6 +19,11 @@ def as_stored(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.clamp(-_FP8_MAX, _FP8_MAX).to(FP8) if dtype == FP8 else x
 
 
+def first_visible(position: int, window: int, chunk: int = 0) -> int:
+    """The earliest position that the token at `position` attends to."""
+    return max(0, position - window + 1 if window else 0, position - position % chunk if chunk else 0)
+
+
 def keys_and_values(cache: Tensor, key_dim: int, value_dim: int) -> tuple[Tensor, Tensor]:
     """Views of the keys and of the values in a cache, or in some of its tokens. See write_kv for the layouts."""
     first_value_column = key_dim if cache.shape[-1] > key_dim else 0

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from autodeploy.custom_ops.attention import latent_kernels
+from autodeploy.custom_ops.attention.attention_kernels import Scoring
 from autodeploy.custom_ops.attention.cached_attention import cached_attention, unsupported
+from autodeploy.custom_ops.attention.layer import Layer
 from autodeploy.custom_ops.launch import kernel
 from autodeploy.custom_ops.launch.library import cuda, fake, op, references, torch_path
 from autodeploy.custom_ops.launch.vectors import VECTOR
@@ -15,7 +17,7 @@ from autodeploy.custom_ops.launch.vectors import VECTOR
 def latent_unsupported(query: Tensor, cache: Tensor, weight: Tensor) -> str | None:
     """Why the kernels do not cover these shapes and dtypes on the current GPU, or None if they do."""
     sizes = latent_kernels.Sizes.of(query, cache, weight)
-    if reason := unsupported(query.dtype, cache.shape[-1], cache.shape[2], sizes.RANK, cache.dtype):
+    if reason := unsupported(latent_kernels.absorbed_example(query, cache), cache, sizes.RANK):
         return reason
     if not sizes.OWN or not sizes.SHARED:
         return "the latent attention kernels take keys with both a part of their own and a shared one"
@@ -40,8 +42,9 @@ def latent_attention(
     scale: float,
     window: int,
     softcap: float,
-    max_kv_len: int,
     backend: str,
+    chunk: int = 0,
+    plan: Tensor | None = None,
 ) -> Tensor:
     """cached_attention for a cache that holds each token's latent, followed by the part of its key that heads share.
 
@@ -53,7 +56,7 @@ def latent_attention(
     to_key, to_value = weight.split([sizes.OWN, sizes.VALUE], 1)
     # q . (K c) is (K^T q) . c, and a weighted sum of V c is V times the weighted sum of c.
     absorbed = torch.cat([_by_head(query[..., : sizes.OWN], to_key), query[..., sizes.OWN :]], 2)
-    options = {"scale": scale, "window": window, "softcap": softcap, "max_kv_len": max_kv_len, "backend": backend}
+    options = {"scale": scale, "window": window, "softcap": softcap, "chunk": chunk, "backend": backend}
     attend = references[cached_attention]
     mixed = attend(absorbed, cache, table, decodes, prefills, sinks, **options, value_dim=sizes.RANK)
     return _by_head(mixed, to_value.mT).contiguous()
@@ -75,5 +78,9 @@ def _(*tensors: Any, **options: Any) -> Tensor:
         return references[latent_attention](*tensors, **options)
     if reason := latent_unsupported(query, cache, weight):
         return torch_path(latent_attention, reason)(*tensors, **options)
-    shaping = {name: options[name] for name in ("scale", "window", "softcap")}
-    return latent_kernels.run(kernel.current_gpu(), *tensors, **shaping)
+    _, _, table, decodes, prefills, sinks, _ = tensors
+    absorbed = latent_kernels.absorbed_example(query, cache)
+    layer = Layer.of(absorbed, cache, options["window"], options.get("chunk", 0), value_dim=weight.shape[2])
+    scoring = Scoring(sinks, options["scale"], options["softcap"])
+    gpu = kernel.current_gpu()
+    return latent_kernels.run(gpu, layer, query, cache, table, decodes, prefills, weight, scoring, options.get("plan"))

@@ -1,13 +1,14 @@
 """Choose and launch the kernels of latent attention. See docs/latent-attention.md for its two forms."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from autodeploy.custom_ops.attention import attention_kernels
-from autodeploy.custom_ops.attention.attention_kernels import NO_WINDOW
+from autodeploy.custom_ops.attention.attention_kernels import Launcher, Scoring
 from autodeploy.custom_ops.attention.kv_cache import check_cache, kept_with
+from autodeploy.custom_ops.attention.layer import NO_WINDOW, Layer
+from autodeploy.custom_ops.attention.plan_attention import Plan, make_plan, needs_plan
 from autodeploy.custom_ops.launch import kernel as kernels
 from autodeploy.custom_ops.launch.vectors import VECTOR, aligned, ceil_div
 from autodeploy.custom_ops.linear.fp8 import FP8
@@ -48,18 +49,24 @@ class _Job(NamedTuple):
 _ABSORB, _PROJECT, _EXPAND = _Job(0, 64, 4, 16), _Job(1, 32, 4, 16), _Job(2, 128, 8, 32)
 
 
+def absorbed_example(query: Tensor, cache: Tensor) -> Tensor:
+    """A meta tensor like the queries once the key projection has moved to them, with no tokens."""
+    return torch.empty((0, query.shape[1], cache.shape[-1]), dtype=query.dtype, device="meta")
+
+
 def run(
     gpu: kernels.Gpu,
+    layer: Layer,
     query: Tensor,
     cache: Tensor,
     table: Tensor,
     decodes: Tensor,
     prefills: Tensor,
-    sinks: Tensor | None,
     weight: Tensor,
-    **shaping: Any,
+    scoring: Scoring,
+    made_plan: Tensor | None = None,
 ) -> Tensor:
-    """latent_attention for a case that the kernels cover."""
+    """latent_attention for a case that the kernels cover. `layer` is that of the absorbed form."""
     check_cache(cache, table, decodes, prefills)
     sizes, query = Sizes.of(query, cache, weight), aligned(query)
     if min(sizes) <= 0 or (weight.dtype, len(weight), cache.shape[3]) != (query.dtype, query.shape[1], 1):
@@ -85,19 +92,28 @@ def run(
         )
         return out
 
-    expands = len(prefills) and gpu.capability == 90
-    split = _split(cache, table, decodes, prefills, shaping["window"]) if expands else None
-    prefills, tokens = (split.absorbed, split.tokens) if split else (prefills, None)
+    plan = None
+    split = None
+    if needs_plan(layer, len(query), decodes, prefills):
+        plan = make_plan(gpu, layer, len(query), table, decodes, prefills, made_plan)
+        # An expanded span's keys are numbered from its first, so its chunks would begin in the wrong places.
+        if len(prefills) and gpu.capability == 90 and not layer.chunk:
+            split = _split(cache, table, plan, layer.window)
+    tokens = split.tokens if split else None
     absorbed = linear(_ABSORB, query.new_empty((*query.shape[:2], cache.shape[-1])), query, tokens)
-    mixed = attention_kernels.run(
-        gpu, absorbed, cache, table, decodes, prefills, sinks, **shaping, value_dim=sizes.RANK
-    )
-    result = linear(_PROJECT, query.new_empty((*query.shape[:2], sizes.VALUE)), mixed, tokens)
+    launcher = Launcher(gpu, layer, absorbed, cache, table, scoring)
+    if plan:
+        launcher.follow(plan, split.absorbed if split else plan.rest)
+    else:
+        launcher.decode(decodes)
+    result = linear(_PROJECT, query.new_empty((*query.shape[:2], sizes.VALUE)), launcher.result, tokens)
     if split:  # last, as the projection may have filled these spans' rows with anything
         shape = len(split.sources), sizes.HEADS, sizes.expanded_dim
         expanded = kept_with(cache, (shape, query.dtype), lambda: query.new_empty(shape))
         linear(_EXPAND, expanded, cache[0].flatten(0, 1).expand(-1, sizes.HEADS, -1), split.rows, split.sources)
-        attention_kernels.run_expanded(gpu, result, query, expanded, split.expanded, sinks, **shaping)
+        as_cache = expanded[None, None]
+        unpaged = Layer.of(query, as_cache, layer.window, 0, sizes.VALUE)._replace(tokens_per_block=0)
+        Launcher(gpu, unpaged, query, as_cache, None, scoring, result).prefill(split.expanded)
     return result
 
 
@@ -111,14 +127,13 @@ class _Split(NamedTuple):
     tokens: Tensor
 
 
-def _split(cache: Tensor, table: Tensor, decodes: Tensor, prefills: Tensor, window: int) -> _Split:
+def _split(cache: Tensor, table: Tensor, plan: Plan, window: int) -> _Split:
     _, blocks, tokens_per_block, _, _ = cache.shape
+    spans = plan.rest
     capacity = min(EXPANDED_TOKENS, tokens_per_block * min(blocks, table.numel()))
-    split = _Split(*(table.new_empty(shape) for shape in (prefills.shape, prefills.shape, capacity, 1, 1)))
+    split = _Split(*(table.new_empty(shape) for shape in (spans.shape, spans.shape, capacity, 1, 1)))
+    paging = table, table.stride(0), tokens_per_block
     kernels.kernel("split_prefills").launch(
-        (len(prefills),),
-        512,
-        *(*split, prefills, decodes, len(decodes), table, table.stride(0), tokens_per_block),
-        *(window or NO_WINDOW, capacity),
+        (len(spans),), 512, *split, spans, plan.integers, *paging, window or NO_WINDOW, capacity
     )
     return split

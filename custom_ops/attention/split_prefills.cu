@@ -1,32 +1,37 @@
-// Divides the prefill spans of latent attention in two: those whose keys and values are expanded, in order for as long
-// as `capacity` rows have room for them, and those that attend to the latent cache itself. One block for each span.
+// Divides the spans that latent attention's plan has left in two: those whose keys and values are expanded, in order for
+// as long as `capacity` rows have room for them, and those that attend to the latent cache. One block for each span.
 //
 // An expanded span's slot becomes its first row, and its length leaves out the keys that none of its tokens sees.
 // `sources` gets the cache's row for each expanded row. `row_count` gets the number of those, and `token_count`
 // how many of the step's tokens it takes to include all that are not expanded.
-#include "csrc/common.cuh"
-#include "attention/span.cuh"
+#include "attention/plan.cuh"
 
 extern "C" __global__ void split_prefills(Span* expanded, Span* absorbed, int* sources, int* row_count,
-                                          int* token_count, const Span* prefills, const Span* decodes, int decode_count,
-                                          const int* table, int table_stride, int tokens_per_block, int window,
-                                          int capacity) {
+                                          int* token_count, const Span* prefills, const Plan* plan, const int* table,
+                                          int table_stride, int tokens_per_block, int window, int capacity) {
   start_next_kernel();
+  wait_for_inputs();
   const Span own = prefills[blockIdx.x];
   const auto seen = [&](Span span) { return min(span.length, span.count + window - 1); };
-  int rows = 0, tokens = 0, expanded_spans = 0, absorbed_spans = 0, first_row = -1, place = 0;
+  int tokens = plan->token_end;
+  int rows = 0, expanded_spans = 0, absorbed_spans = 0;
+  int first_row = -1;  // of this block's span, if it is expanded
+  int place = 0;       // of this block's span, among those of its kind
   for (int i = 0; i < gridDim.x && prefills[i].count; i++) {
     const Span span = prefills[i];
     const bool fits = seen(span) <= capacity - rows;
-    if (i == blockIdx.x) first_row = fits ? rows : -1, place = fits ? expanded_spans : absorbed_spans;
-    if (fits) expanded_spans++, rows += seen(span);
-    else absorbed_spans++, tokens = max(tokens, span.row + span.count);
+    if (i == blockIdx.x) {
+      first_row = fits ? rows : -1;
+      place = fits ? expanded_spans : absorbed_spans;
+    }
+    if (fits) {
+      expanded_spans++;
+      rows += seen(span);
+    } else {
+      absorbed_spans++;
+      tokens = max(tokens, span.row + span.count);
+    }
   }
-  if (blockIdx.x == 0 && threadIdx.x < 32) {
-    for (int i = threadIdx.x; i < decode_count; i += 32) tokens = max(tokens, decodes[i].row + decodes[i].count);
-    tokens = __reduce_max_sync(ALL_LANES, tokens);
-  }
-  wait_for_inputs();
 
   if (threadIdx.x == 0) {
     if (blockIdx.x == 0) *row_count = rows, *token_count = tokens;

@@ -79,6 +79,9 @@ DEVICE void wait_for_all_copies() { asm volatile("cp.async.wait_all;" ::: "memor
 // Programmatic dependent launch. Until wait_for_inputs() returns, any number of earlier kernels may still be
 // running: a kernel may read only weights and the batch's metadata, and may write nothing. Some block must call
 // it even if there is no work, or the kernel could finish before its predecessor and break the chain.
+//
+// Metadata that a kernel writes may be read before the wait only if that kernel never calls start_next_kernel() and
+// ends in __threadfence(). No later kernel can then start before its writes are in L2, from where they must be read.
 DEVICE void wait_for_inputs() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

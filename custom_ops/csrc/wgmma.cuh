@@ -24,8 +24,13 @@ DEVICE u64 describe(u32 address, u32 panel_bytes) {
 // c[64 x N] = a[64 x 16] b[N x 16]^T, plus c if `add`.
 template <int N>
 DEVICE void wgmma_transposed(float* c, u64 a, u64 b, bool add) {
-  static_assert(N == 64 || N == 128);
-  if constexpr (N == 64)
+  static_assert(N == 32 || N == 64 || N == 128);
+  if constexpr (N == 32)
+    asm volatile("{.reg .pred add; setp.ne.b32 add, %18, 0;" WGMMA(32)
+                 " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, %16, %17, add, 1, 1, 0, 0;}"
+                 : FLOATS_16(c, 0)
+                 : "l"(a), "l"(b), "r"(int(add)));
+  else if constexpr (N == 64)
     asm volatile("{.reg .pred add; setp.ne.b32 add, %34, 0;" WGMMA(64) " {" SLOTS_32 "}, %32, %33, add, 1, 1, 0, 0;}"
                  : FLOATS_32(c)
                  : "l"(a), "l"(b), "r"(int(add)));

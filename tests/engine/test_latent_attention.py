@@ -74,16 +74,9 @@ def test_ordinary_attention_gives_the_same_from_a_larger_cache(tiny, window):
     torch.testing.assert_close(latent, ordinary, atol=1e-3, rtol=0)
 
 
-def test_a_paged_cache_pins_the_length_to_the_window(tiny):
+def test_each_layer_keeps_its_window(tiny):
     _, program = compiled(tiny("deepseek_v3")[0], kv_cache_config={"max_attention_window": [8, 4096]})
-    nodes = program.calls(latent_attention)
-    assert [node.kwargs["max_kv_len"] for node in nodes] == [8, 64] * 2
-
-
-def test_a_contiguous_cache_takes_the_length_at_run_time(tiny):
-    _, program = compiled(tiny("deepseek_v3")[0], kv_cache_config={"layout": "contiguous"})
-    found = {node.kwargs["max_kv_len"] for node in program.calls(latent_attention)}
-    assert found == {program.input("max_kv_len")}
+    assert [node.kwargs["window"] for node in program.calls(latent_attention)] == [8, 0] * 2
 
 
 def test_the_backend_setting_covers_latent_attention(tiny):

@@ -8,7 +8,11 @@ import torch
 from autodeploy import ConfigError
 from autodeploy.custom_ops.attention.attention import attention
 from autodeploy.custom_ops.attention.cached_attention import cached_attention
-from autodeploy.transforms.graph import value
+from autodeploy.custom_ops.attention.layer import pinned_length
+from autodeploy.custom_ops.attention.plan_attention import plan_attention
+from autodeploy.custom_ops.launch.gpus import CARDS
+from autodeploy.custom_ops.launch.kernel import planning_for
+from autodeploy.transforms.graph import argument, value
 from tests.helpers import assert_matches, compiled, deploy, random_tokens
 
 GEMMA = Path(__file__).parents[1] / "models" / "gemma-3-1b"
@@ -24,15 +28,20 @@ def test_gemma_3_1b_has_one_pool_until_a_sequence_can_outgrow_its_window(max_seq
     assert not program.calls(attention)
 
 
-def test_a_paged_cache_pins_the_length_to_the_window(tiny):
-    _, program = compiled(tiny("gemma3_text")[0])
-    lengths = {(node.kwargs["window"], node.kwargs["max_kv_len"]) for node in program.calls(cached_attention)}
-    assert lengths == {(6, 6), (0, 64)}
+def test_the_pinned_length_is_the_tables_capacity_or_the_window(tiny):
+    _, program = compiled(tiny("gemma3_text")[0], max_seq_len=50)
+    tables = [(value(argument(node, "table")), argument(node, "window")) for node in program.calls(cached_attention)]
+    assert {(window, pinned_length(table, 32, window)) for table, window in tables} == {(6, 6), (0, 64)}
 
 
-def test_a_contiguous_cache_takes_the_length_at_run_time(tiny):
-    _, program = compiled(tiny("gemma3_text")[0], kv_cache_config={"layout": "contiguous"})
-    assert {node.kwargs["max_kv_len"] for node in program.calls(cached_attention)} == {program.input("max_kv_len")}
+def test_the_layers_of_a_pool_share_one_plan_on_a_gpu(tiny):
+    folder, _ = tiny("gemma3_text")
+    assert not compiled(folder)[1].calls(plan_attention)
+    with planning_for(CARDS["H100"].gpu):
+        _, program = compiled(folder, dtype="bfloat16")
+    plans = {(argument(node, "table"), argument(node, "plan")) for node in program.calls(cached_attention)}
+    assert plans == {(argument(node, "table"), node) for node in program.calls(plan_attention)}
+    assert len(plans) == 2
 
 
 def test_the_cuda_backend_is_never_replaced_silently(tiny):

@@ -19,6 +19,7 @@ from autodeploy.compiler.verify.sample import Sample, Served
 from autodeploy.core.cache_spec import SizedPool, StateSpec
 from autodeploy.core.providers import Limits
 from autodeploy.core.step import Step
+from autodeploy.custom_ops.attention.plan_attention import plan_attention
 from autodeploy.custom_ops.linear.fp8 import FP8
 from autodeploy.runtime.inputs import GraphInputs
 from autodeploy.runtime.kv_memory import KvMemory
@@ -78,6 +79,8 @@ class Interpreter:
         for step, rows, inputs in steps:
             kv.assign([each._replace(pool=used.index(each.pool)) for each in step.new_blocks if each.pool in used])
             given = {node: self._take(rows, value(node), whole) for node, whole in sources.items()}
+            # An earlier piece's plan was for its last step alone. Without one, attention makes its own.
+            given |= {node: None for node in sources if node.target is plan_attention}
             for node, part in _run(piece, given | weights, self._provide(step, inputs) | kv.tensors).items():
                 results[node] = self._put(rows, value(node), part, results.get(node))
         return results

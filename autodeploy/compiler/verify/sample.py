@@ -68,5 +68,4 @@ class Sample:
     def _inputs(self, step: Step) -> dict[str, Any]:
         layout, shape = BatchLayout(_SEQUENCES), Buckets(None, _SEQUENCES, self.tokens).shape(step)
         batch = layout.views(torch.from_numpy(layout.pack(step, shape)).to(self._device), shape)
-        longest = max(map(sum, zip(step.starts, step.lengths, strict=True)))
-        return {**batch, "token_types": torch.zeros_like(batch["tokens"]), "max_kv_len": longest}
+        return {**batch, "token_types": torch.zeros_like(batch["tokens"])}

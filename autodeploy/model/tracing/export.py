@@ -101,10 +101,6 @@ def export(model: Any, task: Task) -> Exported:
     evaluated = _NotingReads(buffers)
     recognize_attention(graph, evaluated, limit, task is Task.GENERATE, obstacles)
     remove_dead_nodes(graph)
-    for node in graph.nodes:
-        if node.kwargs.get("chunked"):  # Within its first chunk, chunked attention is plain causal attention.
-            limit = min(limit or node.kwargs["window"], node.kwargs["window"])
-            node.kwargs = {name: node.kwargs[name] for name in ("scale", "softcap")} | {"window": 0}
     if task is Task.GENERATE:
         head_on_every_token(graph, buffers)
     recognize_shifts(graph)

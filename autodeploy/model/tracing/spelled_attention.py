@@ -228,7 +228,7 @@ def _options(scoring: Scoring) -> dict[str, Argument]:
     if not reach.causal:
         options["causal"] = False
     if reach.chunked:
-        options["chunked"] = True
+        options["chunk"] = reach.window  # The window stays, so that the cache can release what lies behind it.
     return options
 
 

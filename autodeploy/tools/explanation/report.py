@@ -10,12 +10,16 @@ from autodeploy.compiler.compiler import Rewrite, rewrites
 from autodeploy.compiler.planner import Plan
 from autodeploy.compiler.verify.changes import operations
 from autodeploy.compiler.verify.verdict import Verdict, verify
+from autodeploy.custom_ops.attention.cached_attention import cached_attention
+from autodeploy.custom_ops.attention.latent_attention import latent_attention
+from autodeploy.custom_ops.attention.layer import pinned_length
 from autodeploy.custom_ops.launch.kernel import planning_for
 from autodeploy.model.task import Task
 from autodeploy.runtime import encoder_batch
 from autodeploy.runtime.buckets import Buckets
 from autodeploy.runtime.devices import running_on
 from autodeploy.tools.explanation.nodes import is_free, is_ours, op_name
+from autodeploy.transforms.graph import argument, value
 from autodeploy.transforms.program import Program
 
 
@@ -29,7 +33,9 @@ class Report:
         """The pinned lengths and the graph buckets, in words."""
         rows, buckets = [], self.facts["graph_buckets"]
         for pin in self.facts["pinned_lengths"]:
-            length = f"{pin['max_kv_len']:,} tokens" if pin["max_kv_len"] else "none: it follows the batch"
+            length = (
+                f"{pin['max_kv_len']:,} tokens" if pin["max_kv_len"] else "none: a contiguous cache keeps its length"
+            )
             rows.append(
                 ("Pinned length", f"{length}, in {pin['layers']} {'sliding' if pin['window'] else 'full'} layers")
             )
@@ -86,12 +92,13 @@ def _unfused(program: Program) -> list[dict[str, Any]]:
 
 
 def _pinned_lengths(program: Program) -> list[dict[str, Any]]:
-    """None stands for a length that follows each batch."""
-    pinned = Counter(
-        (node.kwargs.get("window", 0), None if isinstance(length, Node) else length)
-        for node in program.graph.nodes
-        if (length := node.kwargs.get("max_kv_len"))
-    )
+    """None stands for a contiguous cache, which keeps its true length because its strides depend on it."""
+    paged = program.kv_cache_config.layout == "paged"
+    pinned: Counter[tuple[int, int | None]] = Counter()
+    for node in program.calls(cached_attention, latent_attention):
+        window = argument(node, "window")
+        length = pinned_length(value(argument(node, "table")), program.tokens_per_block, window)
+        pinned[window, length if paged else None] += 1
     return [{"window": window, "layers": count, "max_kv_len": length} for (window, length), count in pinned.items()]
 
 

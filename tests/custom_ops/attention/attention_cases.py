@@ -21,49 +21,68 @@ class Layer:
     sinks: torch.dtype | None = None
     tokens_per_block: int = 32
     dtype: torch.dtype = torch.bfloat16
-    value_dim: int = 0  # of a latent cache
+    value_dim: int = 0  # of a latent cache, unless `joined`
     fp8: bool = False
+    joined: bool = False  # each key is followed by its value
+    chunk: int = 0
+    two_way: bool = False  # not causal
 
     def __str__(self):
-        names = "window", "softcap", "sinks", "value_dim", "fp8"
+        names = "window", "softcap", "sinks", "value_dim", "fp8", "joined", "chunk", "two_way"
         extras = [f"{name}={getattr(self, name)}" for name in names if getattr(self, name)]
         shape = f"{self.heads}/{self.kv_heads}x{self.head_dim}-block{self.tokens_per_block}"
         return "-".join([shape, str(self.dtype), *extras]).replace("torch.", "")
 
 
 class Batch:
-    """Sequences of (tokens in this step, tokens in all), in shuffled slots and blocks. `room` fixes the shapes."""
+    """Sequences of (tokens in this step, tokens in all), in shuffled slots and blocks. `room` fixes the shapes.
 
-    def __init__(self, layer, sequences, device="cpu", room=None, seed=0):
+    A sequence may go on with (an earlier one's index, tokens): it then shares the blocks that those tokens fill.
+    Spans of up to `drafts` more tokens than one are in `decodes`.
+    """
+
+    def __init__(self, layer, sequences, device="cpu", room=None, seed=0, drafts=0):
         torch.manual_seed(seed)
-        size, heads, shape = layer.tokens_per_block, layer.heads, (layer.kv_heads, layer.head_dim)
+        size, heads = layer.tokens_per_block, layer.heads
+        shape = layer.kv_heads, layer.head_dim + layer.joined * layer.value_dim
         tokens, spans, longest, cached = room or (
-            sum(count for count, _ in sequences),
+            sum(count for count, *_ in sequences),
             len(sequences) + 2,
-            max(length for _, length in sequences),
-            sum(length + size for _, length in sequences),
+            max(length for _, length, *_ in sequences),
+            sum(length + size for _, length, *_ in sequences),
         )
         self.layer = layer
         self.options = {"scale": layer.head_dim**-0.5, "window": layer.window, "softcap": layer.softcap}
-        self.options["value_dim"], parts = layer.value_dim, 1 if layer.value_dim else 2
+        self.options |= {"value_dim": layer.value_dim, "chunk": layer.chunk} | (
+            {"causal": False} if layer.two_way else {}
+        )
+        parts = 1 if layer.value_dim else 2
         merged = 2 * torch.randn(tokens, heads + 2, layer.head_dim)  # wide scores, so that the weights are uneven
         self.query = merged.to(device, layer.dtype)[:, 1:-1]
         self.sinks = (2 + 2 * torch.randn(heads)).to(device, layer.sinks) if layer.sinks else None
         stored = FP8 if layer.fp8 else layer.dtype
         cache = torch.full((parts, 1 + cached // size, size, *shape), torch.nan, dtype=stored)
-        table = torch.zeros(SLOTS, -(-longest // size), dtype=torch.int32)
+        table = torch.zeros(max(SLOTS, len(sequences)), -(-longest // size), dtype=torch.int32)
         free = (1 + torch.randperm(cached // size)).int()
 
         self.sequences, decodes, prefills, row = [], [], [], 0
-        for slot, (count, length) in zip(torch.randperm(SLOTS).tolist(), sequences, strict=False):
+        slots = torch.randperm(len(table)).tolist()
+        for slot, (count, length, *sharing) in zip(slots, sequences, strict=False):
             first = max(0, length - count - layer.window + 1) if layer.window else 0
             columns = torch.arange(first // size, -(-length // size))
             table[slot, columns], free = free[: len(columns)], free[len(columns) :]
+            if sharing:
+                earlier, shared_tokens = sharing
+                shared = columns[columns < shared_tokens // size]
+                shared = shared[table[slots[earlier], shared] > 0]  # its window may have passed the others
+                table[slot, shared] = table[slots[earlier], shared]
             positions = torch.arange(first, length)
-            visible = torch.randn(parts, len(positions), *shape).to(stored)
-            cache[:, table[slot, positions // size], positions % size] = visible
-            self.sequences.append((slice(row, row + count), visible.to(device)))
-            (decodes if count == 1 else prefills).append((slot, row, count, length))
+            places = slice(None), table[slot, positions // size], positions % size
+            known = cache[places].float()
+            visible = torch.where(known.isnan(), torch.randn(known.shape), known).to(stored)
+            cache[places] = visible
+            self.sequences.append((slice(row, row + count), visible.to(device), first))
+            (decodes if count <= 1 + drafts else prefills).append((slot, row, count, length))
             row += count
         padded = [torch.tensor(rows + [(0,) * 4] * (spans - len(rows))).int() for rows in (decodes, prefills)]
         self.cache, self.table, self.decodes, self.prefills = (t.to(device) for t in (cache, table, *padded))
@@ -72,24 +91,30 @@ class Batch:
     def tensors(self):
         return self.query, self.cache, self.table, self.decodes, self.prefills
 
-    def run(self, backend="cuda", max_kv_len=131072, path=cached_attention):
-        return path(*self.tensors, self.sinks, **self.options, max_kv_len=max_kv_len, backend=backend)
+    def run(self, backend="cuda", path=cached_attention):
+        return path(*self.tensors, self.sinks, **self.options, backend=backend)
 
     def keys_and_values(self, visible):
         stored = visible.repeat_interleave(self.layer.heads // self.layer.kv_heads, dim=2)
+        if self.layer.joined:
+            return stored[0].tensor_split([self.layer.head_dim], dim=2)
         return stored[0], stored[-1, ..., : self.layer.value_dim or None]
 
     def exact(self):
         """The textbook formula in float64, which never looks at the cache or the table."""
         results = []
-        for rows, visible in self.sequences:
+        for rows, visible, first in self.sequences:
             query, (key, value) = self.query[rows].double(), self.keys_and_values(visible.double())
             scores = torch.einsum("qhd,khd->hqk", query, key) * self.options["scale"]
             if self.layer.softcap:
                 scores = self.layer.softcap * torch.tanh(scores / self.layer.softcap)
             positions = torch.arange(len(key), device=key.device)
             distance = positions[-len(query) :, None] - positions
+            distance = distance.abs() if self.layer.two_way else distance
             weights = scores.exp() * ((distance >= 0) & (distance < (self.layer.window or len(key))))
+            if self.layer.chunk:
+                chunks = (first + positions) // self.layer.chunk
+                weights *= chunks[-len(query) :, None] == chunks
             total = weights.sum(-1, keepdim=True)
             if self.sinks is not None:
                 total += self.sinks.double().exp()[:, None, None]
@@ -106,18 +131,18 @@ class Batch:
         assert error.max() <= max(roundings * torch.finfo(result.dtype).eps / 2, 2e-5)
 
 
-def check_replays(make_batch, traffic, names, **second_options):
+def check_replays(make_batch, traffic, names):
     """One graph of two calls, which each launch `names`, serves every batch of `traffic`."""
     static = make_batch([])
     static.run()
     graph = torch.cuda.CUDAGraph()
     with launching(*names, *names), torch.cuda.graph(graph):
-        results = static.run(), static.run(**second_options)
+        results = static.run(), static.run()
     for seed, sequences in enumerate(traffic):
         batch = make_batch(sequences, seed=seed)
         for target, source in zip(static.tensors, batch.tensors, strict=True):
             target.copy_(source)
         graph.replay()
         batch.check(results[0])
-        rows = sum(count for count, _ in sequences)
+        rows = sum(count for count, *_ in sequences)
         assert torch.equal(results[0][:rows], results[1][:rows])

@@ -19,6 +19,7 @@ from tests.custom_ops.attention.test_attention_kernels import (
     LATENTS,
     MIXED,
     RTX_4090,
+    SHARING,
     launched,
     pretend,
 )
@@ -27,7 +28,14 @@ from tests.custom_ops.fusion_checks import launching
 __all__ = ["launched"]
 
 CUDA_PATH = cuda_paths[latent_attention]
-ABSORBED = ["latent_linear", "decode_attention", "prefill_attention", "latent_linear"]
+ABSORBED = [
+    "plan_attention",
+    "latent_linear",
+    "split_attention",
+    "prefill_attention",
+    "merge_attention",
+    "latent_linear",
+]
 EXPANDED = ["split_prefills", "latent_linear", "prefill_attention_wgmma"]
 # The cache, the width of a head's own key, and that of its value.
 LITE = LATENT, 128, 128
@@ -58,7 +66,7 @@ class LatentBatch(Batch):
         return torch.cat([own, shared.expand(-1, self.layer.heads, -1)], 2), value
 
     def run(self, backend="cuda", path=latent_attention):
-        return path(*self.tensors, self.sinks, self.weight, **self.options, max_kv_len=131072, backend=backend)
+        return path(*self.tensors, self.sinks, self.weight, **self.options, backend=backend)
 
     def check(self, result):
         """Either form also rounds the results of two projections."""
@@ -133,11 +141,29 @@ def test_mixed_batch(case, room, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_the_path_of_other_gpus():
+def test_the_path_of_other_gpus(monkeypatch):
     batch = LatentBatch(LITE, MIXED, "cuda")
     gpu = replace(kernel.current_gpu(), capability=89, shared_memory=RTX_4090.shared_memory)
+    run = latent_kernels.run
+    monkeypatch.setattr(latent_kernels, "run", lambda _, *args: run(gpu, *args))
     with launching(*ABSORBED):
-        batch.check(latent_kernels.run(gpu, *batch.tensors, batch.sinks, batch.weight, **batch.options))
+        batch.check(batch.run())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", CASES[:2], ids=lambda case: str(case[0]))
+def test_shared_prefixes(case):
+    batch = LatentBatch(case, SHARING, "cuda")
+    with launching(*names()):
+        batch.check(batch.run())
+
+
+@pytest.mark.gpu
+def test_one_token_alone():
+    batch = LatentBatch(LITE, [(1, 900)], "cuda", (1, 1, 900, 1000))
+    batch.prefills = batch.prefills[:0]
+    with launching("latent_linear", "decode_attention", "latent_linear"):
+        batch.check(batch.run())
 
 
 @pytest.mark.gpu
