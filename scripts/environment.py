@@ -14,6 +14,8 @@ VENV = ROOT / ".venv"
 PYTHON = VENV / "bin" / "python"
 # Named in full, since among ordinary sources a range would prefer a newer CUDA build.
 CPU_TORCH = "torch==2.13.0+cpu"
+# The tests hold drafters against these. Their own requirements would bring an older transformers and torchaudio.
+REFERENCES = "speculators==0.9.0", "hs-connectors==0.9.0"
 CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 
 
@@ -30,6 +32,8 @@ def main(extras: list[str]) -> None:
         prefer_cpu_torch()
     if not pip("--editable", f"{ROOT}[{','.join(extras)}]" if extras else str(ROOT)):
         sys.exit("pip could not install AutoDeploy; its message is above.")
+    if "dev" in extras and not pip("--no-deps", *REFERENCES):
+        sys.exit("pip could not install the tests' references; its message is above.")
     stamp.write_text(wanted, encoding="utf-8")
 
 

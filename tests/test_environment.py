@@ -31,7 +31,7 @@ def script(tmp_path):
 
 def test_a_torch_that_is_there_is_kept(script):
     script.main(["dev"])
-    assert script.installs == [("--editable", f"{script.ROOT}[dev]")]
+    assert script.installs == [("--editable", f"{script.ROOT}[dev]"), ("--no-deps", *script.REFERENCES)]
     assert script.ask("import importlib.metadata as m; print(m.version('torch'))") == importlib.metadata.version(
         "torch"
     )

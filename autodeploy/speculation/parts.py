@@ -11,8 +11,6 @@ from autodeploy.runtime.network import Network
 from autodeploy.transforms import pipeline
 from autodeploy.transforms.program import Program
 
-_CACHE_STAGE = "insert_cached_attention"
-
 
 @dataclass(frozen=True)
 class LoadedPart:
@@ -45,8 +43,10 @@ def compile_part(program: Program, config: Config, *, has_head: bool = False, on
     for stage in pipeline.stages(config):
         if stage.name != "gather_logits" or has_head:
             pipeline.run(stage, program)
-        if stage.name == _CACHE_STAGE and only_writes:
-            pipeline.run(pipeline.Stage("drop_the_result", _drop_the_result, {}), program)
+    # This comes last, because a fusion may reorder a key's values along with its query's. Every program that uses the
+    # cache must then do the same.
+    if only_writes:
+        pipeline.run(pipeline.Stage("drop_the_result", _drop_the_result, {}), program)
     return program
 
 
