@@ -133,7 +133,7 @@ class LLM:
             return list(map(Score, self._deployment.encoder.score(query, documents, options)))
 
     def get_tokenizer(self) -> "PreTrainedTokenizerBase":
-        return need_tokenizer(self._deployment._tokenizer, "get_tokenizer")
+        return need_tokenizer(self._deployment.tokenizer, "get_tokenizer")
 
     def get_default_sampling_params(self) -> SamplingParams:
         """A new object with the values that unset fields take for this model."""

@@ -62,6 +62,7 @@ ALIASES = {
 VALUE_ALIASES = {
     "dtype": {"half": "float16", "float": "float32"},
     "kv_cache_config.dtype": {"fp8_e4m3": "fp8"},
+    "generation_config": {"vllm": "neutral"},
     "load_format": {"safetensors": "auto", "hf": "auto"},
 }
 

@@ -14,6 +14,9 @@ skip_tokenizer_init: false
 revision: null
 trust_remote_code: false
 model_kwargs: {}
+generation_config: auto
+override_generation_config: {}
+seed: null
 quantization: null
 world_size: 1
 gpu_memory_utilization: null

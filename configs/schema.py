@@ -283,6 +283,15 @@ class Config(Section):
     revision: str | None = Field(default=None, description="The branch, tag or commit of a hub model.")
     trust_remote_code: bool = Field(default=False, description="Let the checkpoint run its own Python code.")
     model_kwargs: dict[str, Any] = Field(default={}, description="Overrides of the model's transformers config.")
+    generation_config: Annotated[Literal["auto", "neutral"], _spelt(str.lower, "generation_config")] = Field(
+        default="auto", description="auto applies the model's generation settings. neutral takes only its end tokens."
+    )
+    override_generation_config: dict[str, Any] = Field(
+        default={}, description="Keys that replace those of the model's generation_config.json. null removes one."
+    )
+    seed: Annotated[int, BeforeValidator(_refuse_bool)] | None = Field(
+        default=None, description="Seeds the requests that have no seed, so that the same calls give the same results."
+    )
     quantization: Annotated[Literal["fp8"] | None, _spelt(str.lower)] = Field(
         default=None, description="fp8 quantises weights as they load. An FP8 checkpoint needs no setting."
     )

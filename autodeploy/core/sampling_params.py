@@ -184,18 +184,4 @@ _FROM_GENERATION_CONFIG: dict[str, tuple[str, Any]] = {
     "presence_penalty": ("presence_penalty", 0.0),
     "frequency_penalty": ("frequency_penalty", 0.0),
 }
-
-# What else in that file changes the tokens of transformers' generate(), with the value that does not.
-_NOT_APPLIED: dict[str, Any] = {
-    **dict.fromkeys(["num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"], 1),
-    **dict.fromkeys(["min_length", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "penalty_alpha"], 0),
-    **dict.fromkeys(["epsilon_cutoff", "eta_cutoff"], 0),
-    **dict.fromkeys(["bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias", "stop_strings"]),
-    **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty"]),
-    **dict.fromkeys(["top_h", "watermarking_config"]),
-}
-
-
-def not_applied(generation_config: Mapping[str, Any]) -> list[str]:
-    """The keys that transformers would act on, and we do not."""
-    return [key for key, idle in _NOT_APPLIED.items() if generation_config.get(key) not in (idle, None, [], {})]
+DEFAULT_KEYS = [key for key, _ in _FROM_GENERATION_CONFIG.values()]

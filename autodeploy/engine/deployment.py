@@ -15,7 +15,7 @@ from autodeploy.compiler.compiler import verify_transforms
 from autodeploy.compiler.loading import load_network, warm_runner
 from autodeploy.compiler.planner import plan
 from autodeploy.configs.schema import Config
-from autodeploy.core.sampling_params import not_applied
+from autodeploy.core.generation_config import GenerationConfig
 from autodeploy.custom_ops.launch import compiles
 from autodeploy.engine.distributed import torchrun
 from autodeploy.engine.distributed.ranks import Ranks
@@ -27,6 +27,7 @@ from autodeploy.engine.engine import Engine
 from autodeploy.engine.intake import Intake, ModelFacts
 from autodeploy.engine.self_test import self_test
 from autodeploy.errors import RequestError
+from autodeploy.model.generation_config import read_generation_config
 from autodeploy.model.task import Task
 from autodeploy.runtime.devices import running_on
 from autodeploy.scheduling.scheduler import Counts
@@ -67,7 +68,10 @@ class Deployment:
         program = self.plan.program
         self.device = torch.device("cpu") if ranks else program.device  # of this process
         self.generates = source.task is Task.GENERATE
-        self._tokenizer = source.tokenizer()
+        self.tokenizer = source.tokenizer()
+        if self.generates:
+            self._generation_config = read_generation_config(source.files, source.model_config, config)
+            GenerationConfig(self._generation_config, program.vocab_size)  # A refusal should not wait for the weights.
         with running_on(self.device), compiles.warming_up():
             if config.verify:
                 enter_stage("verifying the transforms")
@@ -84,7 +88,7 @@ class Deployment:
             else:
                 self._encoder = self._start_encoder()
         self.facts = self._describe()
-        self._intake = Intake(self._tokenizer, self.facts)
+        self._intake = Intake(self.tokenizer, self.facts)
 
     @property
     def engine(self) -> Engine:
@@ -124,17 +128,15 @@ class Deployment:
     def _start_encoder(self) -> Encoder:
         if self._ranks:
             raise RequestError("A model that is split over several ranks only generates. Encode with world_size 1.")
-        return Encoder(self.plan.source, self.plan.program, self._network, self._tokenizer, self._config)
+        return Encoder(self.plan.source, self.plan.program, self._network, self.tokenizer, self._config)
 
     def _describe(self) -> ModelFacts:
         source = self.plan.source
         if not self.generates:
             return ModelFacts({}, source.vocab_size, self.encoder.facts.max_len, capacity=None)
-        generation_config = source.generation_config()
-        if keys := not_applied(generation_config):
-            log.warning("generation_config.json sets %s, which transformers applies and we do not.", ", ".join(keys))
+        capacity = self._engine.scheduler.capacity
         vocab_size = self.plan.program.vocab_size
-        return ModelFacts(generation_config, vocab_size, self.plan.max_seq_len, self._engine.scheduler.capacity)
+        return ModelFacts(self._generation_config, vocab_size, self.plan.max_seq_len, capacity, self._config.seed)
 
     def stats(self) -> dict[str, Any]:
         scheduler = self.engine.scheduler if self.generates else None

@@ -2,13 +2,14 @@
 
 import hashlib
 import itertools
-import secrets
+import random
 from collections import abc
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from reprlib import repr as brief
 from typing import Any
 
+from autodeploy.core.generation_config import GenerationConfig
 from autodeploy.core.outputs import CompletionOutput, Logprobs, RequestOutput
 from autodeploy.core.sampling_params import SamplingParams
 from autodeploy.engine.request import Completion, Request
@@ -33,6 +34,7 @@ class ModelFacts:
     vocab_size: int
     max_seq_len: int
     capacity: Capacity | None  # It is None for a model that only encodes.
+    seed: int | None = None  # It seeds the requests that have no seed of their own.
 
 
 class Intake:
@@ -45,11 +47,12 @@ class Intake:
         self.max_seq_len = facts.max_seq_len
         self._facts = facts
         self._check_grammar = check_grammar
-        ends = facts.generation_config.get("eos_token_id")
-        if ends is None:
-            ends = getattr(tokenizer, "eos_token_id", None)
-        listed: list[Any] = ends if isinstance(ends, list) else [ends]
-        self._ends: set[int] = {end for end in listed if end in range(self.vocab_size)}
+        self._generation = GenerationConfig(facts.generation_config, self.vocab_size)
+        self._ends = self._generation.ends
+        # A fine-tune may end its turns with a token that only its tokenizer names.
+        if (end := getattr(tokenizer, "eos_token_id", -1)) in range(self.vocab_size):
+            self._ends = self._ends | {end}
+        self._seeds = random.SystemRandom() if facts.seed is None else random.Random(facts.seed)
         self._ids = itertools.count()
         self.grammars = Grammars(tokenizer if self.generates else None, self.vocab_size, self._ends)
 
@@ -110,7 +113,9 @@ class Intake:
         if not isinstance(asked := SamplingParams() if asked is None else asked, SamplingParams):
             raise RequestError(f"params must be SamplingParams, not {brief(asked)}.")
         self._check(tokens, asked)
-        params = asked.with_defaults(self._facts.generation_config)
+        params = self._generation.filled(asked, len(tokens))
+        if params.seed is None:
+            params = params.unchecked(seed=self._seeds.getrandbits(63))
         named_stops = frozenset(params.stop_token_ids)
         stops = named_stops if params.ignore_eos else named_stops | self._ends
         number = next(self._ids)
@@ -118,7 +123,7 @@ class Intake:
         first = Sequence(
             id=number,
             tokens=tokens,
-            params=params.unchecked(stop_token_ids=tuple(stops)),
+            params=self._generation.for_sampler(params, stops),
             max_len=min(len(tokens) + (params.max_tokens or self.max_seq_len), self.max_seq_len),
             stop_tokens=stops,
             prompt_top=params.prompt_logprobs,
@@ -128,7 +133,7 @@ class Intake:
         self._facts.capacity.check(first)
         if params.structured_outputs and self._check_grammar:
             self._check_grammar(params)
-        completions = [self._completion(first, index, named_stops) for index in range(params.n)]
+        completions = [self._completion(first, index, params, named_stops) for index in range(params.n)]
         scores: list[Logprobs | None] | None = None if params.prompt_logprobs is None else [None]
         outputs = [completion.output for completion in completions]
         return Request(RequestOutput(str(number), text, tokens, scores, outputs), completions)
@@ -143,13 +148,16 @@ class Intake:
             cause = f"The prompt's {len(tokens)} tokens and {wanted} new ones exceed max_seq_len, {self.max_seq_len}."
             raise too_long(self.max_seq_len, len(tokens) + wanted, f"{cause} {_SHORTEN}, lower max_tokens, {_RAISE}")
 
-    def _completion(self, first: Sequence, index: int, named_stops: frozenset[int]) -> Completion:
-        params = first.params.unchecked(seed=_seed(first.params.seed, index))
-        sequence = replace(first, id=next(self._ids), params=params, prompt_top=None if index else first.prompt_top)
+    def _completion(
+        self, first: Sequence, index: int, params: SamplingParams, named_stops: frozenset[int]
+    ) -> Completion:
+        seeded = first.params.unchecked(seed=_seed(params.seed or 0, index))
+        sequence = replace(first, id=next(self._ids), params=seeded, prompt_top=None if index else first.prompt_top)
         output = CompletionOutput(index, logprobs=None if params.logprobs is None else [])
         detokenizer = None if self.tokenizer is None else Detokenizer(self.tokenizer, first.tokens, params)
         matcher = None if self._check_grammar else self.grammars.matcher(params)
-        return Completion(sequence, output, detokenizer, named_stops, matcher)
+        forced_end = self._generation.forced_end(params)
+        return Completion(sequence, output, detokenizer, named_stops, matcher, forced_end=forced_end)
 
 
 def _salt_keys(cache_salt: str | None) -> tuple[HashKey, ...]:
@@ -161,8 +169,6 @@ def _salt_keys(cache_salt: str | None) -> tuple[HashKey, ...]:
     return (HashKey(0, b"salt " + cache_salt.encode(errors="surrogatepass")),)
 
 
-def _seed(given: int | None, index: int) -> int:
+def _seed(given: int, index: int) -> int:
     """63 bits. Hashed, so that seed 7's second sequence is not seed 8's first."""
-    if given is None:
-        return secrets.randbits(63)
     return int.from_bytes(hashlib.blake2b(f"{given:x} {index}".encode(), digest_size=8).digest()) >> 1

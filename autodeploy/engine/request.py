@@ -22,6 +22,7 @@ class Completion:
     named_stops: frozenset[int]  # These are the request's own stop tokens, as opposed to end-of-sequence.
     matcher: Matcher | None = None  # It is set if the output has a grammar and the engine is in this process.
     keeps_stop_token: bool = False  # With this, the token that ends the sequence is part of the text.
+    forced_end: int | None = None  # At the limit this replaces the last token, which the model never reads.
 
     def extend(self, progress: Progress) -> None:
         """Take committed tokens. Those after a stop string are dropped."""
@@ -43,6 +44,11 @@ class Completion:
 
     def _append(self, token: int, logprobs: Logprobs | None, reason: str | None) -> None:
         output = self.output
+        if (
+            self.forced_end is not None
+            and self.sequence.prompt_len + len(output.token_ids) + 1 == self.sequence.max_len
+        ):
+            token = self.forced_end
         output.token_ids.append(token)
         if logprobs and output.logprobs is not None:
             output.logprobs.append(logprobs)

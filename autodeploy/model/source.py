@@ -176,12 +176,6 @@ class Source:
         spec = self.tokenizer_spec
         return load_tokenizer(spec) if spec else None
 
-    def generation_config(self) -> dict[str, Any]:
-        text = self.model_config.get_text_config(decoder=True)
-        ends = [getattr(config, "eos_token_id", None) for config in (self.model_config, text)]
-        stored = {key: item for key, item in self.files.read_json("generation_config.json").items() if item is not None}
-        return {"eos_token_id": next((end for end in ends if end is not None), None), **stored}
-
 
 def _stored_dtype(model_config: Any) -> torch.dtype:
     unstated = torch.bfloat16 if getattr(model_config, "quantization_config", None) else torch.float32

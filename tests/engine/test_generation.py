@@ -161,15 +161,6 @@ def test_unset_fields_come_from_the_generation_config(tiny, tmp_path):
     assert unset.outputs == explicit.outputs
 
 
-def test_what_the_generation_config_asks_in_vain_is_named(tiny, tmp_path, caplog):
-    folder = shutil.copytree(tiny("llama")[0], tmp_path / "model")
-    idle = {"num_beams": 1, "typical_p": 1.0, "min_length": 0, "bad_words_ids": [], "top_h": None, "top_k": 5}
-    asked = {"suppress_tokens": [7], "forced_eos_token_id": 0}
-    (folder / "generation_config.json").write_text(json.dumps(idle | asked))
-    deploy(folder)
-    assert caplog.text.count("sets suppress_tokens, forced_eos_token_id, which transformers applies") == 1
-
-
 def test_without_a_tokenizer_text_is_refused(tiny):
     llm = deploy(tiny("llama")[0])
     with pytest.raises(RequestError, match="skip_tokenizer_init"):
