@@ -73,6 +73,7 @@ transforms:
   fuse_recurrent: {}
   pack_cpu_weights: {}
   quantize_fp8: {}
+  pack_experts: {}
   fuse_linears: {}
   tabulate_positions: {}
   share_attention_plans: {}
