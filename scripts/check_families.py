@@ -8,6 +8,7 @@ check` does. --experts and --vocabulary make room for the float32 reference. The
 """
 
 import argparse
+import copy
 import gc
 import json
 import logging
@@ -19,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import CONFIG_MAPPING
 
 from autodeploy import LLM, AutoDeployError
 from autodeploy.compiler.planner import Plan, plan
@@ -41,7 +43,15 @@ SETTINGS = {
     "cuda_graph_config": {"batch_sizes": [4], "num_tokens": [256]},
 }
 EXPERT_COUNTS = "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"
+LAYER_KINDS = "layer_types", "no_rope_layers"
 TOWER_DEPTHS = "depth", "num_hidden_layers", "vt_num_hidden_layers"
+
+
+def spell_out_layer_kinds(config: Section, text: Section) -> None:
+    """Where the file leaves it to transformers to work out which layer is of which kind."""
+    if config["model_type"] in CONFIG_MAPPING:
+        derived = CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config)).get_text_config()
+        text.update({key: getattr(derived, key) for key in LAYER_KINDS if getattr(derived, key, None)})
 
 
 def keep_one_layer_of_each_kind(text: Section) -> None:
@@ -97,6 +107,7 @@ def limit_vocabulary(section: Section, most: int) -> None:
 def cut(original: Path, experts: int | None, vocabulary: int | None) -> Section:
     config = json.loads((original / "config.json").read_text())
     text = config.get("text_config") or config
+    spell_out_layer_kinds(config, text)
     keep_one_layer_of_each_kind(text)
     if experts:
         limit_experts(text, experts)

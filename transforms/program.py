@@ -26,7 +26,8 @@ class OpCosts:
     """What a compiled program's ops say of themselves on its GPU."""
 
     scratch_bytes: int = 0  # the most that any one op needs
-    slow_paths: tuple[str, ...] = ()  # a line for each kind of op that leaves the kernels or the CUDA graphs
+    # A line for each kind of op that leaves the kernels or the CUDA graphs. Warm-up adds those of plugins.
+    slow_paths: list[str] = field(default_factory=list)
 
 
 class ExtraMemory(NamedTuple):

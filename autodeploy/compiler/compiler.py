@@ -51,7 +51,7 @@ def compile_program(
         costs += [op_costs(own, config) for own in extension.programs]
         extension.attach(program)
     slow_paths = dict.fromkeys(line for own in costs for line in own.slow_paths)
-    program.costs = OpCosts(max(own.scratch_bytes for own in costs), tuple(slow_paths))
+    program.costs = OpCosts(max(own.scratch_bytes for own in costs), list(slow_paths))
     return program
 
 

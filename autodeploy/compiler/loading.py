@@ -25,7 +25,7 @@ def load_network(source: Source, program: Program, config: Config) -> Network:
         precompile(graph, _shapes(config, source.task))
     names = [str(node.target) for node in graph.find_nodes(op="get_attr")]
     read = SharedReader(source.weights(names))
-    network = Network(load(graph, read), program.device, read.resident)
+    network = Network(load(graph, read), program.device, read.resident, program.costs.slow_paths)
     torch.cuda.empty_cache()  # what loading held in passing
     return network
 

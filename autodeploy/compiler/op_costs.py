@@ -6,8 +6,8 @@ No op is named here. Ours describe themselves (custom_ops/launch/dry_run.py), an
 from collections import Counter
 from typing import NamedTuple
 
-import torch
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from autodeploy.configs.schema import Config
 from autodeploy.custom_ops.launch.dry_run import Description, describe
@@ -15,15 +15,10 @@ from autodeploy.custom_ops.launch.kernel import planning_for
 from autodeploy.custom_ops.launch.library import cuda_paths
 from autodeploy.runtime.batch import Shape, decode_shape, mixed_shape
 from autodeploy.runtime.examples import alike_calls, example_arguments
-from autodeploy.runtime.network import WAITS
-from autodeploy.transforms.graph import argument, constants, value
+from autodeploy.runtime.waiting import WAITS, torch_op_waits
+from autodeploy.transforms.graph import constants, value
 from autodeploy.transforms.program import OpCosts, Program
 
-aten = torch.ops.aten
-
-_WAITING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-_INDEXING = {aten.index, aten.index_put}
-_MASK_DTYPES = (torch.bool, torch.uint8)
 _MOST_BLOCKS = 2**16  # in an example of a cache, whose real size is not known yet. Some scratch grows with it
 
 
@@ -61,7 +56,7 @@ def op_costs(program: Program, config: Config) -> OpCosts:
     lines = [path.line(count) for path, count in Counter(slow_paths.values()).items()]
     if not program.capturable:
         lines.append("A transform has set program.capturable to False, so the model runs without CUDA graphs.")
-    return OpCosts(scratch_bytes, tuple(lines))
+    return OpCosts(scratch_bytes, lines)
 
 
 def _extremes(config: Config) -> list[Shape]:
@@ -85,16 +80,8 @@ def _describe(node: Node, shape: Shape, program: Program, config: Config) -> Des
 
 
 def _torch_op_that_waits(node: Node) -> SlowPath | None:
-    """A plugin's transform may also have marked its own op."""
-    family = getattr(node.target, "overloadpacket", None)
-    if family in _INDEXING:
-        # A mask becomes indices first, and the host must learn how many.
-        waits = any(index and value(index).dtype in _MASK_DTYPES for index in argument(node, "indices"))
-    elif family is aten.one_hot:
-        waits = argument(node, "num_classes") < 0
-    else:
-        waits = not _WAITING_TAGS.isdisjoint(getattr(node.target, "tags", ()))
-    return SlowPath(_name(node), None, True, node.meta.get("source")) if waits or node.meta.get(WAITS) else None
+    waits = torch_op_waits(node.target, map_arg(node.args, value))
+    return SlowPath(_name(node), None, True, node.meta.get("source")) if waits else None
 
 
 def _name(node: Node) -> str:

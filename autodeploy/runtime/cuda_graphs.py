@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from autodeploy.custom_ops.launch import compiles
+from autodeploy.errors import ConfigError
 
 Argument = TypeVar("Argument", bound=Hashable)
 Result = TypeVar("Result")
@@ -95,7 +96,15 @@ class CudaGraphs:
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             call(argument)  # kernels load and libraries allocate on first use, which a capture forbids
-            recording.capture(call, argument)
+            try:
+                recording.capture(call, argument)
+            except RuntimeError as error:
+                if "captur" not in str(error):
+                    raise
+                raise ConfigError(
+                    "An op does something that no CUDA graph can hold, such as torch.cuda.synchronize(). If a plugin "
+                    "added it, take that out or set program.capturable to False. Else set cuda_graph_config to null."
+                ) from error
         torch.cuda.current_stream().wait_stream(stream)
         self._recordings[call.__name__, argument] = recording
         compiles.record("cuda_graph")

@@ -1,31 +1,44 @@
 """A loaded graph, cut in two where it picks the rows that get logits."""
 
+import logging
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule, Node
 
 from autodeploy.custom_ops.cpu_paths import cpu_path
-from autodeploy.runtime.cuda_graphs import outside_graphs
+from autodeploy.runtime.waiting import WAITS, uncaptured, watched
 from autodeploy.transforms.graph import value
 
-WAITS = "waits_for_gpu"  # a key of a node's `meta`: if it is true, the CUDA graphs are split around the node
+log = logging.getLogger("autodeploy")
 
 
 class Network:
     """The body runs on a step's tokens and the head on its sampled rows, so each has its own buckets."""
 
-    def __init__(self, module: GraphModule, device: torch.device, weights: Mapping[str, Tensor] | None = None) -> None:
+    def __init__(
+        self,
+        module: GraphModule,
+        device: torch.device,
+        weights: Mapping[str, Tensor] | None = None,
+        slow_paths: list[str] | None = None,
+    ) -> None:
+        """`slow_paths` gains a line for each op of a plugin that turns out to wait for the GPU."""
         self.weights = weights or {}  # These are held as the checkpoint stores them, so other programs can share them.
+        note_waiting = partial(_note_waiting, [] if slow_paths is None else slow_paths)
         nodes = list(module.graph.nodes)
         if device.type == "cpu":
             for node in nodes:
                 node.target = cpu_path(node.target)
         for node in nodes:
             if node.meta.get(WAITS):
-                node.target = _uncaptured(node.target)
+                node.target = uncaptured(node.target)
+            elif device.type == "cuda" and _is_from_a_plugin(node.target):
+                node.target = watched(node.target, device, note_waiting)
         [selection] = module.graph.find_nodes(op="placeholder", target="logit_rows")[0].users
         hidden, self._axis, _ = selection.args
         result, *further = module.graph.output_node().all_input_nodes
@@ -66,11 +79,15 @@ class Network:
         return self._head.forward(rows.movedim(0, self._axis))[0]
 
 
-def _uncaptured(op: Any) -> Callable[..., Any]:
-    def uncaptured(*args: Any, **kwargs: Any) -> Any:
-        return outside_graphs(op, *args, **kwargs)
+def _is_from_a_plugin(target: object) -> bool:
+    return isinstance(target, OpOverload) and target.namespace not in ("aten", "autodeploy")
 
-    return uncaptured
+
+def _note_waiting(slow_paths: list[str], op: OpOverload) -> None:
+    line = f"{op.name()} waits for the GPU, so it runs outside the CUDA graphs."
+    if line not in slow_paths:
+        slow_paths.append(line)
+        log.warning("Slow path: %s", line)
 
 
 def _extract(module: GraphModule, inputs: list[Node], calls: list[Node], results: list[Node]) -> GraphModule:

@@ -5,7 +5,7 @@ from torch.fx import Graph
 from autodeploy.custom_ops.launch.library import cuda_paths
 from autodeploy.runtime.batch import Shape
 from autodeploy.runtime.examples import alike_calls, example_arguments
-from autodeploy.runtime.network import WAITS
+from autodeploy.runtime.waiting import WAITS
 
 
 def precompile(graph: Graph, shapes: list[Shape]) -> None:

@@ -11,7 +11,7 @@ from autodeploy.custom_ops.launch.dry_run import describe
 from autodeploy.custom_ops.launch.gpus import CARDS, find_card
 from autodeploy.custom_ops.launch.kernel import planning_for
 from autodeploy.custom_ops.linear.activation import gated_activation
-from autodeploy.runtime.network import WAITS
+from autodeploy.runtime.waiting import WAITS
 
 
 def planned(folder, card="H100", **settings):
