@@ -31,22 +31,22 @@ def preset(name: str, targets: Sequence[str] = ("Linear",), **weights: object) -
 def write(
     model: PreTrainedModel, folder: Path, schemes: Sequence[QuantizationScheme], ignore: Sequence[str] = ("lm_head",)
 ) -> None:
-    """Static activation scales are left uncalibrated, at 1."""
     groups = {f"group_{number}": scheme for number, scheme in enumerate(schemes)}
     apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=list(ignore)))
     for module in model.modules():
         if hasattr(module, "weight_scale"):
-            _set_scales(module)
-        for name in ("input_scale", "input_global_scale"):
-            if hasattr(module, name):
-                getattr(module, name).fill_(1)
+            set_scales(module)
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
     model.save_pretrained(folder)
     compressor.update_config(str(folder))
 
 
-def _set_scales(module: torch.nn.Linear) -> None:
+def set_scales(module: torch.nn.Linear) -> None:
+    """Static activation scales are left uncalibrated, at 1."""
+    for name in ("input_scale", "input_global_scale"):
+        if hasattr(module, name):
+            getattr(module, name).fill_(1)
     settings = module.quantization_scheme.weights
     weight = module.weight
     sharing = weight.shape if settings.strategy == "tensor" else (1, settings.group_size or weight.shape[1])

@@ -74,6 +74,7 @@ transforms:
   pack_cpu_weights: {}
   quantize_fp8: {}
   pack_experts: {}
+  keep_packed: {}
   fuse_linears: {}
   tabulate_positions: {}
   share_attention_plans: {}

@@ -16,6 +16,7 @@ from autodeploy.transforms import (  # noqa: F401
     group_kv_pools,
     insert_cached_attention,
     insert_cached_state,
+    keep_packed,
     merge_linears,
     normalize_sliding_window,
     pack_cpu_weights,

@@ -4,6 +4,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from autodeploy.custom_ops.attention.attention import attention
+from autodeploy.custom_ops.attention.cached_attention import cached_attention
+from autodeploy.custom_ops.attention.latent_attention import latent_attention
 from autodeploy.custom_ops.experts.experts import expert_linear
 from autodeploy.custom_ops.experts.fp8_experts import fp8_expert_linear, fp8_experts
 from autodeploy.custom_ops.experts.fused_experts import fused_experts
@@ -22,6 +25,7 @@ from autodeploy.transforms.program import Program
 from autodeploy.transforms.quantized import as_packed, stored_names
 
 aten = torch.ops.aten
+_ATTENTION = attention, cached_attention, latent_attention
 _EXPERT_OPS: dict[Any, Any] = {expert_linear: fp8_expert_linear, fused_experts: fp8_experts}
 
 
@@ -94,9 +98,18 @@ def _quantize_linear(linear: Node, left: list[Node]) -> None:
         op, layers, activation, gated = fp8_mlp, [linear, down], name, is_gated
         left.remove(down)
     weights = [part for one in layers for part in (*_stored(first, argument(one, "weight")), argument(one, "bias"))]
-    fused = call(first, op, x, *weights, activation, gated, *norms)
+    hints = {"before_attention": True} if op is fp8_linear and _feeds_attention(linear) else {}
+    fused = call(first, op, x, *weights, activation, gated, *norms, **hints)
     replace(layers[-1], call(first, operator.getitem, fused, 0))
     replace_totals(first, fused)
+
+
+def _feeds_attention(linear: Node) -> bool:
+    """Whether attention comes next, with no other linear layer in between."""
+    node = linear.next
+    while node.op != "output" and not is_call(node, aten.linear.default, *_ATTENTION):
+        node = node.next
+    return is_call(node, *_ATTENTION)
 
 
 def _activation_before(x: Node) -> tuple[Any, str, bool]:

@@ -1,5 +1,6 @@
 """Find the packed matrix behind a constant weight, through whatever transforms have done to that weight."""
 
+import logging
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import replace
@@ -16,8 +17,11 @@ from autodeploy.transforms.graph import argument, call, is_call, value
 from autodeploy.transforms.program import Program
 
 aten = torch.ops.aten
+log = logging.getLogger("autodeploy")
 
 PACKED = ":packed"  # The graph reads a weight's packed form by its name and this ending.
+
+_NOTABLE_SHARE = 0.1  # Some matrices, such as latent attention's, are always dequantised, and they are small.
 
 
 class Packed(NamedTuple):
@@ -33,13 +37,38 @@ def as_packed(weight: Node) -> Packed | None:
 
 def kept_packed(program: Program, weight: Node) -> Packed | None:
     """`as_packed`, where the kernels that read slabs can run it."""
-    has_kernels = program.gpu and program.gpu.capability >= 80 and program.dtype in HALF_DTYPES
-    if not has_kernels or value(weight).dtype != program.dtype:
+    if not _has_kernels(program) or value(weight).dtype != program.dtype:
         return None
     packed = as_packed(weight)
     if packed and SlabLayout(packed.scheme, value(weight).shape[-2], gated=False).obstacle():
         return None
     return packed
+
+
+def _has_kernels(program: Program) -> bool:
+    return program.gpu is not None and program.gpu.capability >= 80 and program.dtype in HALF_DTYPES
+
+
+def note_dequantized(program: Program) -> None:
+    """Say what no transform has kept packed, since that takes up to eight times its size on disk."""
+    if not (nodes := program.calls(dequantize)):
+        return
+    packed = [node for node in program.graph.find_nodes(op="get_attr") if str(node.target).endswith(PACKED)]
+    share = sum(value(_source(node)).nbytes for node in nodes) / sum(value(node).nbytes for node in packed)
+    largest = max(nodes, key=lambda node: value(node).nbytes)
+    if _has_kernels(program):
+        layout = SlabLayout(_dequantize(largest).scheme, value(largest).shape[-2], gated=False)
+        reason = layout.obstacle() or "no enabled transform takes them packed"
+    else:
+        reason = "only a GPU from the A100 on keeps them packed, in bfloat16 or float16"
+    log.log(
+        logging.WARNING if share > _NOTABLE_SHARE else logging.INFO,
+        "%d quantised weights, such as %s, are dequantised to %s as they load, since %s.",
+        len(nodes),
+        min(stored_names(largest)),
+        str(program.dtype).removeprefix("torch."),
+        reason,
+    )
 
 
 def stored_names(weight: Node) -> set[str]:

@@ -28,6 +28,7 @@ from autodeploy.transforms.graph import TOKENS, constants, token_axis, value
 from autodeploy.transforms.insert_cached_state import require_cached_state
 from autodeploy.transforms.plugins import load_plugins, note_unlisted_transforms
 from autodeploy.transforms.program import Program
+from autodeploy.transforms.quantized import note_dequantized
 
 log = logging.getLogger("autodeploy")
 
@@ -129,6 +130,7 @@ def plan(
         _check_task(source, config)
         program = compile_program(source, config, device, config.max_seq_len or source.context_length)
         require_cached_state(program)
+        note_dequantized(program)
         check_snapshots(program.pools, config.kv_cache_config)
         memory = memory or (ask_ranks() if ask_ranks and device.type == "cuda" else free_memory(device))
         extras = [extension.memory(program) for extension in program.extensions]

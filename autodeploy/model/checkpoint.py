@@ -5,7 +5,7 @@ import mmap
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -21,6 +21,7 @@ from autodeploy.custom_ops.quantized.scheme import dequantize
 from autodeploy.custom_ops.take import Take, cut
 from autodeploy.errors import CheckpointError
 from autodeploy.model.formats.config import Quantization
+from autodeploy.model.formats.kv_scales import KV_SCALE, checked_scale
 from autodeploy.model.formats.packed_weights import PackedWeight
 from autodeploy.model.formats.stored import plain_keys, stored_weights
 from autodeploy.model.formats.weight_format import REMEDY
@@ -83,6 +84,8 @@ class Checkpoint:
         return [name for name in names if not re.search("|".join(_NOT_WEIGHTS), name)]
 
     def read(self, name: str, part: Take | None = None) -> Tensor | None:
+        if name.endswith(KV_SCALE):
+            return checked_scale(key := name.removesuffix(KV_SCALE), self._copy(key))
         if name.endswith(PACKED):
             return self._read_stored(name.removesuffix(PACKED), part)
         if not (stored := self._stored_as(name)):
@@ -109,7 +112,11 @@ class Checkpoint:
         shape = self._packed[name].shape if name in self._packed else self._expected[name].shape
         if part and (own := self._read_only(name, part, shape)) is not None:
             return own
-        tensor = self._load(self._keys[name], name) if name in self._keys else self._convert(name)
+        if name in self._packed and self._packed[name].turned:
+            [[key]] = self._converted[name][1].collected_tensors.values()
+            tensor = self._load(key, name)
+        else:
+            tensor = self._load(self._keys[name], name) if name in self._keys else self._convert(name)
         if tensor.shape != shape:
             found = [*tensor.shape[:-1], self._packed[name].scheme.columns] if name in self._packed else tensor.shape
             raise CheckpointError(
@@ -167,7 +174,7 @@ class Checkpoint:
         """One of the sources of the tensor `name`."""
         expected = self._packed.get(name)
         if key in self._quantized:
-            packed, scheme = self._quantized[key].pack(self._copy)
+            packed, scheme = self._quantized[key].pack(self._turning(key, name))
             if not expected:
                 return dequantize(packed, str(scheme), self._expected[name].dtype)
             if scheme.columns != expected.scheme.columns:
@@ -183,6 +190,16 @@ class Checkpoint:
                 f"{key} is {tensor.dtype} without scales: the weights lack {key}_scale or {key}_scale_inv. {REMEDY}"
             )
         return tensor
+
+    def _turning(self, key: str, name: str) -> Callable[[str], Tensor]:
+        """What reads the codes and scales of `key`, transposed if transformers would transpose their weight."""
+        if name not in self._packed or not self._packed[name].turned:
+            return self._copy
+        [transpose] = self._converted[name][1].operations
+        fits = self._files[key].get_slice(key).get_shape() == list(self._expected[name].shape)
+        if fits and transpose.check_dims:
+            return self._copy
+        return lambda part: tensor.mT if (tensor := self._copy(part)).ndim > 1 else tensor
 
     def _copy(self, key: str) -> Tensor:
         # Always a copy: a tensor that maps the file would change, or crash, when the file is overwritten.

@@ -56,7 +56,7 @@ def check(llm: LLM, longest: int) -> Report:
             error = (ours - exact).abs().max().item()
             return Report(dtype, lengths, len(ours), "largest error", error, FLOAT32_TOLERANCE)
         model = source.reference(source.dtype)
-        with RoundedProducts(model, source.fp8_weights):
+        with RoundedProducts(model, source.quantized):
             theirs = _expected(model, results, fp8_cache)
     error, their_error = ((values - exact).square().mean().sqrt().item() for values in (ours, theirs))
     dtype += " and FP8" if fp8 else ""

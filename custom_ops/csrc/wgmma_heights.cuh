@@ -45,3 +45,25 @@ DEVICE void add_product(float* c, u64 a, u64 b) {
   CASE(256, SLOTS_128, "%128, %129", FLOATS_64(c), FLOATS_64((c + 64)))
 #undef CASE
 }
+
+// Keeps the compiler from moving the making of an operand past this point, and so between two wgmmas.
+DEVICE void pin(u32 (&a)[4]) { asm volatile("" : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3])::"memory"); }
+
+// The same product in half precision, with `a` in registers.
+template <int HEIGHT>
+DEVICE void add_product(float* c, const u32 (&a)[4], u64 b) {
+#define CASE(N, SLOTS, A_AND_B, ...)                                    \
+  if constexpr (HEIGHT == N)                                            \
+    asm volatile(WGMMA(N) " {" SLOTS "}, " A_AND_B ", 1, 1, 1, 0;"      \
+                 : __VA_ARGS__                                          \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+  CASE(16, SLOTS_8, "{%8, %9, %10, %11}, %12", FLOATS_8(c, 0))
+  CASE(32, SLOTS_16, "{%16, %17, %18, %19}, %20", FLOATS_16(c, 0))
+  CASE(48, SLOTS_24, "{%24, %25, %26, %27}, %28", FLOATS_16(c, 0), FLOATS_8(c, 16))
+  CASE(64, SLOTS_32, "{%32, %33, %34, %35}, %36", FLOATS_32(c))
+  CASE(96, SLOTS_48, "{%48, %49, %50, %51}, %52", FLOATS_32(c), FLOATS_16(c, 32))
+  CASE(128, SLOTS_64, "{%64, %65, %66, %67}, %68", FLOATS_64(c))
+  CASE(192, SLOTS_96, "{%96, %97, %98, %99}, %100", FLOATS_64(c), FLOATS_32((c + 64)))
+  CASE(256, SLOTS_128, "{%128, %129, %130, %131}, %132", FLOATS_64(c), FLOATS_64((c + 64)))
+#undef CASE
+}

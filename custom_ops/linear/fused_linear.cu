@@ -7,6 +7,7 @@
 //
 // With FP8 the weights are codes, and x is one row, which quantize.cuh turns into codes.
 // Two codes then count as one column, since they lie in every operand as one half-precision value does.
+// With BLOCK_SCALES each piece of a tile has a scale of its own, which goes through the ring with it.
 #include "csrc/activation.cuh"
 #include "linear/norm.cuh"
 #if FP8
@@ -21,11 +22,19 @@ constexpr int STAGE_BYTES = 2 * TILE * PIECE, RING_BYTES = STAGES * STAGE_BYTES;
 struct Shared {
   char rings[WARPS][RING_BYTES];
   float sums[2][WARPS][MAX_ROWS * TILE];  // two, so that a pass needs only one barrier
+#if BLOCK_SCALES
+  float scales[WARPS][STAGES];
+#endif
 };
 
 // These move 16 bytes at an address in shared memory. The copy runs in the background.
 DEVICE void copy(u32 to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
+DEVICE void copy_scale(float* to, const float* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(u32(__cvta_generic_to_shared(to))), "l"(from)
+               : "memory");
 }
 
 DEVICE void clear(u32 to) { asm volatile("st.shared.v4.u32 [%0], {0,0,0,0};" ::"r"(to) : "memory"); }
@@ -61,6 +70,11 @@ struct Product {
       mma(upper, a[half], w[half].x, w[half].y);
       mma(lower, a[half], w[half].z, w[half].w);
     }
+  }
+
+  DEVICE void add_scaled(const Product& other, float scale) {
+    upper.x += other.sums().x * scale;
+    upper.y += other.sums().y * scale;
   }
 
   DEVICE float2 sums() const { return {upper.x + lower.z, upper.y + lower.w}; }
@@ -99,6 +113,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS) fused_linea
     if (next_column < end_column) {
       copy(to[0] + stage, from[0] + next_column);
       copy(to[1] + stage, from[1] + next_column);
+#if BLOCK_SCALES
+      const int place = (next_pass * outputs + next_tile) / TILE * ceil_div(width, PIECE) + next_column / PIECE;
+      if (lane == 0) copy_scale(&shared.scales[warp][stage / STAGE_BYTES], weight_scales + place);
+#endif
     } else if (end_column) {
       clear(to[0] + stage);
       clear(to[1] + stage);
@@ -150,7 +168,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS) fused_linea
     float result;
     for (int pass = 0; pass <= gated; ++pass, buffer ^= 1) {
       const half_t offset = bias && writes ? bias[pass * outputs + out_column] : 0;
-#if FP8
+#if BLOCK_SCALES
+      constexpr float scale = 1.f;
+#elif FP8
       const float scale = writes ? weight_scales[pass * outputs + out_column] : 0.f;
 #endif
       Product products[2];
@@ -159,8 +179,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS) fused_linea
         wait_for_copies<STAGES - 1>();
         __syncwarp();
         const uint4 w[2] = {load_matrices(w_at[0] + stage), load_matrices(w_at[1] + stage)};
+#if BLOCK_SCALES
+        Product unscaled;
+        unscaled.add_piece(x_at[0] + 2 * piece, w);
+        products[0].add_scaled(unscaled, shared.scales[warp][stage / STAGE_BYTES]);
+#else
         products[0].add_piece(x_at[0] + 2 * piece, w);
         if (rows > 8) products[1].add_piece(x_at[1] + 2 * piece, w);
+#endif
         __syncwarp();
         read_ahead(stage);
         stage = stage + STAGE_BYTES == RING_BYTES ? 0 : stage + STAGE_BYTES;

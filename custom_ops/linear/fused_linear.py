@@ -30,7 +30,9 @@ class Layout(NamedTuple):
 
     def shared_memory(self, rows: int, width: int) -> int:
         """The kernel's `Shared`, and x."""
-        return self.warps * TILE * (2 * self.stages * PIECE + 2 * 4 * MAX_ROWS) + 2 * rows * _pitch(width)
+        ring = self.stages * (2 * TILE * PIECE + 4)  # A stage may hold a scale too.
+        sums = 2 * 4 * TILE * MAX_ROWS
+        return self.warps * (ring + sums) + 2 * rows * _pitch(width)
 
     def fits(self, rows: int, width: int) -> bool:
         room = current_gpu().shared_memory  # of which a block's static share and the driver's take up to 2 KiB

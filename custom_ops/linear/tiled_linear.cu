@@ -1,10 +1,12 @@
 // out = activation(x @ weight.T + bias) on Hopper. With FP8, x and the weights are codes, and their product is
-// multiplied by the scales of both. See tiled_linear.cuh for the tiles and the definitions.
+// multiplied by the scales of both, which BLOCK_SCALES says are those of block_scales.cuh. See tiled_linear.cuh for
+// the tiles and the other definitions.
 //
 // A block works through its tiles one after the other. One more warp keeps a ring of panels filled: it starts on the
 // weights before wait_for_inputs(), and on the next tile while the last one's results are stored.
 // The grid is (SPLIT, workers).
 #include "linear/tiled_results.cuh"
+#include "linear/block_scales.cuh"
 #include "csrc/tma.cuh"
 #include "csrc/wgmma_heights.cuh"
 
@@ -53,9 +55,10 @@ DEVICE void produce(const Linear& linear, const TensorMap& x, const TensorMap& w
 }
 
 // A warpgroup multiplies all panels of a tile.
-DEVICE void multiply(const Linear& linear, Sums& sums, int warp, Stage& stage) {
+DEVICE void multiply(const Linear& linear, Sums& sums, int warp, Stage& stage, BlockScales& scales) {
   const int panels = own_panels(linear);
   Barrier last;
+  if (BLOCK_SCALES) scales.advance(0);
 #pragma unroll 1
   for (int panel = 0; panel < panels; ++panel, stage.advance(linear.stages)) {
     const u64 a = describe(stage.weights() + warp / 4 * 64 * PANEL, 16), b = describe(stage.tokens(), 16);
@@ -64,8 +67,10 @@ DEVICE void multiply(const Linear& linear, Sums& sums, int warp, Stage& stage) {
     wgmma_begin();
     UNROLL for (int chunk = 0; chunk < PANEL / 16; chunk += 2) add_product<TOKENS>(sums, a + chunk, b + chunk);
     wgmma_commit();
+    const float2 factors = BLOCK_SCALES ? scales.advance(panel + 1) : float2{};
     wgmma_wait<LAG>(sums);
     if (lane() == 0 && panel >= LAG) (LAG ? last : stage.drained()).arrive();
+    if (BLOCK_SCALES) rescale(sums, factors);
     last = stage.drained();
   }
   wgmma_wait<0>(sums);
@@ -94,10 +99,11 @@ tiled_linear(const __grid_constant__ TensorMap x, const __grid_constant__ Tensor
   Stage stage;
   for (int index = blockIdx.y; index < linear.tiles(); index += gridDim.y) {
     const Results results(linear, linear.tile(index), warp);
+    BlockScales scales(linear, results.tile, warp, first_panel(linear), own_panels(linear));
     wait_for_inputs();
     results.fetch_token_scales();
     Sums sums = {};
-    multiply(linear, sums, warp, stage);
+    multiply(linear, sums, warp, stage, scales);
     results.store(sums, out);
   }
 }

@@ -7,6 +7,7 @@
 //               columns each. Then there is a cluster for every tile
 //   LAG         1 if a warpgroup starts on a panel before it has finished the last
 //   ACTIVATION  its number in activation.cuh
+//   ROW_SCALES  whether each channel's sums are multiplied by a scale
 #pragma once
 #include "csrc/mma.cuh"
 
@@ -29,6 +30,12 @@ struct Linear {  // tiled_linear.py has its twin
   int keeps_weights;  // in L2
 
   DEVICE int tiles() const { return token_tiles * output_tiles; }
+
+  // The weight's row behind one half of a thread's sums. Past the last output, it repeats that.
+  DEVICE int channel(Tile tile, int warp, int half) const {
+    const int output = tile.output + (GATED ? 8 * warp : 16 * warp + 8 * half) + lane() / 4;
+    return min(output, outputs - 1) + GATED * half * outputs;
+  }
 
   DEVICE Tile tile(u32 index) const {
     if (token_tiles == 1) return {0, int(index) * OUTPUTS};  // spares the first copies two divisions

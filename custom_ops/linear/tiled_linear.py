@@ -18,7 +18,7 @@ _STREAM_BYTES, _STREAM_STAGES = 168 * 1024, 5  # a block with several tiles is s
 _CUBLAS_BYTES = 20_000_000  # past 128 rows, cuBLAS is as fast on a larger matrix in half precision
 
 
-class _Linear(ctypes.Structure):
+class LinearArguments(ctypes.Structure):
     """`Linear` of tiled_linear.cuh."""
 
     _fields_ = (
@@ -56,17 +56,21 @@ class Tiling(NamedTuple):
         tiles = token_tiles * output_tiles
         turns = 1 if self.split > 1 else ceil_div(tiles, current_gpu().multiprocessors)
         stages, staging, shared = self._shared_memory(height, gated, turns)
-        linear = _Linear(
+        linear = LinearArguments(
             *(None if part is None else part.data_ptr() for part in (bias, *(scales or (None, None)))),
             *(rows, outputs, _panels(weight), token_tiles, output_tiles, stages, staging, keep or rows > MAX_ROWS),
         )
+        in_blocks = scales is not None and scales[1].ndim == 2
         defines = {
             "BF16": out.dtype == torch.bfloat16,
             "FP8": bool(scales),
             "CONSUMERS": self.consumers,
             "SPLIT": self.split,
             # Tall tiles leave a short ring, and half precision, which waits for memory, cannot spare a stage of that.
-            "LAG": bool(scales) or self.tokens <= 128,
+            # Sums cannot be rescaled while a product is still being added to them.
+            "LAG": (bool(scales) or self.tokens <= 128) and not in_blocks,
+            "ROW_SCALES": bool(scales) and not in_blocks,
+            "BLOCK_SCALES": in_blocks,
             "ACTIVATION": ACTIVATION_NUMBERS[activation],
             "GATED": gated,
         }
@@ -108,15 +112,15 @@ _GATED = Tiling(64, 2), Tiling(128, 2)
 _LARGEST = Tiling(MAX_ROWS, 2)
 
 
-def tiling_for(rows: int, weight: Tensor, gated: bool) -> Tiling | None:
-    """None where the kernel cannot run, or cuBLAS is faster."""
+def tiling_for(rows: int, weight: Tensor, gated: bool, always: bool = False) -> Tiling | None:
+    """None where the kernel cannot run, or where cuBLAS is faster, unless ours is `always` wanted."""
     if current_gpu().capability != 90 or not rows or len(weight) % (VECTOR << gated):
         return None
     # Choosing by the next power of two means that warming up on those has compiled all there is.
     rows, half = max(16, next_power_of_two(rows)), weight.itemsize == 2
     if rows > MAX_ROWS:  # what gains is the activation's pass, once every multiprocessor has a few tiles
         plenty = _blocks(_LARGEST, rows, weight) >= 2 * current_gpu().multiprocessors
-        return _LARGEST if gated and half and plenty else None
+        return _LARGEST if always or (gated and half and plenty) else None
     tiling = _best(rows, weight, gated)
     large = rows > 128 and weight.nbytes > _CUBLAS_BYTES and tiling != Tiling(256, 1, 2)
     return None if large and half and not gated else tiling

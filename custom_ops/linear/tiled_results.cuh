@@ -69,9 +69,8 @@ struct Results {
   DEVICE Results(const Linear& linear, Tile tile, int warp)
       : linear(linear), tile(tile), warp(warp), tokens(min(TOKENS, linear.rows - tile.token)) {
     UNROLL for (int half = 0; half < 2; ++half) {
-      const int output = tile.output + (GATED ? 8 * warp : 16 * warp + 8 * half) + lane() / 4;
-      const int channel = min(output, linear.outputs - 1) + GATED * half * linear.outputs;
-      scales[half] = FP8 ? linear.weight_scales[channel] : 1.f;
+      const int channel = linear.channel(tile, warp, half);
+      scales[half] = ROW_SCALES ? linear.weight_scales[channel] : 1.f;
       biases[half] = linear.bias ? linear.bias[channel] : 0;
     }
   }
@@ -105,8 +104,10 @@ struct Results {
       const float2 by_token = FP8 ? token_scales[8 * own_group(turn) + 4 * half + lane() % 4] : float2{};
       float values[4];
       UNROLL for (int i = 0; i < 4; ++i) {
-        const float sum = sums[4 * half + i];
-        values[i] = (FP8 ? sum * (i % 2 ? by_token.y : by_token.x) * scales[i / 2] : sum) + to_float(biases[i / 2]);
+        float sum = sums[4 * half + i];
+        if (FP8) sum *= i % 2 ? by_token.y : by_token.x;
+        if (ROW_SCALES) sum *= scales[i / 2];
+        values[i] = sum + to_float(biases[i / 2]);
         if (!GATED || i < 2) values[i] = activated(values[i], ACTIVATION);
       }
       pairs[0][half] = GATED ? pack(values[0] * values[2], values[1] * values[3]) : pack(values[0], values[1]);

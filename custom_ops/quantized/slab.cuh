@@ -32,6 +32,13 @@ constexpr int SLAB_CODE_BYTES = SLAB_ROWS * SLAB_COLUMNS * CODE_BITS / 8;
 constexpr int SLAB_SCALE_BYTES = SCALE == NO_SCALES ? 0 : SLAB_ROWS * SLAB_GROUPS * sizeof(scale_t);
 constexpr int SLAB_BYTES = SLAB_CODE_BYTES + SLAB_SCALE_BYTES + ZEROS * SLAB_ROWS * SLAB_GROUPS;
 
+// A warp starts copying a slab to shared memory.
+DEVICE void copy_slab(u32 to, const char* from) {
+  UNROLL for (int first = 0; first < SLAB_BYTES; first += 512)
+    if (const int byte = first + 16 * lane(); first + 512 <= SLAB_BYTES || byte < SLAB_BYTES)
+      copy_chunk(to + byte, reinterpret_cast<const half_t*>(from + byte), true);
+}
+
 // The same 16 bits in both halves of a register.
 __device__ constexpr u32 twice(u32 bits) { return bits * 0x10001u; }
 

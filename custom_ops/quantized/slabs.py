@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from autodeploy.custom_ops.launch.library import fake, op
-from autodeploy.custom_ops.launch.vectors import ceil_div
+from autodeploy.custom_ops.launch.vectors import VECTOR, ceil_div
 from autodeploy.custom_ops.quantized.scheme import Parts, Scheme, reinterpret, row_chunks
 
 SLAB_ROWS = 16
@@ -82,6 +82,8 @@ class SlabLayout:
     def obstacle(self) -> str | None:
         if self.group < _SMALLEST_GROUP:
             return f"groups of {self.scheme.group} weights are not a multiple of {_SMALLEST_GROUP}"
+        if self.scheme.columns % VECTOR:
+            return f"{self.scheme.columns} inputs are not a multiple of {VECTOR}"
         return None
 
     def field_bytes(self, scale_bytes: int) -> list[int]:

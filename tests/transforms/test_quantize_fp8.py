@@ -23,7 +23,7 @@ SHALLOW = {"num_hidden_layers": 2, "layer_types": 2 * ["full_attention"]}
 def test_the_emulation_is_transformers_with_rounded_operands(tiny, caplog, model_type):
     folder, model = tiny(model_type, **SHALLOW)
     (source, program), tokens = compiled(folder, **FP8), random_tokens(12)
-    with RoundedProducts(model, source.fp8_weights):
+    with RoundedProducts(model, source.quantized):
         expected = reference_logits(model, tokens)
     # A value on the edge between two codes may go either way, which moves its token and those after it.
     errors = (run_program(source, program, tokens) - expected).norm(dim=-1)
@@ -43,6 +43,7 @@ def test_each_layer_takes_in_the_step_before_it(tiny, model_type, activation, ga
     _, program = compiled(tiny(model_type, **SHALLOW)[0], **FP8)
     attention = [(fp8_linear, True, "identity", False), (fp8_linear, False, "identity", False)]
     assert steps(program) == 2 * [*attention, (fp8_mlp, True, activation, gated)]
+    assert [argument(node, "before_attention") for node in program.calls(fp8_linear)] == 2 * [True, False]
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ _CONTAINERS = {
 class Quantization:
     format_of: Chooser  # It is given a module's name as the checkpoint spells it. None means unquantised.
     covers_head: bool = False  # Whether the logits head is quantised unless the config leaves it out.
-    kv_scales: bool = False  # Whether the checkpoint has scales for an FP8 cache.
+    other_cache: bool = False  # Whether its scales for keys and values are for another format than FP8.
 
 
 def read_quantization(files: ModelFiles, overrides: Json) -> Quantization | None:
@@ -73,7 +73,7 @@ def _fp8(settings: Json, model: Json) -> Quantization:
     _require("fp8", model | settings, expert_dtype=(None, "fp8"), activation_scheme=(None, "dynamic", "static"))
     static = settings.get("activation_scheme") == "static"
     stored = Fp8(_block(settings.get("weight_block_size")), activations="static fp8" if static else "fp8")
-    return Quantization(_unless_skipped(stored, settings), kv_scales=bool(settings.get("kv_cache_scheme")))
+    return Quantization(_unless_skipped(stored, settings))
 
 
 def _fbgemm_fp8(settings: Json, model: Json) -> Quantization:
@@ -127,8 +127,6 @@ def _awq(settings: Json, model: Json) -> Quantization:
 def _compressed_tensors(settings: Json, model: Json) -> Quantization:
     if settings.get("transform_config") or (settings.get("sparsity_config") or {}).get("format", "dense") != "dense":
         raise _refusal("compressed-tensors with a transform_config or a sparsity_config")
-    if cache := settings.get("kv_cache_scheme"):
-        _require("a compressed-tensors KV cache", cache, type=("float",), num_bits=(8,))
     scale_dtype = model.get("dtype") or model.get("torch_dtype")
     scale_dtype = scale_dtype if scale_dtype in ("float16", "float32") else "bfloat16"
     by_target = {
@@ -146,7 +144,7 @@ def _compressed_tensors(settings: Json, model: Json) -> Quantization:
         target = targeted(module) or kind
         return None if ignored(module) or ignored(kind) else by_target.get(target)
 
-    return Quantization(format_of, covers_head=True, kv_scales=bool(cache))
+    return Quantization(format_of, covers_head=True, other_cache=_has_other_cache(settings))
 
 
 def _compressed_format(group: Json, container: str | None, scale_dtype: str) -> WeightFormat:
@@ -215,9 +213,7 @@ def _modelopt(settings: Json, model: Json) -> Quantization:
             return None
         return next((layers[name] for name in parents if name in layers), general)
 
-    cache = settings.get("kv_cache_quant_algo") or settings.get("kv_cache_scheme")
-    is_fp8 = cache == "FP8" or (isinstance(cache, dict) and cache.get("num_bits") == 8)
-    return Quantization(format_of, covers_head="lm_head" in layers, kv_scales=is_fp8)
+    return Quantization(format_of, covers_head="lm_head" in layers, other_cache=_has_other_cache(settings))
 
 
 def _modelopt_format(settings: Json) -> WeightFormat:
@@ -248,6 +244,13 @@ def _unless_skipped(stored: WeightFormat, settings: Json) -> Chooser:
         return None if skipped else stored
 
     return format_of
+
+
+def _has_other_cache(settings: Json) -> bool:
+    cache = settings.get("kv_cache_quant_algo") or settings.get("kv_cache_scheme")
+    if isinstance(cache, dict):
+        return (cache.get("type"), cache.get("num_bits")) != ("float", 8)
+    return cache not in (None, "FP8")
 
 
 def _require(what: str, settings: Json, **supported: Collection[object]) -> None:

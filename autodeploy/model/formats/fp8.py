@@ -51,7 +51,7 @@ class Fp8(WeightFormat):
             raise tensors.fault("zeros", "is not zero, but FP8 is symmetric")
 
         if scales.numel() == math.prod(shapes[0]):
-            scales = scales.view(shapes[0]).repeat_interleave(height, -2)[..., :outputs, :]
+            scales = scales.reshape(shapes[0]).repeat_interleave(height, -2)[..., :outputs, :]
         else:
-            scales = scales.view(*(experts if scales.numel() > 1 else ()), 1, 1)
+            scales = scales.reshape(*(experts if scales.numel() > 1 else ()), 1, 1)
         return Parts(codes.view(torch.uint8), scales.expand(*experts, outputs, scheme.groups)), scheme

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from huggingface_hub import HfApi
@@ -13,12 +13,13 @@ from torch import Tensor
 from torch.fx import Graph
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter
+from transformers.core_model_loading import Transpose, WeightConverter
 from transformers.pytorch_utils import Conv1D
 
 from autodeploy.custom_ops.quantized.scheme import Parts, Scheme, dequantize
 from autodeploy.model.files import ModelFiles
 from autodeploy.model.formats.config import Quantization
+from autodeploy.model.formats.fp8 import Fp8
 from autodeploy.model.formats.stored import plain_keys, stored_weights
 from autodeploy.model.formats.weight_format import WeightFormat
 from autodeploy.model.key_map import KeyMap
@@ -38,6 +39,7 @@ class PackedWeight:
     scheme: Scheme
     shape: tuple[int, ...]  # This is that of the packed bytes.
     transposed: bool  # The model's own matrix has a column for each output.
+    turned: bool = False  # The files may hold FP8 codes and scales that must be transposed first.
 
     def dequantize(self, packed: Tensor, dtype: torch.dtype) -> Tensor:
         """The matrix as the model has it."""
@@ -98,6 +100,8 @@ def packed_by_keys(
         if all(_moves_rows(operation, parameter.ndim) for operation in operations):
             keeps_blocks = all(type(operation).__name__ in _BLOCK_MOVES for operation in operations)
             found[name] = _packed_weight(model, name, only, keeps_blocks)
+        elif _only_transposes(operations, parameter.ndim) and isinstance(only, Fp8) and len(set(only.block or ())) < 2:
+            found[name] = replace(_packed_weight(model, name, only), turned=True)
     return found
 
 
@@ -112,6 +116,11 @@ def packed_by_config(
 
 def _moves_rows(operation: object, axes: int) -> bool:
     return type(operation).__name__ in _ROW_MOVES and 0 <= operation.dim < axes - 1  # type: ignore[attr-defined]
+
+
+def _only_transposes(operations: list[object], axes: int) -> bool:
+    first = operations[0]
+    return len(operations) == 1 and isinstance(first, Transpose) and {first.dim0, first.dim1} == {axes - 2, axes - 1}
 
 
 def _packed_weight(model: PreTrainedModel, name: str, stored: WeightFormat, keeps_blocks: bool = True) -> PackedWeight:

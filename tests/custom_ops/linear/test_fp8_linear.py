@@ -2,10 +2,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from autodeploy.custom_ops.launch.kernel import current_gpu
+from autodeploy.custom_ops.launch.dry_run import describe
+from autodeploy.custom_ops.launch.gpus import CARDS
+from autodeploy.custom_ops.launch.kernel import current_gpu, planning_for
 from autodeploy.custom_ops.launch.library import references
 from autodeploy.custom_ops.linear.fp8 import quantize_weight
 from autodeploy.custom_ops.linear.fp8_linear import fp8_linear
+from tests.custom_ops.cards import as_on
 from tests.custom_ops.fusion_checks import (
     HALVES,
     NORM_FORMS,
@@ -21,6 +24,7 @@ from tests.custom_ops.fusion_checks import (
 MAX_ROWS = 256
 ON_GPU = {"dtype": torch.bfloat16, "device": "cuda"}
 FUSED, OWN, TORCH = ["fused_linear"], ["quantize_tokens", "tiled_linear"], ["quantize_tokens"]
+UNSCALED = ["quantize_tokens", "scale_sums"]
 
 
 def arguments(rows, width, outputs, form="none", activation="identity", gated=False, biased=False, **options):
@@ -62,6 +66,21 @@ def test_powers_of_two_compile_all_that_any_row_count_needs(capability):
     assert variants([*range(1, 20), *range(20, 512, 11)]) == variants([2**n for n in range(10)]) != set()
 
 
+@pytest.mark.parametrize(
+    ("card", "rows", "width", "dtype", "kernels"),
+    [
+        *((card, 1, width, torch.bfloat16, FUSED) for card in ("L4", "RTX5090") for width in (4096, 14336, 16384)),
+        ("L4", 8, 4096, torch.bfloat16, UNSCALED),
+        ("B200", 8, 4096, torch.float16, UNSCALED),
+        ("B200", 8, 4096, torch.bfloat16, TORCH),
+        ("H100", 1000, 4096, torch.float16, OWN),
+    ],
+)
+def test_one_row_fits_every_card_and_torch_scales_rows_only_where_it_is_right(card, rows, width, dtype, kernels):
+    with planning_for(CARDS[card].gpu):
+        assert describe(fp8_linear, *arguments(rows, width, 4096, dtype=dtype, device="meta")).kernels == kernels
+
+
 def assert_emulated(result, exact):
     # Storing the result costs up to 0.4%, and Hopper's FP8 sums keep 14 bits. One rounding to FP8 would cost 2.6%.
     error = (result.float() - exact.float()).norm(dim=-1) / exact.float().norm(dim=-1)
@@ -69,8 +88,11 @@ def assert_emulated(result, exact):
 
 
 def check(args, kernels):
-    if kernels == OWN and current_gpu().capability != 90:
-        kernels = TORCH
+    capability = current_gpu().capability
+    if kernels != FUSED and args[0].dtype == torch.float16:
+        kernels = OWN if capability == 90 else UNSCALED
+    elif kernels != FUSED and capability != 90:
+        kernels = UNSCALED if capability == 89 else TORCH
     with launching(*kernels):
         result, total = fp8_linear(*args)
     exact, exact_total = references[fp8_linear](*args)
@@ -138,3 +160,23 @@ def test_overlapping_launches_in_a_graph_equal_separate_ones(rows):
         return hidden
 
     assert_overlap_changes_nothing(chain)
+
+
+@pytest.mark.gpu
+@HALVES
+@pytest.mark.parametrize("card", ["L4", "RTX5090"])
+@pytest.mark.parametrize(("rows", "biased", "kernels"), [(1, False, FUSED), (20, False, TORCH), (20, True, TORCH)])
+def test_other_cards(card, dtype, rows, biased, kernels):
+    with as_on(card):
+        check(arguments(rows, 14336, 1040, biased=biased, dtype=dtype, device="cuda"), kernels)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "kernels"), [(1, FUSED), (20, OWN), (200, OWN), (700, OWN)])
+@pytest.mark.parametrize(("width", "outputs"), [(1168, 6928), (8208, 272)])
+def test_blocks(rows, width, outputs, kernels):
+    """Scales span many powers of two, and some are zero."""
+    x, codes, _, *rest = arguments(rows, width, outputs, "rms", biased=True, **ON_GPU)
+    scales = torch.randn(outputs // 8, -(-width // 128), device="cuda").mul(3).exp2() * 1e-5
+    scales[torch.rand_like(scales) < 0.3] = 0
+    check((x, codes, scales, *rest), kernels)

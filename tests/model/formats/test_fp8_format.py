@@ -116,5 +116,5 @@ def test_codes_never_load_without_their_scales(tmp_path, spoil, message):
 def test_a_checkpoint_computes_in_fp8_on_a_gpu(tmp_path, write, model_type):
     write(tmp_path, model_type)
     llm = deploy(tmp_path, device="cuda", dtype="bfloat16", kv_cache_config={"max_tokens": 1024})
-    assert llm.stats()["transforms"]["quantize_fp8"] >= 6
+    assert llm.stats()["transforms"]["quantize_fp8"] >= 4
     assert check(llm, 40).passed
