@@ -1,6 +1,6 @@
 """vLLM's and TensorRT-LLM's names for what we do too. Each works as a keyword, a YAML key and a flag.
 
-docs/migrating.md is generated from these tables. refusals.py has the names that we cannot honour.
+docs/migrating.md lists them. refusals.py has the names that we cannot honour.
 """
 
 import re
@@ -29,24 +29,23 @@ class Alias(NamedTuple):
     setting: str  # dotted
     convert: Callable[[Any], Any] | None = None  # from their value to ours
     is_switch: bool = False  # as a flag it takes no value, and has a --no- form
-    note: str = ""
 
 
 # A key may be dotted, for a name inside a section. None for its value means unset, as it does in vLLM.
 ALIASES = {
-    "max_model_len": Alias("max_seq_len", _context_length, note="Also `32k`, `32K`, and `auto` or -1 for what fits"),
+    "max_model_len": Alias("max_seq_len", _context_length),
     "max_num_seqs": Alias("max_batch_size"),
     "max_num_batched_tokens": Alias("max_num_tokens", _token_count),
-    "tensor_parallel_size": Alias("world_size", note="Also `-tp`"),
+    "tensor_parallel_size": Alias("world_size"),
     "tp_size": Alias("world_size"),
     "enable_prefix_caching": Alias("kv_cache_config.enable_block_reuse", is_switch=True),
     "kv_cache_dtype": Alias("kv_cache_config.dtype"),
     "block_size": Alias("kv_cache_config.tokens_per_block"),
     "free_gpu_memory_fraction": Alias("kv_cache_config.free_gpu_memory_fraction"),
     "kv_cache_free_gpu_memory_fraction": Alias("kv_cache_config.free_gpu_memory_fraction"),
-    "enforce_eager": Alias("cuda_graph_config", _switch(None, {}), is_switch=True, note="True is `null`"),
-    "hf_overrides": Alias("model_kwargs", note="A mapping, not a function"),
-    "skip_loading_weights": Alias("load_format", _switch("dummy", "auto"), is_switch=True, note="True is `dummy`"),
+    "enforce_eager": Alias("cuda_graph_config", _switch(None, {}), is_switch=True),
+    "hf_overrides": Alias("model_kwargs"),
+    "skip_loading_weights": Alias("load_format", _switch("dummy", "auto"), is_switch=True),
     "speculative_config.decoding_type": Alias("speculative_config.method"),
     "speculative_config.max_draft_len": Alias("speculative_config.num_speculative_tokens"),
     "speculative_config.speculative_model": Alias("speculative_config.model"),

@@ -9,10 +9,12 @@ import yaml
 
 Key = str | int
 
+_NEWLINE = re.compile(r"\r\n?|\n")
+
 
 def put(text: str, path: Sequence[Key], value: Any) -> str:
     """The text with `value` at `path`. Keys that it lacks are added, and so is the item just past a list's end."""
-    newline = "\r\n" if "\r\n" in text else "\n"
+    newline = first[0] if (first := _NEWLINE.search(text)) else "\n"
     node = yaml.compose(text, _Loader)
     if node is None or _is_null(node):
         start, end = (len(text), len(text)) if node is None else _span(node)
@@ -90,10 +92,11 @@ def _append(text: str, node: yaml.Node, more: Any, newline: str) -> str:
 def _add_lines(text: str, position: int, lines: list[str], newline: str) -> str:
     """They go after the line that ends at, or holds, `position`. So a comment on that line stays where it is."""
     added = "".join(line + newline for line in lines)
-    if text[:position].lstrip("\ufeff")[-1:] not in ("", "\n"):
-        if "\n" not in text[position:]:
+    if text[:position].lstrip("\ufeff")[-1:] not in ("", "\n", "\r"):
+        line_end = _NEWLINE.search(text, position)
+        if line_end is None:
             return text + newline + added
-        position = text.index("\n", position) + 1
+        position = line_end.end()
     return text[:position] + added + text[position:]
 
 
@@ -120,7 +123,7 @@ def _column(text: str, node: yaml.Node) -> int:
     if isinstance(node, yaml.MappingNode):
         return node.value[0][0].start_mark.column
     dash = text.rindex("-", 0, node.value[0].start_mark.index)
-    return len(text[text.rfind("\n", 0, dash) + 1 : dash].lstrip("\ufeff"))
+    return len(_NEWLINE.split(text[:dash])[-1].lstrip("\ufeff"))
 
 
 def _is_block(node: yaml.Node) -> bool:

@@ -6,6 +6,7 @@ from autodeploy.configs.layers import load_config
 from autodeploy.configs.refusals import refusal
 from autodeploy.configs.schema import Config
 from autodeploy.runtime.buckets import Buckets
+from tests.manual import ROOT
 
 
 @pytest.fixture
@@ -71,6 +72,11 @@ def test_the_tables_agree_with_the_settings():
     assert {alias.setting for alias in ALIASES.values()} <= set(Config.dotted_keys())
     assert not {*ALIASES, *NOT_NEEDED, *ALREADY_SO} & set(Config.dotted_keys())
     assert all(map(refusal, ALREADY_SO))
+
+
+def test_the_manual_names_every_alias():
+    page = (ROOT / "docs" / "migrating.md").read_text()
+    assert [name for name in (*ALIASES, *NOT_NEEDED) if f"`{name.rpartition('.')[2]}`" not in page] == []
 
 
 def test_graphs_are_captured_up_to_their_own_max_batch_size(load):

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import yaml
 from hypothesis import given
@@ -34,7 +36,7 @@ FILES = [
 
 
 @pytest.mark.parametrize("text", FILES, ids=range(len(FILES)))
-@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r")])
 def test_recording_keeps_a_files_comments_order_and_encoding(tmp_path, text, encoding, newline):
     file = tmp_path / "registry.yaml"
     content = text.replace("\n", newline).encode(encoding)
@@ -45,7 +47,7 @@ def test_recording_keeps_a_files_comments_order_and_encoding(tmp_path, text, enc
     assert [entry.name for entry in after][: len(before)] == [entry.name for entry in before]
     written = file.read_bytes().decode(encoding)
     assert comments(written) == comments(text)
-    assert "\n" not in text or written.count("\n") == written.count(newline)
+    assert "\n" not in text or set(re.findall(r"\r\n?|\n", written)) == {newline}
     assert with_references(file.read_bytes(), file, "a/b", [NEW]) == file.read_bytes()
 
 
