@@ -45,6 +45,11 @@ def reference_logits(model, tokens):
     return model(torch.tensor([tokens], device=model.device), use_cache=False).logits[0].float().cpu()
 
 
+def open_source(folder, **settings):
+    config = load_config(str(folder), None, {"device": "cpu", **settings})
+    return Source(str(folder), config, torch.device(config.device))
+
+
 def compiled(folder, **settings):
     """The Source and the Program of a checkpoint, on the CPU unless the settings name a device."""
     config = load_config(str(folder), None, {"device": "cpu", "max_seq_len": 64, **settings})

@@ -102,7 +102,15 @@ def _print_report(report: "Report", as_json: bool) -> None:
         [
             ("Result", "matches transformers" if report.passed else "DIFFERS from transformers"),
             ("Prompt lengths", ", ".join(map(str, report.prompt_lengths))),
-            ("Log-probabilities", f"{report.compared:,}, in {report.dtype}"),
+            (report.quantity.capitalize(), f"{report.compared:,}, in {report.dtype}"),
             (report.measure.capitalize(), _figures(report)),
+            *_ledger_rows(report),
         ]
     )
+
+
+def _ledger_rows(report: "Report") -> list[tuple[str, str]]:
+    if report.used_tensors is None:
+        return []
+    unused = [f"{len(keys):,} {reason}, such as {keys[0]}" for reason, keys in report.unused_tensors.items()]
+    return [("Tensors used", f"{report.used_tensors:,}"), *(("Tensors unused", line) for line in unused)]

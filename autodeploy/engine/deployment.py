@@ -61,7 +61,10 @@ class Deployment:
     def _start(self, model: str, ranks: Ranks | None, enter_stage: Callable[[str], None]) -> None:
         config = self._config
         enter_stage("tracing the model")
-        self.plan = plan(model, config, ask_ranks=partial(ranks.run, Shard.least_free_memory) if ranks else None)
+        ask_ranks = partial(ranks.run, Shard.least_free_memory) if ranks else None
+        self.plan = plan(model, config, ask_ranks=ask_ranks)
+        if self.plan.source.weights_change_the_graph():
+            self.plan = plan(model, config, ask_ranks=ask_ranks)
         for line in self.plan.slow_paths:
             log.warning("Slow path: %s", line)
         source = self.plan.source

@@ -52,9 +52,9 @@ class Checkpoint:
         self._files = {key: file for file in map(_open, paths) for key in file.keys()}  # noqa: SIM118
         self._packed = packed or {}
         self._quantized = stored_weights(self._files, quantization)
-        key_map = KeyMap(model, plain_keys(self._files, self._quantized), rename)
-        self._keys = key_map.direct
-        self._converted = key_map.converted
+        self.key_map = KeyMap(model, plain_keys(self._files, self._quantized), rename)
+        self._keys = self.key_map.direct
+        self._converted = self.key_map.converted
         self._tied = defaultdict(list)
         for name, tensor in self._expected.items():
             self._tied[tensor].append(name)
@@ -65,18 +65,27 @@ class Checkpoint:
         names = [name.removesuffix(PACKED) for name in names]
         if missing := [name for name in names if name in parameters and not self._stored_as(name)]:
             more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
-            raise CheckpointError(
-                f"The weights in {self._folder} lack {missing[0]}{more}. "
-                "Download them again, or check that config.json belongs to them."
-            )
+            remedy = "Download them again, or check that config.json belongs to them."
+            if self._files and not any(map(self._stored_as, parameters)):
+                remedy = f"None of their keys, such as {min(self._files)}, is one of the model's. Rename them."
+            raise CheckpointError(f"The weights in {self._folder} lack {missing[0]}{more}. {remedy}")
 
-    def unused(self) -> list[str]:
-        """Weights for the model's layers that it has no place for. Heads and towers for other tasks do not count."""
-        modules = self._model.named_modules()
-        stacks = tuple(f"{name}." for name, module in modules if isinstance(module, torch.nn.ModuleList))
-        ignored = re.compile("|".join((*_NOT_WEIGHTS, *(self._model._keys_to_ignore_on_load_unexpected or ()))))
-        names = sorted({*self._keys, *self._converted} - self._expected.keys(), key=dot_natural_key)
-        return [name for name in names if name.startswith(stacks) and not ignored.search(name)]
+    def keys_by_name(self) -> dict[str, list[str]]:
+        """The keys in the files that each name is made from, whether or not the model has that name."""
+        return {
+            name: [key for source in self.key_map.sources(name) for key in self._file_keys(source)]
+            for name in (*self._keys, *self._converted)
+        }
+
+    def _file_keys(self, key: str) -> list[str]:
+        return list(self._quantized[key].keys.values()) if key in self._quantized else [key]
+
+    def mapped(self, key: str) -> Tensor:
+        """A tensor as it is stored, to look at and not to keep."""
+        return self._files[key].get_tensor(key)
+
+    def is_quantized(self, key: str) -> bool:
+        return key in self._quantized
 
     def unknown(self) -> list[str]:
         """All weights that the model has no place for."""
@@ -127,9 +136,10 @@ class Checkpoint:
 
     def _read_only(self, name: str, part: Take, shape: tuple[int, ...]) -> Tensor | None:
         """The part, if it can be had without reading the rest: of a plain tensor, or of experts stored apart."""
-        if (key := self._keys.get(name)) in self._files and key not in self._quantized and name not in self._packed:
+        if (key := self._keys.get(name, "")) in self._files and key not in self._quantized and name not in self._packed:
             mapped = self._files[key].get_tensor(key)
-            return part(mapped).to(self._device) if mapped.shape == shape and mapped.itemsize > 1 else None
+            is_plain = mapped.shape == shape and mapped.itemsize > 1
+            return self._checked(key, part(mapped).to(self._device)) if is_plain else None
         if key or part.dim:
             return None
         converter, experts = self._converted[name][1], [index for run in part.runs for index in run]
@@ -203,7 +213,27 @@ class Checkpoint:
 
     def _copy(self, key: str) -> Tensor:
         # Always a copy: a tensor that maps the file would change, or crash, when the file is overwritten.
-        return self._files[key].get_tensor(key).to(self._device, copy=True)
+        return self._checked(key, self.mapped(key).to(self._device, copy=True))
+
+    def _checked(self, key: str, tensor: Tensor) -> Tensor:
+        """One NaN would spoil only the answers that meet it, such as those with a certain token or expert."""
+        if not tensor.is_floating_point() or not tensor.numel():
+            return tensor
+        if tensor.dtype == torch.float8_e4m3fn:
+            # Its NaNs are the largest codes of each sign, and it has no infinity.
+            is_damaged = (tensor.view(torch.int8).max() == 127) | (tensor.view(torch.uint8).max() == 255)
+        elif tensor.itemsize > 1:
+            ends = torch.stack(tensor.aminmax())
+            # Masks and clipping bounds may hold infinities.
+            is_damaged = (~ends.isfinite() if key.endswith("weight") else ends.isnan()).any()
+        else:
+            return tensor
+        if is_damaged:
+            raise CheckpointError(
+                f"{key} in {self._folder} holds a NaN or an infinity. "
+                "Download it again or, if it was saved so, take a checkpoint from before training diverged."
+            )
+        return tensor
 
 
 class RandomWeights:

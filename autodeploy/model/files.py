@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "voc
 # Those whose absence would change results unnoticed. A copy that transformers cached may lack the others.
 _DECISIVE_FILES = [
     *("config.json", "*/config.json", "adapter_config.json", "generation_config.json", "*.jinja"),
-    *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "modules.json", "sentence_bert_config.json"),
+    *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "modules.json", "sentence_*_config.json"),
     "config_sentence_transformers.json",
 ]
 _OTHER_FORMATS = ["onnx/*", "openvino/*", "coreml/*", "original/*"]
@@ -62,6 +62,23 @@ class ModelFiles:
         if not name and (self.folder / _INDEX).exists() and not self._has_single_file():
             return self._fetch_shards(_INDEX)
         return self.fetch([name or _SINGLE_FILE], _ONLY_SAFETENSORS)
+
+    def local_weights(self) -> list[Path]:
+        """The same if they are all here already, and otherwise none."""
+        try:
+            return replace(self, commit=None).weights()
+        except CheckpointError:
+            return []
+
+    def count_on_the_hub(self) -> dict[str, int]:
+        """How many values the weights have of each dtype, if the hub tells without a download."""
+        if not self.commit:
+            return {}
+        try:
+            counts = HfApi().get_safetensors_metadata(self.name, revision=self.commit).parameter_count
+        except (OSError, _NetworkError, hub.NotASafetensorsRepoError, hub.SafetensorsParsingError):
+            return {}
+        return {str(dtype): count for dtype, count in counts.items()}
 
     def _has_single_file(self) -> bool:
         """It wins over shards, which an earlier upload may have left behind."""
@@ -101,6 +118,12 @@ def locate(model: str, revision: str | None, with_code: bool, needs_config: bool
             folder = _snapshot(model, revision, code=["*.py"] * with_code)
         files = ModelFiles(model, folder, folder.name)
     if needs_config and not (files.folder / "config.json").is_file():
+        if adapter := files.read_json("adapter_config.json"):
+            base = adapter.get("base_model_name_or_path") or "its base model"
+            raise CheckpointError(
+                f"{model} is a PEFT adapter, not a whole model. "
+                f"Merge it into {base} with PEFT's merge_and_unload, and give the folder that you save that in."
+            )
         raise CheckpointError(f"{model} has no config.json. Give a model in the transformers format.")
     return files
 

@@ -9,6 +9,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from autodeploy.errors import CheckpointError, UnsupportedModelError
 from autodeploy.model.files import ModelFiles
 from autodeploy.model.overrides import with_overrides
+from autodeploy.model.readout.sentence_settings import sentence_settings
 
 log = logging.getLogger("autodeploy")
 
@@ -16,6 +17,7 @@ log = logging.getLogger("autodeploy")
 def read_config(files: ModelFiles, overrides: dict[str, Any], trust_remote_code: bool) -> PreTrainedConfig:
     """The config with the user's `overrides`. Setting `auto_map` to None among them declines the checkpoint's code."""
     stored = files.read_json("config.json")
+    overrides = sentence_settings(files).config_overrides | overrides
     use_code = trust_remote_code and bool(overrides.get("auto_map", True))
     try:
         if not use_code and (known := _known_architecture(stored)):

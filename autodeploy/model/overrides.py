@@ -46,6 +46,12 @@ def with_overrides(config: PreTrainedConfig, stored: Fields, overrides: Fields, 
     return result
 
 
+def sets_the_layer_count(config: PreTrainedConfig, overrides: Fields) -> bool:
+    name = config.get_text_config().attribute_map.get("num_hidden_layers")
+    given = overrides.keys() | (overrides.get("text_config") or {}).keys()
+    return bool(given & {"num_hidden_layers", "n_layer", "n_layers", "num_layers", "layers_block_type", name})
+
+
 def _holds(section: object, key: str, wanted: object) -> bool:
     """Whether a config, or a mapping inside one, has this value for the key."""
     if isinstance(section, dict):

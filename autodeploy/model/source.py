@@ -17,14 +17,16 @@ from autodeploy.model import positions
 from autodeploy.model.checkpoint import Checkpoint, RandomWeights
 from autodeploy.model.files import locate
 from autodeploy.model.formats.config import read_quantization
-from autodeploy.model.formats.packed_weights import read_packed
 from autodeploy.model.formats.quantized_model import QuantizedModel, quantized_model
-from autodeploy.model.formats.reference import expanded_model
+from autodeploy.model.ledger import Ledger, account
 from autodeploy.model.model_config import read_config
-from autodeploy.model.readout.classifier import classifier_readout
+from autodeploy.model.overrides import sets_the_layer_count
+from autodeploy.model.readout.classifier import classifier_readout, head_weights
 from autodeploy.model.readout.readout import Readout
-from autodeploy.model.readout.sentence_pipeline import sentence_readout, with_saved_settings
+from autodeploy.model.readout.sentence_pipeline import classifier_pipeline, sentence_readout
+from autodeploy.model.reference import Reference
 from autodeploy.model.skeleton import build_skeleton
+from autodeploy.model.stored_facts import stored_dtype, tied_but_different, untie
 from autodeploy.model.task import Task, read_task
 from autodeploy.model.tokenizer import TokenizerSpec, load_tokenizer, tokenizer_spec
 from autodeploy.model.tracing.trace import trace
@@ -40,16 +42,22 @@ class Source:
     def __init__(self, name: str, config: Config, device: torch.device, for_gpu: bool = False) -> None:
         self._config, self.device = config, device
         self.files = locate(name, config.revision, with_code=config.trust_remote_code)
-        self._noted_unused = False
-        if (self.files.folder / "adapter_config.json").exists():
-            log.warning("The PEFT adapter in %s is not applied. To use it, merge it into the weights first.", name)
+        self._ledger: Ledger | None = None
+        self._has_weights = config.load_format != "dummy"
+        if self._has_weights and (self.files.folder / "adapter_config.json").exists():
+            raise UnsupportedModelError(
+                f"{name} has a PEFT adapter beside its weights, which cannot be applied. Merge it with PEFT's "
+                "merge_and_unload or, for the base model alone, give a folder without adapter_config.json."
+            )
         self._quantization = read_quantization(self.files, config.model_kwargs)
         self.model_config = read_config(self.files, config.model_kwargs, config.trust_remote_code)
         self.task = read_task(self.files, self.model_config)
-        self.stored_dtype = _stored_dtype(self.model_config)
+        self.stored_dtype = stored_dtype(self.model_config, self.files, self._has_weights)
         for_gpu = for_gpu or device.type == "cuda"
         self.dtype = _choose_dtype(config.dtype, self.stored_dtype, for_gpu)
         self.skeleton = build_skeleton(self.model_config, self.task, self.dtype, config.trust_remote_code)
+        if self._has_weights:
+            untie(self.skeleton, tied_but_different(self.skeleton, self.files.local_weights()))
         switch = positions.longrope_switch(self.skeleton)
         long = bool(switch and config.max_seq_len and config.max_seq_len > switch)
         positions.freeze_rope(self.skeleton, long)
@@ -86,7 +94,7 @@ class Source:
     def graph(self, device: torch.device) -> Graph:
         """The traced graph, in which a quantised weight is the constant dequantize(its packed form)."""
         graph = self.trace.graph(device)
-        read_packed(graph, self.quantized.packed)
+        self.quantized.apply_to(graph)
         return graph
 
     def _context_length(self) -> int:
@@ -104,13 +112,13 @@ class Source:
     def weights(self, names: list[str]) -> Callable[..., Tensor]:
         """A function that reads any of the graph's tensors in `names`, or a part of one, onto the device."""
         store: Checkpoint | RandomWeights
-        if self._config.load_format == "dummy":
-            store = RandomWeights(self.skeleton, self.device, self.quantized.packed)
-        else:
-            paths = self.files.weights()
-            store = Checkpoint(self.skeleton, paths, self.device, self._quantization, self.quantized.packed)
+        if self._has_weights:
+            store = self._open_checkpoint()
             store.require(names)
-            self._note_unused(store)
+            self._ledger = self._ledger or self._account(store)
+            self._ledger.raise_if_refused(self.files.name)
+        else:
+            store = RandomWeights(self.skeleton, self.device, self.quantized.packed)
         built: dict[str, Tensor] = {
             **self.trace.constants,
             **dict(self.skeleton.named_buffers(remove_duplicate=False)),
@@ -123,49 +131,59 @@ class Source:
 
         return read
 
-    def _note_unused(self, checkpoint: Checkpoint) -> None:
-        if not self._noted_unused and (unused := checkpoint.unused()):
-            self._noted_unused = True
-            log.warning(
-                "The config has no place for %d of the checkpoint's weights, such as %s. They are not used; "
-                "if that is not what you meant, check config.json and model_kwargs.",
-                *(len(unused), unused[0]),
-            )
+    def weights_change_the_graph(self) -> bool:
+        """Whether the weights, once downloaded, untie what the config ties. A Source opened then knows that."""
+        is_tied = len(list(self.skeleton.parameters())) < len(
+            list(self.skeleton.named_parameters(remove_duplicate=False))
+        )
+        if not is_tied or not self._has_weights or self.files.local_weights():
+            return False
+        return bool(tied_but_different(self.skeleton, self.files.weights()))
+
+    def ledger(self) -> Ledger | None:
+        """What becomes of each tensor in the files. Random weights have none."""
+        if self._has_weights and not self._ledger:
+            self._ledger = self._account(self._open_checkpoint())
+        return self._ledger
+
+    def _open_checkpoint(self) -> Checkpoint:
+        return Checkpoint(self.skeleton, self.files.weights(), self.device, self._quantization, self.quantized.packed)
+
+    def _account(self, checkpoint: Checkpoint) -> Ledger:
+        read = set(self.trace.weights)
+        if self.task is Task.CLASSIFY:
+            read |= head_weights(self.skeleton)
+        cut = sets_the_layer_count(self.model_config, self._config.model_kwargs)
+        return account(self.skeleton, checkpoint, read, self.trace.evaluated, cut)
 
     def reference(self, dtype: torch.dtype) -> Any:
-        """The plain transformers model with eager attention. It loads a checkpoint in its own way.
-
-        A quantised one would need further libraries, so that is expanded first, by code that deployments do not use.
-        """
+        """The plain transformers model with eager attention. It loads a checkpoint in its own way."""
         config = read_config(self.files, self._config.model_kwargs, self._config.trust_remote_code)
-        auto_class = self.task.auto_class(config)
-        options = {
-            "dtype": dtype,
-            "attn_implementation": "eager",
-            "experts_implementation": "eager",
-            "trust_remote_code": self._config.trust_remote_code,
-        }
-        if self._config.load_format != "dummy" and self._quantization:
-            return expanded_model(auto_class, config, self.files, options).to(self.device)
-        if self._config.load_format != "dummy":
-            return auto_class.from_pretrained(self.files.folder, config=config, **options).to(self.device)
-        with self.device:
-            model = auto_class.from_config(config, **options).eval().requires_grad_(False)
-        read, saved = self.weights([]), model.state_dict()
-        for name, tensor in (*model.named_parameters(), *(each for each in model.named_buffers() if each[0] in saved)):
-            tensor.copy_(read(name))
-        return model
+        options = {"dtype": dtype, "trust_remote_code": self._config.trust_remote_code}
+        reference = Reference(self.skeleton, self.task.auto_class(config), config, options)
+        model: Any
+        if not self._has_weights:
+            model = reference.from_weights(self.weights([]), self.device)
+        elif self._quantization:
+            model = reference.from_quantized(self.files)
+        else:
+            model = reference.from_files(self.files, self._open_checkpoint().key_map.unwrap)
+        return model.to(self.device)
 
     def readout(self) -> Readout:
         """What follows the graph of an embedding model or a classifier."""
         if self.task is Task.CLASSIFY:
-            return with_saved_settings(classifier_readout(self.skeleton, self.weights), self.files)
+            return classifier_pipeline(classifier_readout(self.skeleton, self.weights), self.files)
         return sentence_readout(self.files, self.device)
 
     @property
     def vocab_size(self) -> int:
         """How many token ids the model can read."""
-        return len(self.skeleton.get_input_embeddings().weight)
+        try:
+            table = self.skeleton.get_input_embeddings()
+        except NotImplementedError:  # A user's model need not say which one it is.
+            return self.model_config.get_text_config().vocab_size
+        return len(table.weight)
 
     @cached_property
     def tokenizer_spec(self) -> TokenizerSpec | None:
@@ -175,11 +193,6 @@ class Source:
     def tokenizer(self) -> Any:
         spec = self.tokenizer_spec
         return load_tokenizer(spec) if spec else None
-
-
-def _stored_dtype(model_config: Any) -> torch.dtype:
-    unstated = torch.bfloat16 if getattr(model_config, "quantization_config", None) else torch.float32
-    return model_config.dtype or model_config.get_text_config().dtype or unstated
 
 
 def _choose_dtype(setting: str, stored: torch.dtype, for_gpu: bool) -> torch.dtype:

@@ -40,7 +40,9 @@ def read_task(files: ModelFiles, config: PreTrainedConfig) -> Task:
     if name.endswith(_OTHER_HEADS):
         raise UnsupportedModelError(f"{files.name} is a {name}. {_WHAT_RUNS}")
     task = _declared_task(name, config) or _task_by_name(name)
-    if task is Task.GENERATE and (files.folder / "modules.json").exists():
+    # sentence-transformers pools the hidden states of the base model, whichever head the weights were saved with.
+    modules = files.read_json("modules.json", list)
+    if any("Pooling" in str(module) for module in modules) or (modules and task is Task.GENERATE):
         return Task.EMBED
     return task
 

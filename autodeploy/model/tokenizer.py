@@ -11,6 +11,7 @@ from autodeploy.configs.paths import is_template
 from autodeploy.configs.schema import Config
 from autodeploy.errors import CheckpointError, ConfigError
 from autodeploy.model.files import ModelFiles, locate
+from autodeploy.model.readout.sentence_settings import sentence_settings
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -35,9 +36,9 @@ def tokenizer_spec(files: ModelFiles, config: Config) -> TokenizerSpec | None:
         if config.tokenizer or config.chat_template:
             raise ConfigError("skip_tokenizer_init leaves no use for `tokenizer` or `chat_template`. Remove one.")
         return None
+    options = dict(sentence_settings(files).tokenizer_options)
     if config.tokenizer and config.tokenizer != files.name:
         files = locate(config.tokenizer, None, config.trust_remote_code, needs_config=False)
-    options = {}
     if config.chat_template:
         options["chat_template"] = _read_template(config.chat_template, config.origin("chat_template"))
     return TokenizerSpec(files.name, files.folder, config.trust_remote_code, options)

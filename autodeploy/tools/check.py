@@ -1,7 +1,8 @@
 """Compare a deployment with transformers, through packed prefill and cached decode."""
 
 import random
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -9,58 +10,128 @@ from torch import Tensor
 
 from autodeploy.core.outputs import RequestOutput
 from autodeploy.core.sampling_params import SamplingParams
-from autodeploy.errors import UnsupportedModelError
 from autodeploy.llm import LLM
+from autodeploy.model.calling import call_model
 from autodeploy.model.formats.fp8_reference import RoundedProducts, rounded_cache
+from autodeploy.model.source import Source
 from autodeploy.model.task import Task
 from autodeploy.runtime.devices import running_on
 
 FLOAT32_TOLERANCE = 1e-3  # for the largest difference of any log-probability
 HALF_PRECISION_RATIO = 1.5  # for our root mean square error over that of transformers in the same dtype, or FP8
-_NEW_TOKENS, _TOP = 16, 20
+_NEW_TOKENS = 16
+_TOP = 20
+_ROWS_APART = 37  # A model that gives only its last token's logits needs a pass for each row that is compared.
 
 
 @dataclass(frozen=True)
 class Report:
     dtype: str
     prompt_lengths: list[int]
-    compared: int  # log-probabilities
+    compared: int
     measure: str
     error: float
     allowed: float
+    quantity: str = "log-probabilities"
+    used_tensors: int | None = None  # of the checkpoint's; None for random weights
+    unused_tensors: dict[str, list[str]] = field(default_factory=dict)  # by reason
 
     @property
     def passed(self) -> bool:
         return self.error <= self.allowed
 
 
+@dataclass(frozen=True)
+class _Run:
+    """What a deployment gave for some prompts."""
+
+    quantity: str
+    lengths: list[int]
+    # From a reference model and whether to round its cache to FP8, to our values and its own.
+    compare: Callable[[Any, bool], tuple[Tensor, Tensor]]
+
+
 def check(llm: LLM, longest: int) -> Report:
     """Closes `llm` on the way, so that the reference has the device to itself."""
-    source, dtype = llm._deployment.plan.source, llm._deployment.plan.dtype
-    fp8_cache = llm._deployment.plan.config.kv_cache_config.dtype == "fp8"
-    if source.task is not Task.GENERATE:
-        raise UnsupportedModelError(f"{source.files.name} does not generate text, and check compares only generation.")
-    new_tokens = min(_NEW_TOKENS, llm.max_seq_len // 2)
-    lengths = sorted({min(length, longest, llm.max_seq_len - new_tokens) for length in (1, 9, 70, longest)})
-    rng = random.Random(0)
-    prompts = [rng.choices(range(llm.vocab_size), k=length) for length in lengths]
-    neutral = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, logprobs=_TOP, prompt_logprobs=_TOP)
-    results = llm.generate(prompts, neutral, use_tqdm=False)
+    plan = llm._deployment.plan
+    source, dtype = plan.source, plan.dtype
+    fp8_cache = plan.config.kv_cache_config.dtype == "fp8"
+    run = _generate(llm, longest) if source.task is Task.GENERATE else _encode(llm, source, longest)
     llm.close()
+    with running_on(source.device), torch.no_grad():
+        report = _judge(run, source, dtype, fp8_cache)
+    if ledger := source.ledger():
+        return replace(report, used_tensors=len(ledger.used), unused_tensors=ledger.unused)
+    return report
 
-    ours = torch.cat([reported(result)[2] for result in results])
-    with running_on(source.device):
-        exact = _expected(source.reference(torch.float32), results)
-        fp8 = source.fp8_weights or fp8_cache
-        if source.dtype == torch.float32 and not fp8:
-            error = (ours - exact).abs().max().item()
-            return Report(dtype, lengths, len(ours), "largest error", error, FLOAT32_TOLERANCE)
-        model = source.reference(source.dtype)
-        with RoundedProducts(model, source.quantized):
-            theirs = _expected(model, results, fp8_cache)
+
+def _judge(run: _Run, source: Source, dtype: str, fp8_cache: bool) -> Report:
+    ours, exact = run.compare(source.reference(torch.float32), False)
+    fp8 = source.fp8_weights or fp8_cache
+    if source.dtype == torch.float32 and not fp8:
+        error = (ours - exact).abs().max().item()
+        return Report(dtype, run.lengths, len(ours), "largest error", error, FLOAT32_TOLERANCE, run.quantity)
+    model = source.reference(source.dtype)
+    with RoundedProducts(model, source.quantized):
+        _, theirs = run.compare(model, fp8_cache)
     error, their_error = ((values - exact).square().mean().sqrt().item() for values in (ours, theirs))
     dtype += " and FP8" if fp8 else ""
-    return Report(dtype, lengths, len(ours), "root mean square error", error, HALF_PRECISION_RATIO * their_error)
+    allowed = HALF_PRECISION_RATIO * their_error
+    return Report(dtype, run.lengths, len(ours), "root mean square error", error, allowed, run.quantity)
+
+
+def _prompts(tokens: list[int] | range, longest: int) -> list[list[int]]:
+    rng = random.Random(0)
+    return [rng.choices(tokens, k=length) for length in sorted({min(each, longest) for each in (1, 9, 70, longest)})]
+
+
+def _generate(llm: LLM, longest: int) -> _Run:
+    new_tokens = min(_NEW_TOKENS, llm.max_seq_len // 2)
+    prompts = _prompts(range(llm.vocab_size), min(longest, llm.max_seq_len - new_tokens))
+    neutral = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, logprobs=_TOP, prompt_logprobs=_TOP)
+    results = llm.generate(prompts, neutral, use_tqdm=False)
+
+    def compare(model: Any, fp8_cache: bool) -> tuple[Tensor, Tensor]:
+        ours, theirs = zip(*(_logprobs(model, result, fp8_cache) for result in results), strict=True)
+        return torch.cat(ours), torch.cat(theirs)
+
+    return _Run("log-probabilities", [len(prompt) for prompt in prompts], compare)
+
+
+def _logprobs(model: Any, result: RequestOutput, fp8_cache: bool) -> tuple[Tensor, Tensor]:
+    """Those in a result, and the model's for the same tokens."""
+    tokens = torch.tensor([result.prompt_token_ids + result.outputs[0].token_ids[:-1]], device=model.device)
+    rows, ids, ours = reported(result)
+
+    def logprobs(length: int) -> Tensor:
+        logits = call_model(model, tokens[:, :length], **(rounded_cache(model) if fp8_cache else {}))
+        return logits.flatten(0, -2).float().log_softmax(-1)
+
+    length = tokens.shape[1]
+    if len(every_row := logprobs(length)) == length:
+        return ours, every_row[rows, ids].cpu()
+    chosen = [row for row in range(length) if row % _ROWS_APART == 0 or row >= length - _NEW_TOKENS]
+    theirs = [logprobs(row + 1)[-1, ids[rows == row]].cpu() for row in chosen]
+    return torch.cat([ours[rows == row] for row in chosen]), torch.cat(theirs)
+
+
+def _encode(llm: LLM, source: Source, longest: int) -> _Run:
+    """Every token's hidden state and, from a classifier, the logits too."""
+    # A decoder's classifier takes the padding token for the end of its input.
+    padding = getattr(source.model_config.get_text_config(), "pad_token_id", None)
+    tokens = [token for token in range(source.vocab_size) if token != padding]
+    prompts = _prompts(tokens, min(longest, llm._deployment.encoder.facts.max_len))
+    classifies = source.task is Task.CLASSIFY
+    outputs = llm.encode(prompts, pooling="none", normalize=False) + (llm.encode(prompts) if classifies else [])
+    ours = torch.cat([output.data.flatten() for output in outputs])
+    size = ours.square().mean().sqrt().clamp(min=1)  # Some models' states are in the hundreds.
+
+    def compare(model: Any, fp8_cache: bool) -> tuple[Tensor, Tensor]:
+        parts = [model.base_model, model] if classifies else [model]
+        theirs = [call_model(part, torch.tensor([prompt], device=model.device)) for part in parts for prompt in prompts]
+        return ours / size, torch.cat([each.flatten() for each in theirs]).float().cpu() / size
+
+    return _Run("hidden values", [len(prompt) for prompt in prompts], compare)
 
 
 def reported(result: RequestOutput) -> list[Tensor]:
@@ -70,14 +141,3 @@ def reported(result: RequestOutput) -> list[Tensor]:
     rows = [(row, top) for row, top in (*prompt_rows, *output_rows) if top]
     entries = [(row, token, entry.logprob) for row, top in rows for token, entry in top.items()]
     return [torch.tensor(column) for column in zip(*entries, strict=True)]
-
-
-@torch.no_grad()
-def _expected(model: Any, results: list[RequestOutput], fp8_cache: bool = False) -> Tensor:
-    values = []
-    for result in results:
-        tokens = torch.tensor([result.prompt_token_ids + result.outputs[0].token_ids[:-1]], device=model.device)
-        rows, ids, _ = reported(result)
-        cache = rounded_cache(model) if fp8_cache else {"use_cache": False}
-        values.append(model(tokens, **cache).logits[0].float().log_softmax(-1)[rows, ids].cpu())
-    return torch.cat(values)

@@ -22,6 +22,12 @@ def test_a_right_deployment_passes(autodeploy, tiny, dtype):
     report = autodeploy("check", tiny("gemma3_text")[0], *OPTIONS, "--dtype", dtype).json()
     assert (report["passed"], report["prompt_lengths"]) == (True, [1, 9, 40])
     assert 0 < report["error"] <= report["allowed"]
+    assert (report["used_tensors"], report["unused_tensors"]) == (54, {})
+
+
+def test_the_ledger_shows_why_tensors_are_unused(autodeploy, tiny):
+    result = autodeploy("check", tiny("qwen3")[0], *OPTIONS[:-1], "--set", "model_kwargs.num_hidden_layers=2")
+    assert "22 in layers that model_kwargs cut" in " ".join(result.out.split())
 
 
 def test_the_registry_run_goes_on_after_a_failure(autodeploy, tiny, tmp_path):

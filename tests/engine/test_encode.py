@@ -103,7 +103,7 @@ def test_a_long_text_is_cut_at_the_pipelines_limit_only_if_asked(minilm):
 
 
 def test_a_language_model_reads_past_its_tokenizers_limit(minilm, tmp_path):
-    tokenizer = copy.deepcopy(minilm._deployment._tokenizer)
+    tokenizer = copy.deepcopy(minilm._deployment.tokenizer)
     tokenizer.model_max_length = 16
     tokenizer.save_pretrained(tmp_path)
     model = save(tmp_path, "llama", AutoModelForCausalLM, vocab_size=len(tokenizer), max_position_embeddings=64)
@@ -179,7 +179,11 @@ def test_a_reranker_saved_by_todays_sentence_transformers(tmp_path, activation):
         ("1_Pooling/config.json", {"pooling_mode": "weightedmean"}, "weightedmean"),
         ("sentence_bert_config.json", {"modality_config": {"message": {}}}, "chat template"),
         ("sentence_bert_config.json", {"processing_kwargs": {"text": {"max_length": 8}}}, "processing_kwargs"),
-        ("modules.json", [{"type": f"a.{kind}", "path": ""} for kind in ("Transformer", "SpladePooling")], "Splade"),
+        (
+            "modules.json",
+            [{"type": f"sentence_transformers.models.{kind}", "path": ""} for kind in ("Transformer", "SpladePooling")],
+            "Splade",
+        ),
     ],
 )
 def test_a_pipeline_that_we_cannot_follow_is_refused(minilm_files, file, contents, cause):

@@ -6,14 +6,17 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from autodeploy import AutoDeployError, CheckpointError, ConfigError, UnsupportedModelError
 from autodeploy.model import source
 from autodeploy.model.files import ModelFiles
+from autodeploy.model.ledger import NOT_RUN
 from autodeploy.model.skeleton import build_skeleton
 from autodeploy.model.task import Task
-from tests.helpers import assert_matches, compiled, deploy, greedy, random_tokens, save_model
+from tests.helpers import assert_matches, compiled, deploy, greedy, open_source, random_tokens, save_model
+from tests.model.test_files import use_hub  # noqa: F401
+from tests.stand_in_hub import stand_in_hub
 from tests.tiny import tiny_config
 
 PROMPTS = [random_tokens(9)]
@@ -69,9 +72,30 @@ def test_a_missing_norm_is_not_left_at_its_initial_value(copy):
         deploy(copy)
 
 
-def test_tied_weights_that_differ_are_refused(copy):
+def test_a_tied_config_with_a_head_of_its_own_keeps_both(tiny, copy, caplog):
     edit_config(copy, tie_word_embeddings=True)
-    with pytest.raises(CheckpointError, match="tie_word_embeddings"):
+    assert_matches(deploy(copy), tiny("llama")[1], PROMPTS)
+    assert "Set tie_word_embeddings to false" in caplog.text
+
+
+def test_so_it_does_when_the_weights_are_downloaded_after_the_plan(tiny, copy, use_hub):  # noqa: F811
+    edit_config(copy, tie_word_embeddings=True)
+    with stand_in_hub({file.name: file.read_bytes() for file in copy.iterdir()}) as hub:
+        use_hub(hub.url)
+        assert_matches(deploy("org/model"), tiny("llama")[1], PROMPTS)
+
+
+def test_a_config_with_no_dtype_takes_that_of_the_weights(copy):
+    edit_config(copy, dtype=None)
+    assert open_source(copy).stored_dtype == torch.float32
+    edit_weights(copy, lambda weights: weights.update({key: each.bfloat16() for key, each in weights.items()}))
+    assert open_source(copy).stored_dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("damage", [torch.nan, torch.inf])
+def test_one_nan_in_a_weight_stops_the_start(copy, damage):
+    edit_weights(copy, lambda weights: weights["model.embed_tokens.weight"][200, 7].fill_(damage))
+    with pytest.raises(CheckpointError, match=r"model\.embed_tokens\.weight .* holds a NaN or an infinity"):
         deploy(copy)
 
 
@@ -102,25 +126,9 @@ def test_dummy_weights_are_seeded_and_need_no_file(copy):
     assert first._deployment.plan.source.weights([])("lm_head.weight").std() == pytest.approx(0.2, rel=0.05)
 
 
-def test_fewer_layers_by_model_kwargs(tiny, caplog):
+def test_fewer_layers_by_model_kwargs(tiny):
     llm = deploy(tiny("qwen3")[0], model_kwargs={"num_hidden_layers": 2})
     assert llm.stats()["kv_pools"][0]["layers"] == 2
-    assert caplog.text.count("such as model.layers.2.") == 1
-
-
-@pytest.mark.parametrize(
-    ("extra", "notices"),
-    [
-        ("model.layers.1.self_attn.q_proj.bias", 1),
-        ("model.layers.1.self_attn.rotary_emb.inv_freq", 0),
-        ("model.layers.1.self_attn.k_scale", 0),
-        ("vision_tower.layers.0.weight", 0),
-    ],
-)
-def test_a_layers_weight_is_never_dropped_silently(copy, caplog, extra, notices):
-    edit_weights(copy, lambda weights: weights.update({extra: torch.ones(4)}))
-    deploy(copy)
-    assert caplog.text.count(f"no place for 1 of the checkpoint's weights, such as {extra}") == notices
 
 
 def test_a_misspelt_model_kwarg_is_refused(copy):
@@ -158,10 +166,28 @@ def test_a_tokenizer_that_transformers_corrects_by_hub_id(copy, monkeypatch):
     assert compiled(copy)[0].tokenizer().encode("a b") == [0, 2, 1]
 
 
-def test_an_adapter_beside_the_weights_gets_a_notice(copy, caplog):
-    (copy / "adapter_config.json").write_text("{}")
-    compiled(copy)
-    assert "adapter in" in caplog.text
+def test_an_adapter_is_refused_beside_the_weights_and_alone(copy):
+    (copy / "adapter_config.json").write_text('{"base_model_name_or_path": "org/base"}')
+    with pytest.raises(UnsupportedModelError, match="PEFT adapter beside its weights"):
+        deploy(copy)
+    (copy / "config.json").unlink()
+    with pytest.raises(CheckpointError, match=r"is a PEFT adapter.*org/base"):
+        deploy(copy)
+
+
+def test_a_skeleton_takes_no_memory_for_a_table_of_terabytes():
+    config = tiny_config("llama", vocab_size=2**36, num_hidden_layers=1)
+    assert len(build_skeleton(config, Task.GENERATE, torch.float32, False).lm_head.weight) == 2**36
+
+
+def test_text_from_an_image_text_type_with_no_causal_class(tmp_path):
+    config = tiny_config("mistral3")
+    config.text_config.num_hidden_layers = 1
+    config.text_config.initializer_range = 0.2
+    model = save_model(tmp_path, config, auto_class=AutoModelForImageTextToText)
+    llm = deploy(tmp_path)
+    assert_matches(llm, model, PROMPTS)
+    assert any("vision_tower" in key for key in llm._deployment.plan.source.ledger().unused[NOT_RUN])
 
 
 @pytest.mark.parametrize("model_type", ["deepseek_v3", "nemotron_h"])

@@ -84,7 +84,8 @@ class Encoder:
         """A result for each sequence. It is an array, since a tensor would need torch in a client's process."""
         readout = self._readout
         # An embedding model's later layers apply to any pooling. Other heads make something else of the states.
-        with_head = wanted.pooling is None or (self._source.task is Task.EMBED and wanted.pooling != "none")
+        embeds = self._source.task is Task.EMBED and not readout.gives_scores
+        with_head = wanted.pooling is None or (embeds and wanted.pooling != "none")
         pooling = wanted.pooling or readout.pooling
         head = readout.head if with_head else None
         results = [self.runner.run(batch, pooling, head) for batch in self._batches(sequences)]
@@ -142,11 +143,13 @@ class Encoder:
         listed_sizes = tuple(getattr(model_config, "matryoshka_dimensions", None) or ())
         any_size = getattr(model_config, "is_matryoshka", False) and not listed_sizes
         labels = model_config.id2label if source.task is Task.CLASSIFY else {}
+        if self._readout.gives_scores:
+            labels = {index: f"LABEL_{index}" for index in range(len(example))}
         shared_tokens = self._config.max_num_tokens
         if self._device.type == "cpu":
             shared_tokens = min(shared_tokens, _SHARED_TOKENS_ON_CPU)
         return EncoderFacts(
-            kind=_KINDS[source.task],
+            kind="classify" if self._readout.gives_scores else _KINDS[source.task],
             max_len=max_len,
             vocab_size=source.vocab_size,
             prefix=self._readout.prefix,

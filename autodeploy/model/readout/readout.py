@@ -17,6 +17,7 @@ class Readout:
     prefix: str = ""  # goes before every text
     lower_case: bool = False
     dimensions: int | None = None  # how many of an embedding's values are kept
+    gives_scores: bool = False  # whether sentence-transformers' modules make a reranker of an embedding model
 
 
 def activation(path: str) -> nn.Module:

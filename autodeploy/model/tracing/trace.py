@@ -30,6 +30,7 @@ class Trace:
     constants: dict[str, Tensor]  # tensors that the forward pass made; neither parameters nor buffers
     limit: int | None  # the length at which an assertion or a table of positions ends
     evaluated: list[str]  # buffers whose values are built into the graph, such as a causal mask
+    weights: list[str]  # the names of the tensors that it reads
     has_memory: bool  # whether it has any attention or recurrent layer
     tp_plan: dict[str, str]  # how transformers splits each module over devices
 
@@ -50,9 +51,16 @@ def trace(model: Any, task: Task, long_rope: bool) -> Trace:
 
 def _build(model: Any, task: Task) -> bytes:
     graph, constants, limit, evaluated = export(model, task)
-    used = {str(node.target) for node in graph.find_nodes(op="get_attr")} - dict(model.named_buffers()).keys()
+    weights = sorted({str(node.target) for node in graph.find_nodes(op="get_attr")})
+    used = set(weights) - dict(model.named_buffers()).keys()
     tensors = {name: constants[name].contiguous().clone() for name in used & constants.keys()}
-    facts = {"text": graph_to_json(graph), "limit": limit, "evaluated": evaluated, "has_memory": has_memory(graph)}
+    facts = {
+        "text": graph_to_json(graph),
+        "limit": limit,
+        "evaluated": evaluated,
+        "weights": weights,
+        "has_memory": has_memory(graph),
+    }
     header = json.dumps(facts).encode()
     return safetensors.torch.save({"header": torch.frombuffer(bytearray(header), dtype=torch.uint8), **tensors})
 
@@ -61,7 +69,7 @@ def _key(model: Any, long_rope: bool) -> str:
     sources = [Path(inspect.getfile(type(model))), Path(graph_helpers.__file__)]
     for package in (Path(__file__).parents[1], Path(custom_ops.__file__).parent):
         sources += sorted(package.rglob("*.py"))
-    config = model.config.to_dict() | {"_name_or_path": None}
+    config = model.config.to_dict() | {"_name_or_path": None, "quantization_config": None}
     dtypes = {name: str(parameter.dtype) for name, parameter in model.named_parameters()}
     versions = [torch.__version__, transformers.__version__, type(model).__name__]
     return json.dumps([versions, config, long_rope, dtypes, [path.read_text("utf-8") for path in sources]], default=str)

@@ -3,6 +3,7 @@
 import inspect
 import math
 import re
+import runpy
 import shutil
 from functools import reduce
 from types import SimpleNamespace
@@ -15,12 +16,15 @@ from torch.fx import Interpreter
 from transformers import PreTrainedConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from autodeploy import ConfigError, RequestError, UnsupportedModelError
+from autodeploy import CheckpointError, ConfigError, RequestError, UnsupportedModelError
 from autodeploy.custom_ops.attention.attention import attention
 from autodeploy.model.task import Task
 from autodeploy.model.tracing.export import export
+from autodeploy.tools.check import check
 from autodeploy.transforms.graph import argument, value
 from tests.helpers import assert_matches, deploy, greedy, random_tokens
+from tests.manual import examples
+from tests.model.test_checkpoint import edit_weights
 from tests.model.tracing import own_models
 from tests.model.tracing.own_models import HEAD, HEADS, WIDTH, OwnConfig, OwnModel, join_heads, split_heads
 
@@ -57,6 +61,26 @@ def test_it_matches_its_own_forward_pass_under_chunking_reuse_and_preemption(tmp
     assert llm.stats()["prefix_hit_tokens"] > 0
     with pytest.raises(RequestError, match="48"):
         llm.generate([random_tokens(60)], greedy(), use_tqdm=False)
+
+
+def test_check_compares_with_a_forward_pass_that_gives_only_the_last_token(tmp_path):
+    save_own(tmp_path, "written")
+    report = check(deploy(tmp_path, trust_remote_code=True, max_seq_len=None), longest=12)
+    assert 0 < report.error <= report.allowed
+
+
+def test_a_stored_mask_that_is_not_the_traced_one_is_refused(tmp_path):
+    save_own(tmp_path, "written")
+    edit_weights(tmp_path, lambda weights: weights["h.1.bias"].triu_(-3))
+    with pytest.raises(CheckpointError, match=r"h\.1\.bias.*differs from what the model's __init__ makes"):
+        deploy(tmp_path, trust_remote_code=True, max_seq_len=None)
+
+
+def test_the_guides_example_runs(tmp_path, monkeypatch):
+    [code] = [code for page, code in examples("python") if page == "own-architecture.md"]
+    (tmp_path / "my_gpt.py").write_text(code)
+    monkeypatch.chdir(tmp_path)
+    assert check(runpy.run_path("my_gpt.py")["llm"], longest=20).passed
 
 
 def test_the_context_never_exceeds_a_table_of_positions(tmp_path):
