@@ -67,6 +67,8 @@ class Intake:
             if not prompt:
                 raise RequestError("The prompt is empty. Give at least one token.")
             return self._request(prompt, self._encode_prompt(prompt, special_tokens), params, cache_salt)
+        if isinstance(prompt, list) and len(prompt) > 2 * self.max_seq_len:
+            self._check_room(len(prompt), 1)  # Reading millions of ids only to refuse them would hold the GIL.
         return self._request(None, token_ids(prompt, self.vocab_size), params, cache_salt)
 
     def prepare_chat(
@@ -143,10 +145,12 @@ class Intake:
         check_ids("logit_bias", params.logit_bias or (), self.vocab_size)
         if params.stop:
             need_tokenizer(self.tokenizer, "A stop string")
-        wanted = params.max_tokens or params.min_tokens or 1
-        if len(tokens) + wanted > self.max_seq_len:
-            cause = f"The prompt's {len(tokens)} tokens and {wanted} new ones exceed max_seq_len, {self.max_seq_len}."
-            raise too_long(self.max_seq_len, len(tokens) + wanted, f"{cause} {_SHORTEN}, lower max_tokens, {_RAISE}")
+        self._check_room(len(tokens), params.max_tokens or params.min_tokens or 1)
+
+    def _check_room(self, prompt: int, wanted: int) -> None:
+        if prompt + wanted > self.max_seq_len:
+            cause = f"The prompt's {prompt} tokens and {wanted} new ones exceed max_seq_len, {self.max_seq_len}."
+            raise too_long(self.max_seq_len, prompt + wanted, f"{cause} {_SHORTEN}, lower max_tokens, {_RAISE}")
 
     def _completion(
         self, first: Sequence, index: int, params: SamplingParams, named_stops: frozenset[int]

@@ -64,11 +64,13 @@ class Scheduler:
         reuse_blocks: bool,
         chunk_unit: int = 1,
         snapshots: SnapshotPoints | None = None,
+        scored_chunk: int | None = None,
     ) -> None:
         self.counts = Counts()
         self._max_num_tokens = max_num_tokens
         self._divide = POLICIES[chunking] if chunking else first_come_first_served
         self._chunk_unit = chunk_unit
+        self._scored_chunk = max(scored_chunk, chunk_unit) if scored_chunk and chunking else None
         if states := pools[-1].states:
             self._cache: KvCache = HybridCache(pools, max_num_tokens, reuse_blocks, snapshots or SnapshotPoints())
             max_batch_size = min(max_batch_size, states)
@@ -234,7 +236,7 @@ class Scheduler:
 
         def set_aside(sequence: Sequence, needed: list[int]) -> None:
             nonlocal tokens, blocks
-            tokens -= 1 if self._divide is equal_progress else sequence.longest_span
+            tokens -= 1 if self._divide is equal_progress else self._wanted(sequence)
             blocks = [have - need for have, need in zip(blocks, needed, strict=True)]
             underway.update(cache.offers_next(sequence))
 
@@ -284,7 +286,9 @@ class Scheduler:
         """Divide the rest of the step among the prompts."""
         while True:
             wanted = [sequence.longest_span for sequence in self._prefilling]
-            lengths = self._divide(wanted, self._max_num_tokens - len(self._decoding))
+            lengths = self._divide(
+                list(map(self._wanted, self._prefilling)), self._max_num_tokens - len(self._decoding)
+            )
             if self._chunk_unit > 1:
                 lengths = [
                     length if length == rest else whole_units(sequence.computed, length, self._chunk_unit)
@@ -299,6 +303,12 @@ class Scheduler:
             if chunks or self._decoding:
                 return chunks
             self._preempt()
+
+    def _wanted(self, sequence: Sequence) -> int:
+        """A prompt's token that is scored costs as much as a decode, so a long chunk would stall those that decode."""
+        if self._scored_chunk and self._decoding and sequence.prompt_top is not None:
+            return min(sequence.longest_span, self._scored_chunk)
+        return sequence.longest_span
 
     def _end_prefills(self, chunks: list[_Span]) -> None:
         """Move on the prompts of a step that is complete. Until then it could still take the blocks that they free."""

@@ -13,6 +13,10 @@ from autodeploy.scheduling.scheduler import Scheduler
 
 log = logging.getLogger("autodeploy")
 
+# The tokens of a scored prompt that about double the time of a decode step.
+_SCORED_CHUNK_ON_GPU = 128
+_SCORED_CHUNK_ON_CPU = 4
+
 
 def check_snapshots(pools: list[Pool], kv: KvCacheConfig) -> None:
     if kv.block_reuse_config.enable_branch_snapshot and not kv.enable_block_reuse:
@@ -28,7 +32,7 @@ def check_snapshots(pools: list[Pool], kv: KvCacheConfig) -> None:
         )
 
 
-def schedulers(pools: list[SizedPool], config: Config) -> Callable[[], Scheduler]:
+def schedulers(pools: list[SizedPool], config: Config, on_gpu: bool = True) -> Callable[[], Scheduler]:
     kv, recurrent = config.kv_cache_config, bool(pools[-1].states)
     if kv.layout == "contiguous" and kv.enable_block_reuse:
         log.warning("Block reuse is off: the contiguous layout has no blocks to share.")
@@ -46,6 +50,7 @@ def schedulers(pools: list[SizedPool], config: Config) -> Callable[[], Scheduler
         reuse_blocks=reuse,
         chunk_unit=kv.tokens_per_block if chunking == "FORCE_CHUNK" else 1,
         snapshots=SnapshotPoints(kv.block_reuse_config.snapshot_interval, kv.block_reuse_config.enable_branch_snapshot),
+        scored_chunk=_SCORED_CHUNK_ON_GPU if on_gpu else _SCORED_CHUNK_ON_CPU,
     )
 
 

@@ -238,3 +238,18 @@ def lines_run_by_decode_steps(queue=3, context=40, cached=20):
 @pytest.mark.parametrize("tenfold", [{"queue": 30}, {"context": 400}, {"cached": 200}])
 def test_decode_work_does_not_grow(tenfold):
     assert lines_run_by_decode_steps(**tenfold) == lines_run_by_decode_steps() > 0
+
+
+def test_a_scored_prompt_takes_short_chunks_only_beside_a_decode_and_holds_up_no_prompt():
+    engine = FakeEngine([sized(64)], max_num_tokens=32)
+    engine.scheduler._scored_chunk = 2
+    engine.add(text(4), max_tokens=3)
+    engine.step()
+    scored = engine.add(text(60, 200), prompt_top=1)
+    later = engine.add(text(9, 300))
+    engine.step()
+    assert (scored.computed, later.finish_reason) == (2, "length")
+    engine.step()
+    engine.step()
+    assert scored.computed == 4 + 32
+    engine.finish()

@@ -6,11 +6,17 @@ from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from autodeploy.core.encoder_input import Tokens
 from autodeploy.engine.encoding.facts import Row, Wanted, check_finite
 
-_BATCHES_IN_FLIGHT = 2  # One runs while the next is on its way to the engine.
+
+class _Kind(NamedTuple):
+    """Only requests of one kind share a batch."""
+
+    wanted: Wanted
+    is_small: bool  # It fits in one batch, which should not be filled up from a request that will take long anyway.
 
 
 @dataclass(eq=False)
@@ -24,12 +30,16 @@ class _Waiting:
 class SharedBatches:
     """A large request delays a small one by the batches in flight, and an abandoned one costs no more than those."""
 
-    def __init__(self, run: Callable[[list[Tokens], Wanted], list[Row]], max_size: int, max_tokens: int) -> None:
+    def __init__(
+        self, run: Callable[[list[Tokens], Wanted], list[Row]], max_size: int, max_tokens: int, in_flight: int
+    ) -> None:
         self._run = run
         self._max_size = max_size
         self._max_tokens = max_tokens
+        self._in_flight = in_flight
         self._lock = threading.Lock()
-        self._queues: dict[Wanted, deque[_Waiting]] = {}
+        self._queues: dict[_Kind, deque[_Waiting]] = {}
+        self._latest: _Kind | None = None
         self._threads = 0
 
     def submit(self, sequences: list[Tokens], wanted: Wanted) -> Future[list[Row]]:
@@ -38,9 +48,11 @@ class SharedBatches:
         if not sequences:
             request.result.set_result([])
             return request.result
+        tokens = sum(len(sequence.ids) for sequence in sequences)
+        kind = _Kind(wanted, is_small=len(sequences) <= self._max_size and tokens <= self._max_tokens)
         with self._lock:
-            self._queues.setdefault(wanted, deque()).append(request)
-            while self._threads < _BATCHES_IN_FLIGHT:
+            self._queues.setdefault(kind, deque()).append(request)
+            while self._threads < self._in_flight:
                 self._threads += 1
                 threading.Thread(target=self._work, daemon=True).start()
         return request.result
@@ -56,9 +68,10 @@ class SharedBatches:
                 self._run_batch(wanted, batch)
 
     def _take_batch(self) -> tuple[Wanted, list[tuple[_Waiting, int]]]:
-        """One sequence from each request, round and round. Kinds of result also take turns."""
-        wanted = next(iter(self._queues))
-        queue = self._queues.pop(wanted)
+        """One sequence from each request, round and round. Kinds also take turns."""
+        kind = next((each for each in self._queues if each != self._latest), next(iter(self._queues)))
+        self._latest = kind
+        queue = self._queues.pop(kind)
         batch: list[tuple[_Waiting, int]] = []
         tokens = 0
         while queue and len(batch) < self._max_size:
@@ -75,8 +88,8 @@ class SharedBatches:
             if request.taken < len(request.sequences):
                 queue.append(request)
         if queue:
-            self._queues[wanted] = queue
-        return wanted, batch
+            self._queues[kind] = queue
+        return kind.wanted, batch
 
     def _run_batch(self, wanted: Wanted, batch: list[tuple[_Waiting, int]]) -> None:
         try:

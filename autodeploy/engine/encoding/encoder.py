@@ -31,7 +31,6 @@ _KINDS: dict[Task, Literal["embed", "classify", "generate"]] = {
     Task.CLASSIFY: "classify",
     Task.GENERATE: "generate",
 }
-_SHARED_TOKENS_ON_CPU = 1024  # A CPU gains nothing from a larger batch, and every other request would wait for it.
 
 
 class Encoder:
@@ -145,9 +144,6 @@ class Encoder:
         labels = model_config.id2label if source.task is Task.CLASSIFY else {}
         if self._readout.gives_scores:
             labels = {index: f"LABEL_{index}" for index in range(len(example))}
-        shared_tokens = self._config.max_num_tokens
-        if self._device.type == "cpu":
-            shared_tokens = min(shared_tokens, _SHARED_TOKENS_ON_CPU)
         return EncoderFacts(
             kind="classify" if self._readout.gives_scores else _KINDS[source.task],
             max_len=max_len,
@@ -159,7 +155,8 @@ class Encoder:
             shorter_sizes=range(1, len(example)) if any_size else tuple(n for n in listed_sizes if n < len(example)),
             labels=tuple(str(labels.get(index, index)) for index in range(len(labels))),
             max_batch_size=self._config.max_batch_size,
-            shared_batch_tokens=shared_tokens,
+            max_num_tokens=self._config.max_num_tokens,
+            on_gpu=self._device.type == "cuda",
         )
 
     def _batches(self, sequences: list[Tokens]) -> Iterator[list[Tokens]]:

@@ -42,7 +42,8 @@ class EncoderFacts:
     shorter_sizes: range | tuple[int, ...]  # to which the model was trained to have its embeddings cut
     labels: tuple[str, ...]
     max_batch_size: int
-    shared_batch_tokens: int  # the most in a batch that other requests may have to wait for
+    max_num_tokens: int
+    on_gpu: bool
 
     def check(self, wanted: Wanted) -> None:
         if wanted.pooling not in (None, *POOLINGS):

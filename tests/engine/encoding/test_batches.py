@@ -31,7 +31,7 @@ class Engine:
 @given(st.lists(st.tuples(st.lists(st.integers(1, 12), max_size=9), st.booleans()), max_size=6))
 def test_every_request_gets_its_own_results_from_batches_within_the_limits(requests):
     engine = Engine(turns=100)
-    batches = SharedBatches(engine.run, max_size=4, max_tokens=10)
+    batches = SharedBatches(engine.run, max_size=4, max_tokens=10, in_flight=2)
 
     def check(request):
         lengths, normalize = request
@@ -46,14 +46,14 @@ def test_every_request_gets_its_own_results_from_batches_within_the_limits(reque
 
 def test_requests_share_batches_fail_alone_and_can_be_abandoned():
     engine = Engine(turns=0)
-    batches = SharedBatches(engine.run, max_size=4, max_tokens=100)
+    batches = SharedBatches(engine.run, max_size=4, max_tokens=100, in_flight=2)
     large = batches.submit([Tokens([1])] * 1000, Wanted())
     assert engine.entered.acquire() and engine.entered.acquire()
     small = batches.submit([Tokens([2])], Wanted())
     overflowing = batches.submit([Tokens([0])], Wanted())
     engine.turns.release()
     engine.entered.acquire()
-    assert [each.ids for each in engine.batches[2]] == [[1], [2], [0], [1]]
+    assert [each.ids for each in engine.batches[2]] == [[2], [0]]
     large.cancel()
     engine.turns.release(1000)
     assert small.result()[0] == 2

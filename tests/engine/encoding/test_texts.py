@@ -10,7 +10,7 @@ from autodeploy.engine.encoding.texts import Options, Texts
 from autodeploy.errors import ContextLengthError
 
 MAX_LEN = 24
-FACTS = EncoderFacts("classify", MAX_LEN, 60_000, "", False, 8, 1, (), (), 8, 64)
+FACTS = EncoderFacts("classify", MAX_LEN, 60_000, "", False, 8, 1, (), (), 8, 64, False)
 WORDS = st.lists(st.sampled_from(["a", "cat", "unbelievably", "[SEP]", "</s>", "é"]), min_size=1, max_size=25)
 TEXTS = WORDS.map(" ".join)
 SIDES = st.sampled_from(["left", "right"])
