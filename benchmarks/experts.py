@@ -61,7 +61,7 @@ def packed(shape: tuple[int, int, int], gated: bool, scheme: Scheme) -> list[Ten
     codes = torch.randint(256, (1, outputs, scheme.field_bytes[0]), dtype=torch.uint8, device="cuda")
     scales = torch.full((1, outputs, scheme.groups), 2.0**-7, device="cuda")
     slabs, row_scales = arrange(Parts(codes, scales).packed(), str(scheme), gated)
-    return [slabs.repeat(experts, 1, 1, 1), row_scales, str(scheme)]
+    return [slabs.repeat(experts, 1, 1, 1), row_scales.repeat(experts, 1), str(scheme)]
 
 
 FORMATS = {

@@ -13,10 +13,12 @@ from autodeploy.custom_ops.quantized.slabs import SLAB_COLUMNS, SlabLayout
 
 _ROW_BYTES = 2 * SLAB_COLUMNS  # of a pair's inputs in one stage
 _MOST_STAGES = 4
-_WARP_SLABS = 6
+_WARP_SLABS = 4
 _WARP_BYTES = 3500  # of weights that a warp of packed_vector.cu holds in its registers
 _MOST_WARPS = 16
 _MIXES = True
+_BULK = True
+_HEIGHTS = 16, 32
 # These are as in packed_tiles_wgmma.cu.
 _WGMMA_ROWS = 128
 _WGMMA_STRIPS = 16
@@ -32,7 +34,7 @@ class Tiling(NamedTuple):
     STAGES: int
 
 
-_TILINGS = {16: Tiling(16, 4, 2, 4), 32: Tiling(32, 4, 2, 3), 64: Tiling(64, 4, 2, 2)}
+_TILINGS = {16: Tiling(16, 4, 2, 3), 32: Tiling(32, 4, 2, 3), 64: Tiling(64, 4, 2, 2)}
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class PackedMatrices(Matrices):
 
     def tile_rows(self, pairs: int) -> int:
         most = _WGMMA_ROWS if current_gpu().capability == 90 else 64
-        return next((rows for rows in (16, 32) if fills_one_tile(pairs, len(self.values), rows)), most)
+        return next((rows for rows in _HEIGHTS if fills_one_tile(pairs, len(self.values), rows)), most)
 
     def multiply(self, product: Product, groups: Groups) -> Tensor:
         result, arguments = product.arguments(groups.pairs, groups.pairs)
@@ -62,7 +64,7 @@ class PackedMatrices(Matrices):
         if groups.rows == _WGMMA_ROWS:
             stage_bytes = 1024 * ceil_div(_WGMMA_ROWS * _ROW_BYTES + _WGMMA_STRIPS * self._slab_bytes, 1024)
             stages = min(_MOST_STAGES, gpu.shared_memory // (stage_bytes + 16))  # Each has two barriers.
-            kernel("packed_tiles_wgmma", **self._defines(product), STAGES=stages).launch(
+            kernel("packed_tiles_wgmma", **self._defines(product), STAGES=stages, BULK=_BULK).launch(
                 (gpu.multiprocessors,),
                 _WGMMA_THREADS,
                 *(arguments, groups.order, groups.tiles, groups.most_tiles),

@@ -51,17 +51,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const half_t* rows[ROWS / STEP];
   UNROLL for (int i = 0; i < ROWS / STEP; i++) rows[i] = product.row(tile_pairs[min(i * STEP + own_row, tile.count - 1)]);
   const char* strips[STRIPS];
-  UNROLL for (int i = 0; i < STRIPS; i++) strips[i] = first_slab(product, tile.expert, first_strip + i) + 16 * lane();
+  UNROLL for (int i = 0; i < STRIPS; i++) strips[i] = first_slab(product, tile.expert, first_strip + i);
 
   const auto start_copy = [&](int step) {
     if (step < steps) {
-      UNROLL for (int strip = 0; strip < STRIPS; strip++) {
-        UNROLL for (int byte = 0; byte < SLAB_BYTES; byte += 512) {
-          const auto source = reinterpret_cast<const half_t*>(strips[strip] + step * SLAB_BYTES + byte);
-          const u32 target = shared_base() + staged_slab(step, strip) + byte + 16 * lane();
-          if (byte + 16 * lane() < SLAB_BYTES) copy_chunk(target, source, true);
-        }
-      }
+      UNROLL for (int strip = 0; strip < STRIPS; strip++)
+        copy_slab(shared_base() + staged_slab(step, strip), strips[strip] + step * SLAB_BYTES);
       // Rows past the tile's end keep whatever they held. Their results are never stored.
       const int input = step * SLAB_COLUMNS + own_chunk * 8;
       UNROLL for (int i = 0; i < ROWS / STEP; i++) {

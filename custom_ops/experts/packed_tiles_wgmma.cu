@@ -4,6 +4,7 @@
 // Definitions: STAGES and those of the header.
 #include "csrc/ring.cuh"
 #include "csrc/tma.cuh"
+#include "csrc/wgmma_heights.cuh"
 #include "experts/packed_product.cuh"
 
 constexpr int ROWS = 128;
@@ -39,7 +40,16 @@ DEVICE void produce(const Product& product, const int* order, const Tile* tiles,
 #pragma unroll 1
     for (int step = 0; step < steps; step++, use++)
       ring().fill(use, [&](u32 stage) {
+#if BULK
         if (!own_chunk) copy_slab(stage + SLABS_START + own_row * SLAB_BYTES, slabs + step * SLAB_BYTES, ring().filled(use));
+#else
+        // Eight threads share a slab.
+        const u32 target = stage + SLABS_START + own_row * SLAB_BYTES + 16 * own_chunk;
+        const char* const source = slabs + step * SLAB_BYTES + 16 * own_chunk;
+        UNROLL for (int byte = 0; byte < SLAB_BYTES; byte += 128)
+          if (byte + 16 * own_chunk < SLAB_BYTES)
+            copy_chunk(target + byte, reinterpret_cast<const half_t*>(source + byte), true);
+#endif
         // Rows past the tile's end keep whatever they held. Their results are never stored.
         UNROLL for (int panel = 0; panel < 2; panel++) {
           const int chunk = 8 * panel + own_chunk;
@@ -52,19 +62,6 @@ DEVICE void produce(const Product& product, const int* order, const Tile* tiles,
       });
   });
   wait_for_all_copies();
-}
-
-// c[64 x HEIGHT] += a[64 x 16] b[HEIGHT x 16]^T, with a in registers.
-template <int HEIGHT>
-DEVICE void add_widened(float* c, const u32* a, u64 b) {
-  if constexpr (HEIGHT == 64)
-    asm volatile(WGMMA(64) " {" SLOTS_32 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 0;"
-                 : FLOATS_32(c)
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
-  else
-    asm volatile(WGMMA(128) " {" SLOTS_64 "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 0;"
-                 : FLOATS_64(c)
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
 }
 
 // Multiplies and stores a tile of up to HEIGHT pairs.
@@ -88,7 +85,7 @@ DEVICE void multiply(const Product& product, Tile tile, const int* pairs, int fi
       pin(sums[0]);
       pin(sums[1]);
       wgmma_begin();
-      UNROLL for (int i = 0; i < 8; i++) add_widened<HEIGHT>(sums[i % 2], weights[i], rows + i / 2 * 2);
+      UNROLL for (int i = 0; i < 8; i++) add_product<HEIGHT>(sums[i % 2], weights[i], rows + i / 2 * 2);
       wgmma_commit();
       wgmma_wait<0>(sums[0]);
       pin(sums[1]);
@@ -102,7 +99,7 @@ DEVICE void multiply(const Product& product, Tile tile, const int* pairs, int fi
 extern "C" __global__ void __launch_bounds__(384, 1)
     packed_tiles_wgmma(Product product, const int* order, const Tile* tiles, int most_tiles) {
   if (threadIdx.x == 0) {
-    ring().init(128 + STRIPS, 8);
+    ring().init(128 + BULK * STRIPS, 8);
     fence_copies();
   }
   __syncthreads();

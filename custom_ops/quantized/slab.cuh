@@ -9,6 +9,8 @@
 //   SCALE       what the scales are, numbered below
 //   ZEROS       whether there are zero points
 //   ROW_SCALES  whether the kernel must multiply each row's sums by a further scale
+//   SMALL_SCALES
+//               whether the scales are powers of two up to 1, which can take in the codes' missing bias
 #pragma once
 #include "csrc/mma.cuh"
 
@@ -108,7 +110,7 @@ struct Slab {
       const u32 word = CODE_BITS == 4 ? words[step] : words[2 * step + i / 2];
       const int bit = CODE_BITS == 4 ? 4 * i : 8 * row;
       if (CODE == INT4_CODES || CODE == INT8_CODES) a[i] = integers(word >> bit, ZEROS ? zeros.at[group][row] : MIDDLE);
-      else a[i] = floats(word, bit);
+      else a[i] = floats(CODE == E2M1_CODES ? spread_e2m1(word, i) : spread_e4m3(word, bit));
       if (SCALE != NO_SCALES) a[i] = scaled(a[i], scales.at[group][row]);
     }
   }
@@ -117,6 +119,8 @@ struct Slab {
   static constexpr u32 MIDDLE = 1 << (CODE_BITS - 1);
   // FP8's scales are too small for float16, so there the codes lend them a power of two.
   static constexpr bool LENDS = CODE == E4M3_CODES && SCALE != NO_SCALES && !BF16;
+  static constexpr int MISSING_BIAS = (BF16 ? 127 : 15) - (CODE == E2M1_CODES ? 1 : 7);
+  static constexpr bool SCALE_CORRECTS = SMALL_SCALES && BF16;
 
   // The codes less their zero point, exactly. A code in the low bits of 128 or 1024 adds itself to that number.
   DEVICE static u32 integers(u32 codes, u32 zero) {
@@ -130,17 +134,33 @@ struct Slab {
     return ZEROS ? add_pairs(centered, pack(offset, offset)) : centered;
   }
 
-  // A code's exponent and mantissa go where the wider type has its own. A power of two then corrects the bias.
-  DEVICE static u32 floats(u32 word, int bit) {
-    constexpr int LOWEST = (BF16 ? 7 : 10) - (CODE == E2M1_CODES ? 1 : 3);
-    constexpr int MISSING_BIAS = (BF16 ? 127 : 15) - (CODE == E2M1_CODES ? 1 : 7);
+  // A code's sign, exponent and mantissa go where the wider type has its own. slabs.py has put the bits of three
+  // e2m1 codes just as far apart as bfloat16 wants them, and those of the fourth in the gaps.
+  DEVICE static u32 spread_e2m1(u32 word, int index) {
+    constexpr int FURTHER = BF16 ? 0 : 3;
+    if (index == 3) {
+      const u32 signs = word << 1 & twice(0x8000);
+      const u32 mantissas = mask_into(shift_left(word, FURTHER - 7), twice(0x40 << FURTHER), signs);
+      return mask_into(shift_left(word, FURTHER - 3), twice(0x180 << FURTHER), mantissas);
+    }
+    const u32 moved = word << 3 * index;
+    return BF16 ? moved & twice(0x81c0) : mask_into(moved << FURTHER, twice(0x1c0 << FURTHER), moved & twice(0x8000));
+  }
+
+  DEVICE static u32 spread_e4m3(u32 word, int bit) {
+    constexpr int LOWEST = BF16 ? 4 : 7;
+    const u32 signs = shift_left(word, 8 - bit) & twice(0x8000);
+    return mask_into(shift_left(word, LOWEST - bit), twice(0x7f << LOWEST), signs);
+  }
+
+  // A power of two corrects the bias of the exponents.
+  DEVICE static u32 floats(u32 spread) {
     constexpr u32 CORRECTION = twice(BF16 ? (127 + MISSING_BIAS) << 7 : (15 + MISSING_BIAS) << 10);
-    const u32 signs = shift_left(word, 16 - CODE_BITS - bit) & twice(0x8000);
-    const u32 small = mask_into(shift_left(word, LOWEST - bit), twice((MIDDLE - 1) << LOWEST), signs);
-    return LENDS ? small : multiply_pairs(small, CORRECTION);
+    return LENDS || SCALE_CORRECTS ? spread : multiply_pairs(spread, CORRECTION);
   }
 
   DEVICE static u32 scaled(u32 values, u32 scale_bits) {
+    if (SCALE_CORRECTS) return multiply_pairs(values, scale_bits * twice(1 << 7) + twice(MISSING_BIAS << 7));
     if (SCALE == (BF16 ? BF16_SCALES : FP16_SCALES) && !LENDS) return multiply_pairs(values, twice(scale_bits));
     const float scale = scale_to_float(scale_bits) * (LENDS ? 256.f : 1.f);
     const u32 high = pack(scale, scale);

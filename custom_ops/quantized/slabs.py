@@ -5,6 +5,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -20,6 +21,8 @@ SLAB_COLUMNS = 128
 
 _SMALLEST_GROUP = 8  # A register holds two of eight neighbouring columns.
 _CODE_NUMBERS = {"int4": 0, "int8": 1, "e2m1": 2, "e4m3": 3}
+_SMALLEST_SCALE = 2.0**-126
+_FLOAT32_EXPONENT = 0x7F800000
 _CHUNK_BYTES = 1 << 24
 
 
@@ -43,6 +46,8 @@ _SCALE_NUMBERS = {kind.tag: number for number, kind in enumerate(_SCALE_TYPES)}
 _NIBBLE_AXES = (8, -1, 2, 4, 2, 4, 2), (0, 2, 3, 1, 6, 4, 7, 5)
 # 8 bits, from [strip, half of the rows, row, slab, vector, step, half of the step, thread, column].
 _BYTE_AXES = (2, 8, -1, 4, 2, 2, 4, 2), (0, 3, 4, 2, 7, 5, 6, 8, 1)
+# Where the four bits of each of four e2m1 codes go among 16, so that widening takes fewer instructions.
+_E2M1_PLACES = 6, 7, 8, 15, 3, 4, 5, 12, 0, 1, 2, 9, 13, 10, 11, 14
 
 
 @dataclass(frozen=True)
@@ -76,8 +81,25 @@ class SlabLayout:
         return self.scheme.groups > 1
 
     @property
+    def has_small_scales(self) -> bool:
+        """MXFP4's scales are divided by the largest of their row, which saves a multiplication for every pair."""
+        return self.has_scales and (self.scheme.code, self.scheme.scale_dtype) == ("e2m1", "float8_e8m0fnu")
+
+    @property
     def has_row_scales(self) -> bool:
-        return self.scheme.row_scale or not self.has_scales
+        return self.scheme.row_scale or not self.has_scales or self.has_small_scales
+
+    def parts(self, rows: Tensor) -> Parts:
+        """Those of some packed rows, with the scales that the slabs and the row scales hold."""
+        parts = Parts.of(rows, self.scheme)
+        if not self.has_small_scales:
+            return parts
+        # Dividing by a power of two is exact, but for weights that vanish beside the row's largest.
+        largest = parts.scales.amax(-1, keepdim=True).clamp(min=_SMALLEST_SCALE)
+        divisor = (largest.view(torch.int32) & _FLOAT32_EXPONENT).view(torch.float32)
+        small = (parts.scales / divisor).clamp(min=_SMALLEST_SCALE)
+        row_scales = divisor if parts.row_scales is None else divisor * parts.row_scales
+        return parts._replace(scales=small, row_scales=row_scales)
 
     def obstacle(self) -> str | None:
         if self.group < _SMALLEST_GROUP:
@@ -101,6 +123,7 @@ class SlabLayout:
             "SCALE": _SCALE_NUMBERS[slabs.dtype] if self.has_scales else -1,
             "ZEROS": self.scheme.zeros,
             "ROW_SCALES": self.has_row_scales,
+            "SMALL_SCALES": self.has_small_scales and slabs.dtype == _SCALE_TYPES[0].tag,
         }
 
     def row_order(self, device: torch.device) -> Tensor:
@@ -121,6 +144,8 @@ class SlabLayout:
             scales = _from_threads(reinterpret(scales, _SCALE_TYPES[_SCALE_NUMBERS[slabs.dtype]].dtype).float())
         else:
             scales = torch.ones(1, scheme.groups, device=slabs.device)
+        if scheme.code == "e2m1":
+            codes = _move_bits(codes, tuple(map(_E2M1_PLACES.index, range(16))))
         parts = Parts(_from_fragments(codes, scheme.bits), scales, _from_threads(zeros) if scheme.zeros else None)
         in_strips = parts.values(scheme).view(*slabs.shape[:-3], -1, scheme.columns)
 
@@ -145,12 +170,12 @@ def arrange(packed: Tensor, scheme: str, gated: bool) -> tuple[Tensor, Tensor]:
     at_once = ceil_div(_CHUNK_BYTES, SLAB_ROWS * rows.shape[1])
     strips = slabs.flatten(0, -3).view(torch.uint8)
     for chosen, result in zip(order.split(at_once), strips.split(at_once), strict=True):
-        result.copy_(_strips(Parts.of(rows[chosen.flatten()], layout.scheme), layout, kind))
+        result.copy_(_strips(layout.parts(rows[chosen.flatten()]), layout, kind))
 
     if layout.has_row_scales:
         row_scales.fill_(1)
         for chunk, result in row_chunks(packed, row_scales[..., None]):
-            parts = Parts.of(chunk, layout.scheme)
+            parts = layout.parts(chunk)
             if not layout.has_scales:
                 result.mul_(parts.scales)
             if parts.row_scales is not None:
@@ -178,7 +203,7 @@ def _exact_scale_type(packed: Tensor, layout: SlabLayout) -> _ScaleType:
     """Configs do not always name the dtype that their scales are stored in, so their values decide."""
 
     def is_exact(kind: _ScaleType) -> bool:
-        chunks = (Parts.of(rows, layout.scheme).scales for [rows] in row_chunks(packed))
+        chunks = (layout.parts(rows).scales for [rows] in row_chunks(packed))
         return bool(torch.stack([(scales.to(kind.dtype).float() == scales).all() for scales in chunks]).all())
 
     expected = _expected_scale_type(layout.scheme)
@@ -192,12 +217,25 @@ def _strips(parts: Parts, layout: SlabLayout, kind: _ScaleType) -> Tensor:
     first_columns = torch.arange(0, width, layout.group, device=parts.codes.device)
     groups = (first_columns // scheme.group).clamp(max=scheme.groups - 1)
     codes = F.pad(parts.codes, (0, width * scheme.bits // 8 - parts.codes.shape[1]))
-    fields = [_to_fragments(codes, scheme.bits)]
+    fragments = _to_fragments(codes, scheme.bits)
+    fields = [_move_bits(fragments, _E2M1_PLACES) if scheme.code == "e2m1" else fragments]
     if layout.has_scales:
         fields.append(reinterpret(_to_threads(parts.scales[:, groups], layout.slabs).to(kind.dtype), torch.uint8))
     if parts.zeros is not None:
         fields.append(_to_threads(parts.zeros[:, groups], layout.slabs))
     return torch.cat(fields, -1)
+
+
+def _move_bits(data: Tensor, places: tuple[int, ...]) -> Tensor:
+    """In every two bytes, bit i goes to places[i]."""
+    return _moved_bits(places, data.device)[reinterpret(data, torch.uint16).int()].view(torch.uint8)
+
+
+@cache
+def _moved_bits(places: tuple[int, ...], device: torch.device) -> Tensor:
+    """The result of `_move_bits` for every 16 bits."""
+    values = torch.arange(1 << 16, device=device)
+    return torch.stack([(values >> bit & 1) << place for bit, place in enumerate(places)]).sum(0).to(torch.int16)
 
 
 def _swap_nibbles(first: Tensor, second: Tensor) -> list[Tensor]:
