@@ -1,7 +1,10 @@
 """Compile our CUDA sources with NVRTC, through the disk cache. This needs neither nvcc nor a GPU."""
 
 import json
+import os
 import re
+import subprocess
+import sys
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -38,6 +41,10 @@ class Release(NamedTuple):
             )
         return f"sm_{nearest}" if nearest // 10 == capability // 10 else f"compute_{nearest}"
 
+    def may_crash(self, target: str) -> bool:
+        """The assemblers of CUDA 12.8 and 12.9 crash on some valid kernels for these cards."""
+        return self.version < (13,) and target in ("sm_120", "sm_121")
+
     def __str__(self) -> str:
         return ".".join(map(str, self.version))
 
@@ -65,9 +72,11 @@ class Compilation(NamedTuple):
 def compile_cubin(source: str, arch: str, defines: dict[str, int], text: str | None = None) -> bytes:
     """Code that the driver can load on `arch`, such as sm_80 or sm_90a."""
     release = installed_release()
-    compilation = Compilation.of(source, release.target(arch), defines, text)
+    target = release.target(arch)
+    compilation = Compilation.of(source, target, defines, text)
     key = json.dumps([compilation, release.version])
-    return disk_cache.cached("kernels", key, lambda: _compile(*compilation))
+    build = _compile_in_a_child if release.may_crash(target) else _compile
+    return disk_cache.cached("kernels", key, lambda: build(*compilation))
 
 
 @cache
@@ -108,3 +117,25 @@ def _compile(name: str, text: str, headers: dict[str, str], options: list[str]) 
         return cubin
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+def _compile_in_a_child(name: str, *rest: object) -> bytes:
+    """`_compile`, in a process that can crash without taking this one along."""
+    done = subprocess.run(
+        [sys.executable, "-m", __name__],
+        input=json.dumps([name, *rest]).encode(),
+        capture_output=True,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+    )
+    if done.returncode < 0:
+        raise AutoDeployError(
+            f"NVRTC {installed_release()} crashed while compiling {name} for this GPU. "
+            "Install a build of torch for CUDA 13 (cu130 or later), which brings a newer NVRTC."
+        )
+    if done.returncode:
+        raise RuntimeError(done.stderr.decode())
+    return done.stdout
+
+
+if __name__ == "__main__":
+    sys.stdout.buffer.write(_compile(*json.load(sys.stdin)))

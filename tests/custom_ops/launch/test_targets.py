@@ -1,5 +1,6 @@
 """Cards that the installed NVRTC does not know, and cards that are not NVIDIA's."""
 
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -37,6 +38,21 @@ def test_a_card_that_is_too_old_names_the_remedy():
 def test_a_card_of_the_future_gets_ptx():
     code = nvrtc.compile_cubin("mix_experts.cu", "sm_990", {"BF16": 1, "TOP_K": 2, "WEIGHT_BYTES": 4})
     assert b".entry mix_experts" in code
+
+
+def test_a_crash_of_an_old_nvrtc_names_the_torch_build_to_take(monkeypatch, tmp_path):
+    def compiled(top_k):
+        return nvrtc.compile_cubin("mix_experts.cu", "sm_120", {"BF16": 1, "TOP_K": top_k, "WEIGHT_BYTES": 4})
+
+    monkeypatch.setattr(nvrtc, "installed_release", lambda: CUDA_12_8)
+    assert compiled(2).startswith(b"\x7fELF")
+
+    crashing = tmp_path / "python"
+    crashing.write_text("#!/bin/sh\nkill -SEGV $$\n")
+    crashing.chmod(0o700)
+    monkeypatch.setattr(sys, "executable", str(crashing))
+    with pytest.raises(AutoDeployError, match=r"NVRTC 12\.8 crashed while compiling mix_experts\.cu.*cu130"):
+        compiled(3)
 
 
 def test_rocm_is_not_taken_for_hopper(monkeypatch, caplog):
