@@ -56,29 +56,30 @@ OPEN = Call(aten.reshape.default, Call(aten.expand.default, Call(aten.unsqueeze.
 CLOSED = Call(aten.bitwise_not.default, Call(aten.to.dtype, OPEN, torch.bool))
 LIMITED = Call(aten.masked_fill.Scalar, MERITS, CLOSED, Capture("closed"))
 
-# scores.topk(k)[0], or scores.gather(1, merits.topk(k)[1])
 TOP_K = Capture("top_k")
+BEST_LOGITS = maybe_cast(Item(Capture("top", _top(LINEAR, TOP_K)), 0))
 CHOSEN = Capture(
     "chosen",
     Either(
+        # scores.topk(k)[0]
         Item(Capture("top", _top(Either(SCORES, Capture("limited_scores", LIMITED)), TOP_K)), 0),
+        # scores.gather(1, merits.topk(k)[1])
         Call(aten.gather.default, SCORES, LAST, Item(Capture("top", _top(Either(LIMITED, MERITS), TOP_K)), 1)),
+        # logits.topk(k)[0].sigmoid()
+        Capture("late_sigmoid", Call(aten.sigmoid.default, BEST_LOGITS)),
     ),
 )
-BEST_LOGITS = maybe_cast(Item(Capture("top", _top(LINEAR, TOP_K)), 0))
 TOTAL = Call(aten.sum.dim_IntList, CHOSEN, [LAST], True)
 SHARES = Either(
     # chosen / (chosen.sum(-1, keepdim=True) + eps)
     Capture("normalized", Call(aten.div.Tensor, CHOSEN, Either(add(TOTAL, Capture("eps")), TOTAL))),
     # logits.topk(k)[0].softmax(-1), which is the softmax of all, normalised
     Capture("normalized", Call(aten.softmax.int, BEST_LOGITS, LAST, ...)),
-    # logits.topk(k)[0].sigmoid()
-    Capture("late_sigmoid", Call(aten.sigmoid.default, BEST_LOGITS)),
     CHOSEN,
 )
 # shares * expert_scales[choices], or shares * scale
 EXPERT_SCALES = Call(aten.index.Tensor, Capture("expert_scales"), [Item(Capture("top"), 1)])
-WEIGHTS = maybe_cast(Either(mul(SHARES, EXPERT_SCALES), mul(SHARES, Capture("scale")), SHARES))
+WEIGHTS = maybe_cast(maybe_cast(Either(mul(SHARES, EXPERT_SCALES), mul(SHARES, Capture("scale")), SHARES)))
 
 
 @transform(before=("merge_linears", "pack_cpu_weights", "fuse_experts", "fuse_linears"))
@@ -119,8 +120,11 @@ def _fits(weights: Node, found: Found, constant: set[Node]) -> bool:
             return False
     if "limited_scores" in found and ("choice_bias" in found or found["closed"] > 0):
         return False  # The weights would be the merits, and not the scores.
-    # The op adds its bias in float32, where scores in half precision would have tied.
-    return _wide_scores(found) or ("choice_bias" not in found and value(found["scores"]).dtype == logits.dtype)
+    if _wide_scores(found):
+        return True
+    # The op adds its bias in float32. A sum in half precision would have tied, and chosen other experts.
+    wide_merits = "choice_bias" not in found or value(found["merits"]).dtype == torch.float32
+    return wide_merits and value(found["scores"]).dtype == logits.dtype
 
 
 def _vectors(found: Found) -> list[Node | None]:

@@ -221,6 +221,17 @@ CASES = {  # and the matches of fuse_routing and fuse_experts
     "closed groups count as zero": ({"choose": lambda m, z: in_groups(z.softmax(-1), 0.0)}, 1, 2),
     "closed groups compete": ({"choose": lambda m, z: in_groups(z.softmax(-1), 0.3)}, 1, 2),
     "scores in half precision": ({"choose": lambda m, z: in_groups(z.softmax(-1), 0.0), "dtype": torch.bfloat16}, 1, 2),
+    "a float32 bias on rounded scores": (
+        {"choose": lambda m, z: biased(z.sigmoid(), m.bias.float()), "dtype": torch.bfloat16},
+        1,
+        2,
+    ),
+    "rounded merits": ({"choose": lambda m, z: biased(z.sigmoid(), m.bias), "dtype": torch.bfloat16}, 0, 1),
+    "the sigmoid of the best": (
+        {"choose": lambda m, z: ((s := (top := best(z))[0].sigmoid()) / s.sum(-1, True), top[1])},
+        1,
+        2,
+    ),
     "bias in the weights": ({"choose": lambda m, z: biased(z.sigmoid(), m.bias, True)}, 0, 1),
     "bias from the input": ({"choose": lambda m, z: biased(z.sigmoid(), z[0])}, 0, 1),
     "softmax over tokens": ({"choose": lambda m, z: best(z.softmax(0))}, 0, 1),
