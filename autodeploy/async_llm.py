@@ -17,6 +17,7 @@ from autodeploy.engine.encoding.facts import Wanted, encode_outputs
 from autodeploy.engine.encoding.texts import Options, as_texts
 from autodeploy.engine.engine_client import EngineClient
 from autodeploy.engine.request import Request, snapshot
+from autodeploy.text.chat import Chat
 from autodeploy.text.prompts import PromptOrDict, as_list
 
 Stream = AsyncGenerator[RequestOutput, None]
@@ -60,8 +61,12 @@ class AsyncLLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Stream:
         """Answer one conversation."""
-        prepare = partial(self._client.intake.prepare_chat, messages, tools=tools, variables=chat_template_kwargs)
+        prepare = partial(self._client.intake.prepare_chat, Chat(messages, tools, variables=chat_template_kwargs or {}))
         return self._stream(prepare, _as_it_is_now(either(params, sampling_params)))
+
+    def parse_reply(self, prompt: str, reply: str, tools: Sequence[Any] | None = None) -> dict[str, Any]:
+        """The assistant message for the text of a reply to a rendered prompt. Both have their special tokens."""
+        return self._client.intake.chats.of(bool(tools)).parse(prompt, reply, tools)
 
     async def encode(
         self,

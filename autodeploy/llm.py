@@ -22,6 +22,7 @@ from autodeploy.engine.in_process import run_requests
 from autodeploy.engine.request import Request
 from autodeploy.errors import AutoDeployError, RequestError
 from autodeploy.runtime.devices import running_on
+from autodeploy.text.chat import Chat
 from autodeploy.text.prompts import PromptOrDict, as_list, need_tokenizer, numbered
 
 if TYPE_CHECKING:
@@ -65,6 +66,7 @@ class LLM:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        chat_template: str | None = None,
         **others: Any,
     ) -> list[RequestOutput]:
         """Answer one conversation, a list of messages, or a list of conversations."""
@@ -76,9 +78,14 @@ class LLM:
             tools=tools,
             add_generation_prompt=add_generation_prompt and not continue_final_message,
             continue_final_message=continue_final_message,
-            variables=chat_template_kwargs,
+            variables=chat_template_kwargs or {},
+            template=chat_template,
         )
         return self._complete(prepare, conversations, either(params, sampling_params), use_tqdm)
+
+    def parse_reply(self, prompt: str, reply: str, tools: Sequence[Any] | None = None) -> dict[str, Any]:
+        """The assistant message for the text of a reply to a rendered prompt. Both have their special tokens."""
+        return self._deployment.intake.chats.of(bool(tools)).parse(prompt, reply, tools)
 
     def encode(
         self,
@@ -184,7 +191,7 @@ class LLM:
         tools: Sequence[Any] | None = None,
         **options: Any,
     ) -> Request:
-        return self._deployment.intake.prepare_chat(messages, params, tools, **options)
+        return self._deployment.intake.prepare_chat(Chat(messages, tools, **options), params)
 
     def stream(
         self, requests: Iterable[Request], concurrency: int | None = None, keep_going: bool = False

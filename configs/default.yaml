@@ -41,6 +41,9 @@ cuda_graph_config:
   seq_lens: null
   enable_padding: true
 speculative_config: null
+chat_config:
+  parse_reasoning: true
+  allow_control_tokens: false
 server:
   host: 127.0.0.1
   port: 8000

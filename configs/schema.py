@@ -216,6 +216,15 @@ class SpeculativeConfig(Section):
         return self
 
 
+class ChatConfig(Section):
+    parse_reasoning: bool = Field(
+        default=True, description="Give a model's thinking apart from its answer. false leaves it in the content."
+    )
+    allow_control_tokens: bool = Field(
+        default=False, description="Let the text of user and tool messages spell special tokens. That can forge a turn."
+    )
+
+
 class ServerConfig(Section):
     host: str = Field(default="127.0.0.1", description="The address to listen on; 0.0.0.0 is all of them.")
     port: Annotated[int, Field(ge=0, le=65535), BeforeValidator(_refuse_bool)] = Field(
@@ -309,6 +318,7 @@ class Config(Section):
     speculative_config: SpeculativeConfig | None = Field(
         default=None, description="Speculative decoding, which verifies several drafted tokens in a step. null is off."
     )
+    chat_config: ChatConfig = Field(default=ChatConfig(), description="How chats are written and read.")
     server: ServerConfig = Field(default=ServerConfig(), description="The HTTP server. Only `serve` reads it.")
     verify: bool = Field(
         default=False, description="At start-up, check that each transform keeps the graph's results. Slow."

@@ -12,7 +12,6 @@ Params = TypeVar("Params")
 NOT_HERE = {
     "lora_request": "Give the adapter's folder as the model, which merges it.",
     "priority": "Requests run in the order that they came.",
-    "chat_template": "Give it to LLM, as the setting chat_template.",
     "chat_template_content_format": "It is read from the template.",
     "tokenization_kwargs": "Give token ids for a prompt that is tokenized in another way.",
     "mm_processor_kwargs": "Only text is served.",

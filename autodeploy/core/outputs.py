@@ -1,7 +1,7 @@
 """What generation and encoding return."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -28,6 +28,7 @@ class CompletionOutput:
     logprobs: list[Logprobs] | None = None
     finish_reason: str | None = None  # stop, length or abort; None while running
     stop_reason: str | int | None = None  # the stop string or stop token; None for end-of-sequence
+    message: dict[str, Any] | None = None  # once a chat has finished: its content, reasoning_content and tool_calls
 
     @property
     def cumulative_logprob(self) -> float | None:
@@ -48,6 +49,11 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool = False
     num_cached_tokens: int = 0  # prompt tokens that block reuse supplied
+
+    @property
+    def message(self) -> dict[str, Any] | None:
+        """The first continuation's."""
+        return self.outputs[0].message
 
 
 @dataclass

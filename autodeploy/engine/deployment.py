@@ -139,7 +139,10 @@ class Deployment:
             return ModelFacts({}, source.vocab_size, self.encoder.facts.max_len, capacity=None)
         capacity = self._engine.scheduler.capacity
         vocab_size = self.plan.program.vocab_size
-        return ModelFacts(self._generation_config, vocab_size, self.plan.max_seq_len, capacity, self._config.seed)
+        config = self._config
+        return ModelFacts(
+            self._generation_config, vocab_size, self.plan.max_seq_len, capacity, config.seed, config.chat_config
+        )
 
     def stats(self) -> dict[str, Any]:
         scheduler = self.engine.scheduler if self.generates else None

@@ -3,12 +3,12 @@
 import hashlib
 import itertools
 import random
-from collections import abc
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from reprlib import repr as brief
 from typing import Any
 
+from autodeploy.configs.schema import ChatConfig
 from autodeploy.core.generation_config import GenerationConfig
 from autodeploy.core.outputs import CompletionOutput, Logprobs, RequestOutput
 from autodeploy.core.sampling_params import SamplingParams
@@ -16,11 +16,13 @@ from autodeploy.engine.request import Completion, Request
 from autodeploy.errors import RequestError
 from autodeploy.scheduling.capacity import Capacity
 from autodeploy.scheduling.sequence import HashKey, Sequence
-from autodeploy.text.chat import render_chat
+from autodeploy.text.chat import Chat, ChatFormats
+from autodeploy.text.conversation.markers import markers_of
 from autodeploy.text.detokenizer import Detokenizer
 from autodeploy.text.grammar import Grammars
-from autodeploy.text.length import leading_part, too_long
+from autodeploy.text.length import Cut, leading_part, too_long
 from autodeploy.text.prompts import Prompt, check_ids, check_text, need_tokenizer, token_ids
+from autodeploy.text.reply.rules import ReplyRules
 
 _SHORTEN = "Please reduce the length of the input prompt"
 _RAISE = "or raise max_seq_len."
@@ -35,6 +37,7 @@ class ModelFacts:
     max_seq_len: int
     capacity: Capacity | None  # It is None for a model that only encodes.
     seed: int | None = None  # It seeds the requests that have no seed of their own.
+    chat_config: ChatConfig = field(default_factory=ChatConfig)
 
 
 class Intake:
@@ -54,6 +57,7 @@ class Intake:
             self._ends = self._ends | {end}
         self._seeds = random.SystemRandom() if facts.seed is None else random.Random(facts.seed)
         self._ids = itertools.count()
+        self._chats = ChatFormats(tokenizer, facts.chat_config, self._ends)
         self.grammars = Grammars(tokenizer if self.generates else None, self.vocab_size, self._ends)
 
     def prepare(
@@ -62,26 +66,38 @@ class Intake:
         params: SamplingParams | None = None,
         special_tokens: bool = True,
         cache_salt: str | None = None,
+        cut: Cut | None = None,
     ) -> Request:
-        if isinstance(prompt, str):
-            if not prompt:
-                raise RequestError("The prompt is empty. Give at least one token.")
-            return self._request(prompt, self._encode_prompt(prompt, special_tokens), params, cache_salt)
-        if isinstance(prompt, list) and len(prompt) > 2 * self.max_seq_len:
-            self._check_room(len(prompt), 1)  # Reading millions of ids only to refuse them would hold the GIL.
-        return self._request(None, token_ids(prompt, self.vocab_size), params, cache_salt)
+        params = _checked(params)
+        if not isinstance(prompt, str):
+            return self._request(None, self._cut(token_ids(prompt, self.vocab_size), cut, params), params, cache_salt)
+        if not prompt:
+            raise RequestError("The prompt is empty. Give at least one token.")
+        tokens = self._encode_prompt(prompt, lambda text: self.encode(text, special_tokens), cut, params)
+        return self._request(prompt, tokens, params, cache_salt)
 
     def prepare_chat(
         self,
-        messages: abc.Sequence[Any],
+        chat: Chat,
         params: SamplingParams | None = None,
-        tools: abc.Sequence[Any] | None = None,
-        special_tokens: bool = False,  # the template writes any beginning-of-sequence token itself
         cache_salt: str | None = None,
-        **template_options: Any,
+        cut: Cut | None = None,
+        max_tokens_must_fit: bool = True,  # If not, it is lowered to what the context has room for.
     ) -> Request:
-        text = render_chat(need_tokenizer(self.tokenizer, "A chat"), messages, tools, **template_options)
-        return self._request(text, self._encode_prompt(text, special_tokens), params, cache_salt)
+        params = _checked(params)
+        prompt = self.chats.prompt(chat)
+        tokens = self._encode_prompt(
+            prompt.guarded, lambda text: replace(prompt, guarded=text).token_ids(), cut, params
+        )
+        if params.max_tokens and not max_tokens_must_fit:
+            params = params.unchecked(max_tokens=max(min(params.max_tokens, self.max_seq_len - len(tokens)), 1))
+        rules = prompt.format.rules(prompt, params)
+        return self._request(prompt.text, tokens, prompt.format.constrain(prompt, params), cache_salt, rules)
+
+    @property
+    def chats(self) -> ChatFormats:
+        need_tokenizer(self.tokenizer, "A chat")
+        return self._chats
 
     @property
     def generates(self) -> bool:
@@ -103,17 +119,35 @@ class Intake:
             cause = f"The prompt's {len(text)} characters exceed max_seq_len."
             raise too_long(self.max_seq_len, self.max_seq_len + 1, f"{cause} {_SHORTEN}, {_RAISE}", exactly=False)
 
-    def _encode_prompt(self, text: str, special_tokens: bool) -> list[int]:
-        self.check_length(text)
-        return token_ids(self.encode(text, special_tokens), self.vocab_size)
+    def _encode_prompt(
+        self, text: str, encode: Callable[[str], list[int]], cut: Cut | None, params: SamplingParams
+    ) -> list[int]:
+        if cut is None:
+            self.check_length(text)
+        else:
+            check_text(text)
+            text = leading_part(need_tokenizer(self.tokenizer, "A text prompt"), text, self.max_seq_len, cut.side)
+        return self._cut(token_ids(encode(text), self.vocab_size), cut, params)
+
+    def _cut(self, tokens: list[int], cut: Cut | None, params: SamplingParams) -> list[int]:
+        if cut is None:
+            return tokens
+        count = max(self.max_seq_len - (params.max_tokens or 1), 1) if cut.tokens == -1 else cut.tokens
+        if not 0 < count <= self.max_seq_len:
+            message = f"truncate_prompt_tokens must be -1, or from 1 to max_seq_len, {self.max_seq_len}."
+            raise RequestError(message, "truncate_prompt_tokens")
+        return tokens[-count:] if cut.side == "left" else tokens[:count]
 
     def _request(
-        self, text: str | None, tokens: list[int], asked: SamplingParams | None, cache_salt: str | None
+        self,
+        text: str | None,
+        tokens: list[int],
+        asked: SamplingParams,
+        cache_salt: str | None,
+        rules: ReplyRules | None = None,
     ) -> Request:
         if self._facts.capacity is None:
             raise RequestError("This model does not generate text. Use it to embed, classify or rerank.")
-        if not isinstance(asked := SamplingParams() if asked is None else asked, SamplingParams):
-            raise RequestError(f"params must be SamplingParams, not {brief(asked)}.")
         self._check(tokens, asked)
         params = self._generation.filled(asked, len(tokens))
         if params.seed is None:
@@ -135,7 +169,7 @@ class Intake:
         self._facts.capacity.check(first)
         if params.structured_outputs and self._check_grammar:
             self._check_grammar(params)
-        completions = [self._completion(first, index, params, named_stops) for index in range(params.n)]
+        completions = [self._completion(first, index, params, named_stops, rules) for index in range(params.n)]
         scores: list[Logprobs | None] | None = None if params.prompt_logprobs is None else [None]
         outputs = [completion.output for completion in completions]
         return Request(RequestOutput(str(number), text, tokens, scores, outputs), completions)
@@ -153,15 +187,22 @@ class Intake:
             raise too_long(self.max_seq_len, prompt + wanted, f"{cause} {_SHORTEN}, lower max_tokens, {_RAISE}")
 
     def _completion(
-        self, first: Sequence, index: int, params: SamplingParams, named_stops: frozenset[int]
+        self, first: Sequence, index: int, params: SamplingParams, named_stops: frozenset[int], rules: ReplyRules | None
     ) -> Completion:
         seeded = first.params.unchecked(seed=_seed(params.seed or 0, index))
         sequence = replace(first, id=next(self._ids), params=seeded, prompt_top=None if index else first.prompt_top)
         output = CompletionOutput(index, logprobs=None if params.logprobs is None else [])
-        detokenizer = None if self.tokenizer is None else Detokenizer(self.tokenizer, first.tokens, params)
+        markers = markers_of(self.tokenizer).texts if rules else None
+        detokenizer = None if self.tokenizer is None else Detokenizer(self.tokenizer, first.tokens, params, markers)
         matcher = None if self._check_grammar else self.grammars.matcher(params)
         forced_end = self._generation.forced_end(params)
-        return Completion(sequence, output, detokenizer, named_stops, matcher, forced_end=forced_end)
+        return Completion(sequence, output, detokenizer, named_stops, matcher, rules=rules, forced_end=forced_end)
+
+
+def _checked(params: SamplingParams | None) -> SamplingParams:
+    if params is not None and not isinstance(params, SamplingParams):
+        raise RequestError(f"params must be SamplingParams, not {brief(params)}.")
+    return SamplingParams() if params is None else params
 
 
 def _salt_keys(cache_salt: str | None) -> tuple[HashKey, ...]:

@@ -10,6 +10,8 @@ from autodeploy.errors import AutoDeployError
 from autodeploy.scheduling.sequence import Sequence
 from autodeploy.text.detokenizer import Detokenizer
 from autodeploy.text.grammar import Matcher
+from autodeploy.text.reply.reader import read_message
+from autodeploy.text.reply.rules import ReplyRules
 
 
 @dataclass(eq=False, slots=True)
@@ -22,6 +24,8 @@ class Completion:
     named_stops: frozenset[int]  # These are the request's own stop tokens, as opposed to end-of-sequence.
     matcher: Matcher | None = None  # It is set if the output has a grammar and the engine is in this process.
     keeps_stop_token: bool = False  # With this, the token that ends the sequence is part of the text.
+    rules: ReplyRules | None = None  # They are set for a chat, and say how its reply is read.
+    builds_text: bool = True  # Without this, the output gets no text or message, and the caller reads the pieces.
     forced_end: int | None = None  # At the limit this replaces the last token, which the model never reads.
 
     def extend(self, progress: Progress) -> None:
@@ -32,13 +36,17 @@ class Completion:
             self._append(token, logprobs, progress.finish_reason if index == last else None)
             if self.output.finish_reason:
                 return
-        if self.detokenizer:
+        if self.detokenizer and self.builds_text:
             self.output.text = self.detokenizer.text
 
     def finish(self, reason: str, stop_reason: str | int | None = None) -> None:
         if self.detokenizer:
             self.detokenizer.finish()
+        if self.detokenizer and self.builds_text:
             self.output.text = self.detokenizer.text
+            if self.rules:
+                reply = "".join(self.detokenizer.pieces)
+                self.output.message = read_message(self.rules, reply, is_cut=reason != "stop")
         self.output.finish_reason = reason
         self.output.stop_reason = stop_reason
 
@@ -87,6 +95,7 @@ class Request:
                 copy.logprobs += output.logprobs[len(copy.logprobs) :]
             copy.finish_reason = output.finish_reason
             copy.stop_reason = output.stop_reason
+            copy.message = output.message
         return earlier
 
 

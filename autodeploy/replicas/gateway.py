@@ -66,12 +66,12 @@ def create_gateway(replicas: Any, max_requests: int) -> ASGIApp:
     async def relay(scope: Scope, body: bytes, prefix: str, send: Send) -> None:
         with places.taken(1):
             chosen = replicas.options(method_name="answer", stream=True, session_id=prefix)
-            await _relay(partial(chosen.remote, scope, body), send)
+            await _relay(partial(chosen.remote, scope, body), scope["path"], send)
 
     return api([router])
 
 
-async def _relay(ask: Any, send: Send) -> None:
+async def _relay(ask: Any, path: str, send: Send) -> None:
     """If the replica dies before any of its answer has gone out, another gets the request."""
     failure = ApiError(500, "The replica that ran this request died. Send the request again.")
     for _ in range(_ATTEMPTS):
@@ -90,7 +90,7 @@ async def _relay(ask: Any, send: Send) -> None:
         except RayActorError:
             log.warning("A replica died during a request. Ray starts another.")
             if started:
-                await send({"type": "http.response.body", "body": stream_error(failure)})
+                await send({"type": "http.response.body", "body": stream_error(failure, path)})
                 return
         except BaseException:
             messages.cancel()

@@ -1,5 +1,6 @@
-"""Answer a chat or a completion, streamed or whole. A whole answer is a stream's one chunk, so the two agree."""
+"""Run a request, and hand its replies to an API as events. A whole answer is made of the same events as a stream."""
 
+import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
@@ -11,157 +12,221 @@ from pydantic_core import to_json
 from starlette.types import Send
 
 from autodeploy.core.outputs import CompletionOutput, RequestOutput
-from autodeploy.engine.request import Request
+from autodeploy.engine.request import Completion, Request
 from autodeploy.errors import AutoDeployError
 from autodeploy.server import limits
-from autodeploy.server.bodies import Generation
 from autodeploy.server.errors import ApiError, as_api_error
-from autodeploy.server.exchange import current_exchange
-from autodeploy.server.logprobs import Speller
 from autodeploy.server.service import Service
 from autodeploy.server.threads import in_thread
+from autodeploy.text.reply.events import CallEnd, Event, Text, joined, without_failed_calls
+from autodeploy.text.reply.reader import ReplyReader
 
+Json = dict[str, Any]
 Updates = AsyncGenerator[dict[int, RequestOutput], None]
+
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
-_DONE = b"data: [DONE]\n\n"
+DONE = b"data: [DONE]\n\n"
+_PING_SECONDS = 15
+_INLINE_WORK = 500  # An update with more tokens or log-probabilities is rendered in a thread.
 
 
 @dataclass(slots=True)
-class Sent:
-    """How much of one choice the client has."""
+class Delta:
+    """What is new in one reply."""
 
-    tokens: int = 0
-    characters: int = 0
-    offset: int = 0  # of the next token, for text_offset
+    index: int  # among all the replies of the answer
+    prompt: RequestOutput
+    output: CompletionOutput
+    start: int  # the first new token
+    events: list[Event]
+    has_calls: bool  # whole ones, so far
+
+
+@dataclass(slots=True)
+class Usage:
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    reasoning_tokens: int = 0
+
+
+class _Progress:
+    """How much of one reply has been read."""
+
+    def __init__(self, completion: Completion) -> None:
+        completion.builds_text = False  # Joining all of it for each token would make a long stream slow.
+        self.tokens = 0
+        self.has_calls = False
+        self.reader = ReplyReader(completion.rules) if completion.rules else None
+        self._completion = completion
+
+    @property
+    def reasoning_tokens(self) -> int:
+        # The last piece is not a token's.
+        return min(self.reader.reasoning_tokens, self.tokens) if self.reader else 0
+
+    def read(self, output: CompletionOutput) -> list[Event]:
+        completion = self._completion
+        # The engine's thread may be ahead of `output`, but not after the end.
+        end = None if output.finish_reason else len(output.token_ids)
+        pieces = completion.detokenizer.pieces[self.tokens : end] if completion.detokenizer else []
+        self.tokens = len(output.token_ids)
+        if completion.keeps_stop_token and isinstance(output.stop_reason, str):
+            pieces.append(output.stop_reason)
+        if self.reader is None:
+            return [Text("".join(pieces))]
+        for piece in pieces:
+            self.reader.feed(piece)
+        if output.finish_reason:
+            self.reader.finish(is_cut=output.finish_reason != "stop")
+        events = self.reader.take_events()
+        if self.reader.rules.tools and not self.has_calls:
+            self.has_calls = any(isinstance(event, CallEnd) for event in events)
+        return joined(events) if len(events) > 1 else events
 
 
 class Answer(ABC):
-    """An endpoint says how to make its requests, and what a choice looks like."""
+    """An API says how to make its requests, and how to render what comes of them."""
 
-    id_prefix: str
-    whole_object: str
-    chunk_object: str
-    has_one_prompt = False  # vLLM then puts the prompt's fields beside the choices
+    ping = b""  # what keeps a client waiting while there is nothing to send
 
-    def __init__(self, service: Service, body: Generation, prompts: int = 1) -> None:
-        self.service, self.speller = service, Speller(service.intake, body.return_tokens_as_token_ids)
-        self._body, self._arrived = body, time.monotonic()
-        self._with_ids = body.return_token_ids or service.intake.tokenizer is None
-        self._sent = [Sent() for _ in range(prompts * body.n)]
-        self._cached = [0] * prompts
-        self._prompt_tokens = self._output_tokens = 0
-        self._envelope = {
-            "id": f"{self.id_prefix}-{current_exchange().id}",
-            "object": self.chunk_object if body.stream else self.whole_object,
-            "created": int(time.time()),
-            "model": service.name,
-        }
+    def __init__(self, service: Service, stream: bool, sequences: int = 1) -> None:
+        self.service = service
+        self.stream = stream
+        self.usage = Usage()
+        self._sequences = sequences
+        self._arrived = time.monotonic()
+        self._progress: list[list[_Progress]] = []
+        self._work_for_a_token = 1
 
     @abstractmethod
     def requests(self) -> list[Request]:
         """Called in a worker thread."""
 
     @abstractmethod
-    def choice(self, whole: RequestOutput, output: CompletionOutput, text: str, sent: Sent) -> dict[str, Any]:
-        """The endpoint's own fields for what is new. It moves `sent.characters` past the `text` that it uses."""
+    def whole(self, deltas: list[Delta]) -> Json:
+        """The answer that is not streamed. Each delta is a whole reply."""
 
-    def shown(self, output: CompletionOutput) -> CompletionOutput:
-        return output
+    @abstractmethod
+    def chunks(self, deltas: list[Delta]) -> bytes:
+        """Server-sent events."""
+
+    @abstractmethod
+    def last_chunks(self) -> bytes:
+        """After every reply has ended."""
+
+    @abstractmethod
+    def failure(self, error: ApiError) -> bytes:
+        """The end of a stream that failed after its status was sent."""
 
     async def __call__(self, send: Send) -> None:
-        with self.service.queue.taken(len(self._sent)):
-            requests = await in_thread(self.requests)
-            if (count := sum(map(_most_logprobs, requests))) > limits.LOGPROBS_IN_ALL:
-                message = f"This asks for up to {count} log-probabilities, and the limit is {limits.LOGPROBS_IN_ALL}."
-                raise ApiError(400, f"{message} Lower max_tokens or logprobs, or split the request.", "logprobs")
-            self._prompt_tokens = sum(len(request.output.prompt_token_ids) for request in requests)
-            for request in requests:
-                for completion in request.completions:
-                    completion.keeps_stop_token = self._body.include_stop_str_in_output
+        with self.service.queue.taken(self._sequences):
+            requests = await in_thread(self._prepare)
             async with aclosing(self.service.run(requests, self._arrived)) as updates:
-                last = await (self._stream if self._body.stream else self._whole)(updates, send)
+                last = await (self._send_stream if self.stream else self._send_whole)(updates, send)
             await send({"type": "http.response.body", "body": last})
 
-    async def _whole(self, updates: Updates, send: Send) -> bytes:
+    def _prepare(self) -> list[Request]:
+        requests = self.requests()
+        if (count := sum(map(_most_logprobs, requests))) > limits.LOGPROBS_IN_ALL:
+            message = f"This asks for up to {count} log-probabilities, and the limit is {limits.LOGPROBS_IN_ALL}."
+            raise ApiError(400, f"{message} Lower max_tokens or logprobs, or split the request.", "logprobs")
+        self.usage.prompt_tokens = sum(len(request.output.prompt_token_ids) for request in requests)
+        self._progress = [list(map(_Progress, request.completions)) for request in requests]
+        self._work_for_a_token += requests[0].completions[0].sequence.params.logprobs or 0
+        return requests
+
+    async def _send_whole(self, updates: Updates, send: Send) -> bytes:
         latest: dict[int, RequestOutput] = {}
         async for outputs in updates:
             latest |= outputs
 
-        def render() -> bytes:  # in a thread, since many log-probabilities take long
-            choices = self._choices(dict(sorted(latest.items())))
-            return to_json(self._enclose(choices) | {"usage": self._usage()})
+        def render() -> bytes:
+            deltas = self._deltas(dict(sorted(latest.items())))
+            for delta in deltas:
+                delta.events = joined(without_failed_calls(delta.events))
+            return to_json(self.whole(deltas))
 
-        body = await in_thread(render)
+        body = await in_thread(render) if self._is_much(latest) else render()
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         return body
 
-    async def _stream(self, updates: Updates, send: Send) -> bytes:
-        options, last = self._body.stream_options, b""
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    async def _send_stream(self, updates: Updates, send: Send) -> bytes:
+        def render(outputs: dict[int, RequestOutput]) -> bytes:
+            return self.chunks(self._deltas(outputs))
+
+        await start_stream(send)
+        pings = asyncio.ensure_future(self._keep_alive(send)) if self.ping else None
         try:
             async for outputs in updates:
-                chunks = [self._enclose([choice]) for choice in self._choices(outputs)]
-                if options.include_usage or options.continuous_usage_stats:
-                    for chunk in chunks:
-                        chunk["usage"] = self._usage() if options.continuous_usage_stats else None
-                # While a slow client keeps this waiting, the engine runs on, and the next update is a larger one.
-                await send({"type": "http.response.body", "body": b"".join(map(_event, chunks)), "more_body": True})
-            if options.include_usage:
-                last = _event(self._enclose([]) | {"usage": self._usage()})
+                body = await in_thread(render, outputs) if self._is_much(outputs) else render(outputs)
+                if body:
+                    # While a slow client keeps this waiting, the engine runs on, and the next update is a larger one.
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
+            return self.last_chunks()
         except AutoDeployError as error:
-            return stream_error(as_api_error(error))
-        return last + _DONE
+            return self.failure(as_api_error(error))
+        finally:
+            if pings:
+                pings.cancel()
 
-    def _enclose(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
-        answer = {**self._envelope, "choices": choices}
-        if self.has_one_prompt and choices:
-            answer |= {key: choices[0][key] for key in ("prompt_token_ids", "prompt_logprobs") if key in choices[0]}
-        return answer
+    async def _keep_alive(self, send: Send) -> None:
+        while True:
+            await asyncio.sleep(_PING_SECONDS)
+            await send({"type": "http.response.body", "body": self.ping, "more_body": True})
 
-    def _choices(self, outputs: dict[int, RequestOutput]) -> list[dict[str, Any]]:
-        choices = []
-        for prompt, whole in outputs.items():
-            self._cached[prompt] = whole.num_cached_tokens
+    def _is_much(self, outputs: dict[int, RequestOutput]) -> bool:
+        work = 0
+        for number, prompt in outputs.items():
+            for output, progress in zip(prompt.outputs, self._progress[number], strict=True):
+                work += (len(output.token_ids) - progress.tokens) * self._work_for_a_token
+                if prompt.prompt_logprobs and not progress.tokens:
+                    return True
+        return work > _INLINE_WORK
+
+    def _deltas(self, outputs: dict[int, RequestOutput]) -> list[Delta]:
+        deltas = []
+        usage = self.usage
+        for number, prompt in outputs.items():
             # The first sequence brings the prompt's log-probabilities, which the others must wait for.
-            if whole.prompt_logprobs and not whole.outputs[0].token_ids:
+            if prompt.prompt_logprobs and not prompt.outputs[0].token_ids:
                 continue
-            for output in whole.outputs:
-                index = prompt * self._body.n + output.index
-                if len(output.token_ids) > self._sent[index].tokens:
-                    choices.append(self._choice(index, whole, self.shown(output)))
-        return choices
-
-    def _choice(self, index: int, whole: RequestOutput, output: CompletionOutput) -> dict[str, Any]:
-        sent, text = self._sent[index], output.text
-        if self._body.include_stop_str_in_output and isinstance(output.stop_reason, str):
-            text += output.stop_reason
-        choice: dict[str, Any] = {"index": index, "finish_reason": output.finish_reason}
-        choice |= self.choice(whole, output, text, sent)
-        if output.finish_reason:
-            choice["stop_reason"] = output.stop_reason
-        if self._with_ids:
-            choice["token_ids"] = output.token_ids[sent.tokens :]
-        if not sent.tokens and self._body.return_token_ids:
-            choice["prompt_token_ids"] = whole.prompt_token_ids
-        if not sent.tokens and self._body.prompt_logprobs is not None:
-            choice["prompt_logprobs"] = self.speller.for_prompt(whole.prompt_logprobs or [])
-        self._output_tokens += len(output.token_ids) - sent.tokens
-        sent.tokens = len(output.token_ids) or 1  # `shown` may have hidden the only one
-        return choice
-
-    def _usage(self) -> dict[str, Any]:
-        return {
-            "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": self._output_tokens,
-            "total_tokens": self._prompt_tokens + self._output_tokens,
-            "prompt_tokens_details": {"cached_tokens": sum(self._cached)},
-        }
+            for output, progress in zip(prompt.outputs, self._progress[number], strict=True):
+                start = progress.tokens
+                if len(output.token_ids) == start:
+                    continue
+                if not start and not output.index:
+                    usage.cached_tokens += prompt.num_cached_tokens
+                usage.output_tokens += len(output.token_ids) - start
+                usage.reasoning_tokens -= progress.reasoning_tokens
+                events = progress.read(output)
+                usage.reasoning_tokens += progress.reasoning_tokens
+                index = number * len(prompt.outputs) + output.index
+                deltas.append(Delta(index, prompt, output, start, events, progress.has_calls))
+        return deltas
 
 
-def stream_error(error: ApiError) -> bytes:
-    """The end of a stream that failed after its status was sent."""
-    return _event(error.body) + _DONE
+async def start_stream(send: Send) -> None:
+    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+
+
+def data_line(data: Json) -> bytes:
+    # As ASCII, because some clients also split lines at U+2028 and U+0085.
+    return b"data: %b\n\n" % to_json(data, ensure_ascii=True)
+
+
+def named_event(data: Json) -> bytes:
+    return b"event: %b\n%b" % (data["type"].encode(), data_line(data))
+
+
+def stream_error(error: ApiError, path: str) -> bytes:
+    """The end of any route's stream, for one who does not know how far that had come."""
+    if path == "/v1/messages":
+        return named_event(error.anthropic_body)
+    if path == "/v1/responses":
+        return named_event({**error.body["error"], **error.body, "type": "error"})
+    return data_line(error.body) + DONE
 
 
 def _most_logprobs(request: Request) -> int:
@@ -171,8 +236,3 @@ def _most_logprobs(request: Request) -> int:
         (sequence.max_len - sequence.prompt_len, sequence.params.logprobs),
     )
     return len(request.completions) * sum(tokens * (top + 1) for tokens, top in asked if top is not None)
-
-
-def _event(data: dict[str, Any]) -> bytes:
-    # As ASCII, because some clients also split lines at U+2028 and U+0085.
-    return b"data: %b\n\n" % to_json(data, ensure_ascii=True)

@@ -10,12 +10,17 @@ from autodeploy.errors import AutoDeployError
 from autodeploy.server import chat, completions, pooling, scoring, status, tokens
 from autodeploy.server.errors import ApiError, as_api_error
 from autodeploy.server.exchange import current_exchange
+from autodeploy.server.messages import route as messages
+from autodeploy.server.responses import route as responses
 from autodeploy.server.service import Service
 
 
 def create_app(service: Service) -> ASGIApp:
     """It runs inside `with_exchanges`, and behind `guarded` if clients reach it directly."""
-    return api([module.router for module in (chat, completions, pooling, scoring, status, tokens)], service)
+    return api(
+        [module.router for module in (chat, completions, messages, responses, pooling, scoring, status, tokens)],
+        service,
+    )
 
 
 def api(routers: Iterable[APIRouter], service: Service | None = None) -> ASGIApp:

@@ -19,6 +19,8 @@ from autodeploy.server import limits
 from autodeploy.server.errors import ApiError
 from autodeploy.server.parsing import parse, read_bytes
 from autodeploy.server.service import service_of
+from autodeploy.text.chat import loosened
+from autodeploy.text.length import Cut, Side
 
 # Bookkeeping and hints for OpenAI's service or vLLM's log, which have no effect on an answer.
 _LABELS = {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "request_id"}
@@ -36,7 +38,6 @@ _OFF = {
     "bad_words": [],
     "priority": 0,
     "spaces_between_special_tokens": True,
-    "include_reasoning": True,
     "return_token_offsets": False,
     "return_assistant_tokens_mask": False,
 }
@@ -106,7 +107,10 @@ class JsonSchema(Strict):
     name: str = ""
     description: str = ""
     rules: Json = Field(default={"type": "object"}, alias="schema")
-    strict: bool = True  # it is enforced either way
+    strict: bool = False  # With it, a keyword that cannot be enforced is an error. Without, it is logged.
+
+    def enforced(self) -> dict[str, Any]:
+        return self.rules if self.strict else loosened(self.rules, "A response format that is not strict")
 
 
 class ResponseFormat(Strict):
@@ -123,6 +127,9 @@ class Generation(Body):
     include_stop_str_in_output: bool = False
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
+    cache_salt: str | None = None
+    truncate_prompt_tokens: int | None = Field(default=None, ge=-1)
+    truncation_side: Side = "left"
 
     # vLLM's earlier names for the keys of structured_outputs.
     guided_json: Json | str | None = None
@@ -159,6 +166,9 @@ class Generation(Body):
             raise ApiError(400, f"stop must be {wanted}.", "stop")
         return params
 
+    def cut(self) -> Cut | None:
+        return None if self.truncate_prompt_tokens is None else Cut(self.truncate_prompt_tokens, self.truncation_side)
+
     def _check_listed_ids(self, sequences: int) -> None:
         for name in ("logit_bias", "stop_token_ids"):
             ids = self._sampling.get(name)
@@ -177,7 +187,7 @@ class Generation(Body):
         if self.structured_outputs is not None:
             given["structured_outputs"] = self.structured_outputs
         if kind != "text":
-            given["response_format"] = {"json": schema.rules} if schema else {"json_object": True}
+            given["response_format"] = {"json": schema.enforced()} if schema else {"json_object": True}
         if len(given) > 1:
             *_, other, last = given
             raise ApiError(400, f"Give {last} or {other}, not both.", last)

@@ -1,23 +1,28 @@
 """/v1/chat/completions"""
 
-from typing import Annotated, Any
+from collections import Counter
+from dataclasses import replace
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, ConfigDict, Field
 
-from autodeploy.core.outputs import CompletionOutput, RequestOutput
 from autodeploy.engine.request import Request
 from autodeploy.server import limits
-from autodeploy.server.answer import Answer, Sent
-from autodeploy.server.bodies import Body, Generation, Json, LogprobCount
+from autodeploy.server.answer import Delta
+from autodeploy.server.bodies import Body, Generation, Json, LogprobCount, Strict
+from autodeploy.server.choices import Choices
 from autodeploy.server.errors import ApiError
 from autodeploy.server.service import Service, WhileConnected, service_of
-from autodeploy.text import tool_calls
-from autodeploy.text.chat import chat_template
-from autodeploy.text.prompts import need_tokenizer
+from autodeploy.text.chat import Chat, ToolChoice
+from autodeploy.text.conversation.messages import read_messages
+from autodeploy.text.reply.events import Arguments, CallStart, Reasoning, Reply, Text
+from autodeploy.text.syntax.effort import NONE, ON
 
 router = APIRouter()
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 def _function_tool(tool: dict[str, Any]) -> dict[str, Any]:
@@ -29,31 +34,85 @@ def _function_tool(tool: dict[str, Any]) -> dict[str, Any]:
     raise ValueError('it should be {"type": "function", "function": {"name": NAME, "parameters": SCHEMA}}')
 
 
+class ReasoningOptions(Strict):
+    """As OpenRouter and OpenAI's Responses spell them."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    effort: Effort | None = None
+    enabled: bool | None = None
+    exclude: bool = False
+
+
+class ThinkingOptions(Strict):
+    """As Anthropic, DeepSeek and Z.ai spell them."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    type: Literal["enabled", "adaptive", "disabled"]
+
+
 class Conversation(Body):
     """What goes through the chat template."""
 
     messages: list[Any]
     tools: list[Annotated[Json, AfterValidator(_function_tool)]] = Field(default=[], max_length=limits.TOOLS)
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: Json = Field(default={})
+    add_special_tokens: bool | None = None  # beside those that the template writes
 
-    def template_options(self) -> dict[str, Any]:
-        add, resume = self.add_generation_prompt, self.continue_final_message
-        return {
-            "add_generation_prompt": not resume if add is None else add,
-            "continue_final_message": resume,
-            "variables": self.chat_template_kwargs,
-        }
+    reasoning_effort: Effort | None = None
+    reasoning: ReasoningOptions = ReasoningOptions()
+    thinking: ThinkingOptions | bool | None = None
+    enable_thinking: bool | None = None
+
+    def chat(self) -> Chat:
+        resumes = self.continue_final_message
+        return Chat(
+            self.messages,
+            self.tools,
+            self._tool_choice(),
+            self._effort(),
+            self.chat_template_kwargs,
+            add_generation_prompt=not resumes if self.add_generation_prompt is None else self.add_generation_prompt,
+            continue_final_message=resumes,
+            add_special_tokens=bool(self.add_special_tokens),
+        )
+
+    def _effort(self) -> str | None:
+        thinking = self.thinking.type != "disabled" if isinstance(self.thinking, ThinkingOptions) else self.thinking
+        switches = (thinking, self.enable_thinking, self.reasoning.enabled)
+        if False in switches:
+            return NONE
+        return self.reasoning_effort or self.reasoning.effort or (ON if True in switches else None)
+
+    def _tool_choice(self) -> ToolChoice:
+        several = self.parallel_tool_calls
+        try:
+            match self.tool_choice:
+                case "none" | "auto" | "required" as mode:
+                    return ToolChoice(mode, None, several)
+                case {
+                    "type": "allowed_tools",
+                    "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*tools]},
+                }:
+                    return ToolChoice(mode, [_function_tool(tool)["function"]["name"] for tool in tools], several)
+                case named:
+                    return ToolChoice("required", [_function_tool(named)["function"]["name"]], several=False)
+        except ValueError:
+            wanted = 'none, auto, required, {"type": "function", "function": {"name": NAME}}, or allowed_tools of those'
+            raise ApiError(400, f"tool_choice must be {wanted}.", "tool_choice") from None
 
 
 class ChatBody(Generation, Conversation):
     max_completion_tokens: int | None = Field(default=None, ge=1)
     logprobs: bool = False
     top_logprobs: LogprobCount = 0
-    tool_choice: Any = "auto"
-    parallel_tool_calls: bool = True
-    add_special_tokens: bool = False  # beside those that the template writes
+    include_reasoning: bool = True
+    echo: bool = False  # whether a final assistant message comes back in front of its continuation
 
 
 @router.post("/v1/chat/completions")
@@ -61,73 +120,74 @@ async def chat(http: HttpRequest) -> Response:
     return WhileConnected(ChatAnswer(service_of(http), await ChatBody.read(http)))
 
 
-class ChatAnswer(Answer):
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+class ChatAnswer(Choices):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
     has_one_prompt = True
 
     def __init__(self, service: Service, body: ChatBody) -> None:
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
-        self.body, (self._mode, self._callable) = body, _callable_tools(body)
-        self._several = body.parallel_tool_calls and self._mode != "named"
         super().__init__(service, body)
+        self._chat_body = body
+        self._shows_reasoning = body.include_reasoning and not body.reasoning.exclude
+        self._calls = Counter[int]()  # announced in each choice
+        self._echo = ""
 
-    def requests(self) -> list[Request]:
-        body, intake, tools = self.body, self.service.intake, self.body.tools
-        own: dict[str, Any] = {
-            "max_tokens": body.max_completion_tokens or body.max_tokens,
-            "logprobs": body.top_logprobs if body.logprobs else None,
-        }
-        if tools and self._mode != "auto":
-            template = chat_template(tokenizer := need_tokenizer(intake.tokenizer, "A chat"), tools)
-            if "tools" not in template:
-                tools = []  # only `auto` leaves the choice to the model; otherwise the grammar can show it the tools
-            if self._callable:
-                if body.structure():
-                    message = "A tool_choice that forces a call leaves no room for another output format. Drop one."
-                    raise ApiError(400, message, "tool_choice")
-                grammar = tool_calls.grammar(self._callable, self._several, template, tokenizer.get_added_vocab())
-                own["structured_outputs"] = {"grammar": grammar}
-        params, options = body.params(**own), body.template_options()
-        return [intake.prepare_chat(body.messages, params, tools, body.add_special_tokens, **options)]
+    def prompts(self) -> list[Request]:
+        body = self._chat_body
+        max_tokens = body.max_completion_tokens or body.max_tokens
+        params = body.params(max_tokens=max_tokens, logprobs=body.top_logprobs if body.logprobs else None)
+        conversation = replace(body.chat(), format_allows_calls=body.response_format.type != "text")
+        request = self.service.intake.prepare_chat(conversation, params, body.cache_salt, body.cut())
+        if body.echo:
+            [last] = read_messages(body.messages[-1:])
+            self._echo = last.text if last.role == "assistant" else ""
+        return [request]
 
-    def choice(self, whole: RequestOutput, output: CompletionOutput, text: str, sent: Sent) -> dict[str, Any]:
-        stream, calls = self.body.stream, list[dict[str, Any]]()
-        if self._callable and output.finish_reason:
-            text, calls = tool_calls.split(text, self._callable)
-        elif self._callable:
-            text = text[: tool_calls.plain_length(text)]
-        message: dict[str, Any] = {} if sent.tokens else {"role": "assistant", "refusal": None}
-        message["content"], sent.characters = text[sent.characters :], len(text)
-        choice: dict[str, Any] = {"delta" if stream else "message": message, "logprobs": None}
-        if calls:
-            calls = calls if self._several else calls[:1]
-            message["content"] = message["content"] or None
-            message["tool_calls"] = [{"index": index, **call} for index, call in enumerate(calls)] if stream else calls
-            if output.finish_reason == "stop":
-                choice["finish_reason"] = "tool_calls"
-        if output.logprobs is not None:
-            choice["logprobs"] = self.speller.for_chat(output.logprobs[sent.tokens :], self.body.top_logprobs)
+    def choice(self, delta: Delta) -> Json:
+        if self._echo and not delta.start:
+            delta.events.insert(0, Text(self._echo))
+        choice: Json = {"delta": self._delta(delta)} if self.stream else {"message": self._message(delta)}
+        if delta.has_calls and delta.output.finish_reason == "stop":
+            choice["finish_reason"] = "tool_calls"
+        scores = delta.output.logprobs
+        top = self._chat_body.top_logprobs
+        choice["logprobs"] = None if scores is None else self.speller.for_chat(scores[delta.start :], top)
         return choice
 
+    def usage_fields(self) -> Json:
+        return super().usage_fields() | {"completion_tokens_details": {"reasoning_tokens": self.usage.reasoning_tokens}}
 
-def _callable_tools(body: ChatBody) -> tuple[str, dict[str, Any]]:
-    """The mode (none, auto, required or named), and the schema of each tool that the answer may call."""
-    match body.tool_choice:
-        case "none" | "auto" | "required" as mode:
-            chosen = [] if mode == "none" else body.tools
-        case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(chosen)}}:
-            pass
-        case other:
-            mode, chosen = "named", [other]
-    try:
-        names = [_function_tool(tool)["function"]["name"] for tool in chosen]
-    except ValueError:
-        wanted = 'none, auto, required, {"type": "function", "function": {"name": NAME}}, or allowed_tools of those'
-        raise ApiError(400, f"tool_choice must be {wanted}.", "tool_choice") from None
-    functions = {tool["function"]["name"]: tool["function"] for tool in body.tools}
-    if unknown := [name for name in names if name not in functions]:
-        raise ApiError(400, f"tool_choice names {unknown[0]!r}, which is not in tools.", "tool_choice")
-    if mode == "required" and not names:
-        raise ApiError(400, "tool_choice is required, but there are no tools.", "tool_choice")
-    return mode, {name: functions[name].get("parameters") or {"additionalProperties": False} for name in names}
+    def _message(self, delta: Delta) -> Json:
+        message = Reply.of(delta.events).message()
+        reasoning = message["reasoning_content"] if self._shows_reasoning else None
+        if not message["tool_calls"]:
+            del message["tool_calls"]
+        return message | {"refusal": None, "reasoning": reasoning, "reasoning_content": reasoning}
+
+    def _delta(self, delta: Delta) -> Json:
+        fields: Json = {"content": ""} if delta.start else {"role": "assistant", "refusal": None, "content": ""}
+        calls: list[Json] = []
+        for event in delta.events:
+            match event:
+                case Text(text):
+                    fields["content"] += text
+                case Reasoning(text) if self._shows_reasoning:
+                    fields["reasoning"] = fields["reasoning_content"] = fields.get("reasoning", "") + text
+                case CallStart(call_id, name):
+                    function = {"name": name, "arguments": ""}
+                    index = self._calls[delta.index]
+                    calls.append({"index": index, "id": call_id, "type": "function", "function": function})
+                    self._calls[delta.index] += 1
+                case Arguments(text) if calls:
+                    calls[-1]["function"]["arguments"] += text
+                case Arguments(text):
+                    calls.append({"index": self._calls[delta.index] - 1, "function": {"arguments": text}})
+        if calls:
+            fields["tool_calls"] = calls
+        if not fields["content"] and (calls or "reasoning" in fields):
+            # Some clients take any content for the end of the reasoning.
+            fields["content"] = None
+        return fields

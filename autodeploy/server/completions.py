@@ -1,20 +1,24 @@
 """/v1/completions"""
 
+from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
 
 from autodeploy.core.abandon import stop_if_abandoned
-from autodeploy.core.outputs import CompletionOutput, RequestOutput
+from autodeploy.core.outputs import CompletionOutput
 from autodeploy.engine.request import Request
 from autodeploy.errors import RequestError
 from autodeploy.server import limits
-from autodeploy.server.answer import Answer, Sent
+from autodeploy.server.answer import Delta, Json
 from autodeploy.server.bodies import Generation, LogprobCount
+from autodeploy.server.choices import Choices
 from autodeploy.server.errors import ApiError
 from autodeploy.server.service import Service, WhileConnected, service_of
 from autodeploy.text.prompts import numbered
+from autodeploy.text.reply.events import Text
 
 router = APIRouter()
 
@@ -32,48 +36,61 @@ async def complete(http: HttpRequest) -> Response:
     return WhileConnected(CompletionAnswer(service_of(http), await CompletionBody.read(http)))
 
 
-class CompletionAnswer(Answer):
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+class CompletionAnswer(Choices):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
 
     def __init__(self, service: Service, body: CompletionBody) -> None:
         many = isinstance(body.prompt, list) and body.prompt and isinstance(body.prompt[0], str | list)
-        self.body, self._prompts = body, body.prompt if many else [body.prompt]
+        self.body = body
+        self._prompts = body.prompt if many else [body.prompt]
         if len(self._prompts) * body.n > limits.SEQUENCES:
             message = f"{len(self._prompts)} prompts with n={body.n} are over {limits.SEQUENCES} sequences. Split them."
             raise ApiError(400, message, "prompt")
         self._echo_only = body.echo and body.max_tokens == 0  # how a client scores a text
+        self._offsets = Counter[int]()  # of each choice's next token in its text
         super().__init__(service, body, len(self._prompts))
 
-    def requests(self) -> list[Request]:
-        body, intake, requests = self.body, self.service.intake, []
+    def prompts(self) -> list[Request]:
+        body = self.body
+        intake = self.service.intake
         own: dict[str, Any] = {"max_tokens": 1} if self._echo_only else {}
         if body.echo and body.logprobs is not None:
             if body.prompt_logprobs not in (None, body.logprobs):
                 message = "prompt_logprobs must equal logprobs when echo is set. Leave it out."
                 raise RequestError(message, "prompt_logprobs")
             own["prompt_logprobs"] = body.logprobs
-        params = body.params(**own)
+        params = body.params(len(self._prompts), **own)
+        requests = []
         for index, prompt in enumerate(self._prompts):
             stop_if_abandoned()
             with numbered(index, len(self._prompts)):
-                request = intake.prepare(prompt, params, body.add_special_tokens)
-            if body.echo and request.output.prompt is None and intake.tokenizer is not None:
+                request = intake.prepare(prompt, params, body.add_special_tokens, body.cache_salt, body.cut())
+            if body.echo and intake.tokenizer is not None and (request.output.prompt is None or body.cut()):
                 request.output.prompt = intake.decode(request.output.prompt_token_ids)
             requests.append(request)
         return requests
 
-    def shown(self, output: CompletionOutput) -> CompletionOutput:
-        return CompletionOutput(output.index, finish_reason="length") if self._echo_only else output
+    def render(self, delta: Delta) -> Json:
+        if self._echo_only:
+            # The engine had to generate one token, which is not shown.
+            self.usage.output_tokens = 0
+            delta = replace(delta, output=CompletionOutput(delta.output.index, finish_reason="length"), events=[])
+        return super().render(delta)
 
-    def choice(self, whole: RequestOutput, output: CompletionOutput, text: str, sent: Sent) -> dict[str, Any]:
-        echo, logprobs = self.body.echo and not sent.tokens, None
-        piece, sent.characters = text[sent.characters :], len(text)
+    def choice(self, delta: Delta) -> Json:
+        prompt = delta.prompt
+        echoed = (prompt.prompt or "") if self.body.echo and not delta.start else None
+        text = "".join(event.text for event in delta.events if isinstance(event, Text))
+        logprobs = None
         if self.body.logprobs is not None:
-            tokens = output.token_ids[sent.tokens :]
-            scores: list[Any] = (output.logprobs or [])[sent.tokens :]
-            if echo:
-                tokens, scores = whole.prompt_token_ids + tokens, (whole.prompt_logprobs or []) + scores
+            tokens = delta.output.token_ids[delta.start :]
+            scores: list[Any] = (delta.output.logprobs or [])[delta.start :]
+            offset = self._offsets[delta.index]
+            if echoed is not None:
+                tokens = prompt.prompt_token_ids + tokens
+                scores = (prompt.prompt_logprobs or []) + scores
                 # The tokenizer may have put a token or a space in front, which the echoed text lacks.
-                sent.offset = len(whole.prompt or "") - sum(map(self.speller.length, whole.prompt_token_ids))
-            logprobs, sent.offset = self.speller.for_completion(tokens, scores, sent.offset)
-        return {"text": (whole.prompt or "") + piece if echo else piece, "logprobs": logprobs}
+                offset = len(echoed) - sum(map(self.speller.length, prompt.prompt_token_ids))
+            logprobs, self._offsets[delta.index] = self.speller.for_completion(tokens, scores, offset)
+        return {"text": (echoed or "") + text, "logprobs": logprobs}

@@ -1,5 +1,6 @@
 """What the routes share: the engine, the queue in front of it, and its metrics."""
 
+import logging
 import threading
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
@@ -20,6 +21,8 @@ from autodeploy.server.errors import ApiError
 from autodeploy.server.exchange import Exchange, current_exchange
 from autodeploy.server.metrics import Metrics, Timeline
 from autodeploy.server.periodic_line import PeriodicLine
+
+log = logging.getLogger("autodeploy")
 
 
 class Places:
@@ -55,6 +58,9 @@ class Service:
         self.queue = Places(settings.max_queue, "sequences", on_refusal=self.metrics.rejections.inc)
         self.encoder = None if self.intake.generates else EncoderClient(engine)
         self.intake.grammars.vocabulary()  # now, rather than during a request
+        if self.intake.generates and self.intake.tokenizer is not None:
+            for line in self.intake.chats.describe():
+                log.info("%s", line)
         threading.Thread(target=PeriodicLine(self.metrics).run, daemon=True).start()
 
     def check_model(self, name: str | None) -> None:

@@ -6,13 +6,14 @@ from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse
 from pydantic import Field
 
+from autodeploy.engine.intake import Intake
 from autodeploy.server import limits
 from autodeploy.server.bodies import Body
 from autodeploy.server.chat import Conversation
 from autodeploy.server.errors import ApiError
 from autodeploy.server.service import service_of
 from autodeploy.server.threads import in_counting_thread
-from autodeploy.text.chat import render_chat
+from autodeploy.text.chat import Chat
 from autodeploy.text.prompts import need_tokenizer
 
 router = APIRouter()
@@ -21,12 +22,23 @@ router = APIRouter()
 class TokenizeBody(Conversation):
     prompt: str | None = None
     messages: list[Any] = Field(default=[])
-    add_special_tokens: bool | None = None  # unset: for a prompt, but not for a chat, whose template has its own
     return_token_strs: bool = False
 
 
 class DetokenizeBody(Body):
     tokens: list[int] = Field(fail_fast=True)
+
+
+def chat_tokens(intake: Intake, chat: Chat) -> list[int]:
+    """Those that the chat would run, even if they are past the context."""
+    prompt = intake.chats.prompt(chat)
+    _check_size(intake, prompt.text)
+    return prompt.token_ids()
+
+
+def _check_size(intake: Intake, text: str) -> None:
+    if len(text.encode(errors="replace")) > limits.TOKENIZE_BYTES:
+        intake.check_length(text)
 
 
 @router.post("/tokenize")
@@ -37,12 +49,11 @@ async def tokenize(request: Request) -> JSONResponse:
         raise ApiError(400, "Give either prompt or messages.", "prompt")
 
     def answer() -> JSONResponse:
-        text, special = body.prompt, body.add_special_tokens
-        if text is None:
-            text = render_chat(tokenizer, body.messages, body.tools, **body.template_options())
-        if len(text.encode()) > limits.TOKENIZE_BYTES:
-            intake.check_length(text)
-        tokens = intake.encode(text, not body.messages if special is None else special)
+        if body.prompt is None:
+            tokens = chat_tokens(intake, body.chat())
+        else:
+            _check_size(intake, body.prompt)
+            tokens = intake.encode(body.prompt, body.add_special_tokens is not False)
         names = tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
         return JSONResponse(
             {"count": len(tokens), "max_model_len": intake.max_seq_len, "tokens": tokens, "token_strs": names}

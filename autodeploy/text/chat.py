@@ -1,88 +1,339 @@
-"""Turn a conversation into a prompt with the model's chat template."""
+"""A model's chat format: its template, and the syntax that is learned from it."""
 
 import inspect
 import json
-import re
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+import logging
+import threading
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from reprlib import repr as brief
-from typing import Any
+from typing import TYPE_CHECKING, Literal
 
+from autodeploy.configs.schema import ChatConfig
+from autodeploy.core.sampling_params import SamplingParams, StructuredOutputsParams
 from autodeploy.errors import RequestError
+from autodeploy.text.conversation.control_tokens import ControlTokens, unguarded
+from autodeploy.text.conversation.markers import markers_of
+from autodeploy.text.conversation.messages import Json, Message, Tool, read_messages, read_tools
+from autodeploy.text.conversation.repair import Repairs
+from autodeploy.text.conversation.template import ASKED, PROBE_CALL, PROBE_TOOLS, TOOLS, Template
+from autodeploy.text.grammar import as_lark, try_compiling
+from autodeploy.text.json_schema import enforceable, mapped
+from autodeploy.text.prompts import check_text
+from autodeploy.text.reply.grammar import ReplyGrammar
+from autodeploy.text.reply.reader import read_message
+from autodeploy.text.reply.rules import Landmarks, ReplyRules, Start, start_after
+from autodeploy.text.reply.strict import fits, strict_schema
+from autodeploy.text.syntax import markup
+from autodeploy.text.syntax.effort import NONE, learn_effort
+from autodeploy.text.syntax.learn import learn_syntax
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+log = logging.getLogger("autodeploy")
+
+_TRUSTED_ROLES = ("system", "developer", "assistant")
 
 
-def chat_template(tokenizer: Any, tools: Sequence[Any] | None) -> str:
-    """The template's source. Some models have a separate one for tools."""
-    if not tokenizer.chat_template:
-        raise RequestError(
-            "This model has no chat template. Give it a plain prompt, or use an instruction-tuned model."
+@dataclass(frozen=True)
+class ToolChoice:
+    mode: Literal["none", "auto", "required"] = "auto"
+    names: Sequence[str] | None = None  # of the tools that may be called, if not all
+    several: bool = True
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A conversation to answer. Each API translates its request into this."""
+
+    messages: object  # in OpenAI's chat form, not yet checked
+    tools: object = None
+    tool_choice: ToolChoice = ToolChoice()
+    effort: str | None = None  # one of EFFORTS, or ON
+    variables: Mapping[str, object] = field(default_factory=dict)  # the template's own, which win over `effort`
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    add_special_tokens: bool = False  # beside those that the template writes
+    template: str | None = None  # the source of another than the model's; never from a client of the server
+    format_allows_calls: bool = False  # whether the model may call a tool in place of giving a structured output
+
+
+@dataclass(frozen=True)
+class ChatPrompt:
+    chat: Chat
+    format: "ChatFormat"
+    guarded: str
+    callable: list[Tool]
+
+    @property
+    def text(self) -> str:
+        return unguarded(self.guarded)
+
+    def token_ids(self) -> list[int]:
+        check_text(self.guarded)
+        return self.format.controls.encode(self.guarded, self.chat.add_special_tokens)
+
+
+class ChatFormats:
+    """Some models have a separate template for tools. Any thread may use this."""
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", config: ChatConfig, ends: Collection[int]) -> None:
+        self._tokenizer = tokenizer
+        self._config = config
+        self._ends = ends
+        self._formats: dict[str, ChatFormat] = {}
+        self._learning = threading.Lock()
+
+    def of(self, with_tools: bool, template: str | None = None) -> "ChatFormat":
+        if not (template or self._tokenizer.chat_template):
+            raise RequestError(
+                "This model has no chat template. Give it a plain prompt, or use an instruction-tuned model."
+            )
+        try:
+            source = self._tokenizer.get_chat_template(template, tools=PROBE_TOOLS if with_tools else None)
+        except ValueError as error:
+            message = "This model has several chat templates, and none is the default. Name one so."
+            raise RequestError(message) from error
+        with self._learning:
+            if source not in self._formats:
+                # An editor may have put a byte-order mark in front, which would start every prompt.
+                clean = Template(self._tokenizer, source.removeprefix("\ufeff"))
+                self._formats[source] = ChatFormat(self._tokenizer, clean, self._config, self._ends)
+            return self._formats[source]
+
+    def describe(self) -> list[str]:
+        """What has been learned, for people. It is empty for a model that cannot chat."""
+        try:
+            return self.of(with_tools=False).describe()[:-1] + self.of(with_tools=True).describe()[-1:]
+        except RequestError:
+            return []
+
+    def prompt(self, chat: Chat) -> ChatPrompt:
+        return self.of(bool(chat.tools), chat.template).prompt(chat)
+
+
+class ChatFormat:
+    def __init__(
+        self, tokenizer: "PreTrainedTokenizerBase", template: Template, config: ChatConfig, ends: Collection[int]
+    ) -> None:
+        self.markers = markers = markers_of(tokenizer)
+        self._template = template
+        self._config = config
+        self._stop_tokens = {markers.texts[token] for token in ends if token in markers.texts}
+        self._options = set(inspect.signature(tokenizer.apply_chat_template).parameters)
+        self._options |= {"messages", "conversations"}
+
+        self.effort = learn_effort(template)
+        template.learn_habits(self.effort.on)
+        self.syntax = learn_syntax(template, markers, self.effort, self._stop_tokens)
+        self._landmarks = {with_calls: Landmarks(self.syntax, with_calls, markers) for with_calls in (False, True)}
+        self._repairs = Repairs(template)
+
+        call = Message("assistant", calls=(PROBE_CALL,))
+        result = Message("tool", "?", call_id=PROBE_CALL.id)
+        conversations = ([ASKED], [Message("system", "?"), ASKED], [ASKED, call, result])
+        samples = " ".join(template.attempt(each, PROBE_TOOLS, None, True) for each in conversations[:2])
+        self._shows_tools = TOOLS[0] in samples
+        samples += template.attempt(conversations[2], (), None, True)
+        # A template may build a token's text from pieces, so its source does not have them all.
+        self.controls = ControlTokens(tokenizer, markers, markers.special | markers.found_in(template.source + samples))
+
+    def describe(self) -> list[str]:
+        reasoning, calls = self.syntax.describe()
+        if self.syntax.calls and not self._shows_tools:
+            shown = "the system message lists the tools"
+            calls = f"{calls}; {shown}" if self.syntax.calls.is_printed else f"Tool calls: only forced ones; {shown}"
+        return [reasoning, self.effort.describe(), calls]
+
+    def prompt(self, chat: Chat) -> ChatPrompt:
+        messages = read_messages(chat.messages)
+        tools = read_tools(chat.tools)
+        callable_tools = self._callable(tools, chat.tool_choice)
+        variables = self._variables(chat)
+        definitions = [tool.definition for tool in tools]
+        if not self._config.allow_control_tokens:
+            messages = list(map(self._guarded, messages))
+            definitions = self.controls.guard(definitions)
+        if not self._shows_tools:
+            messages = self._with_tool_list(messages, definitions) if callable_tools else messages
+            definitions = []
+        messages = self._repairs.apply(messages, bool(definitions), variables)
+
+        def render(shown_tools: Sequence[Json]) -> str:
+            options = chat.add_generation_prompt, chat.continue_final_message
+            return self._template.render(messages, shown_tools, variables, *options)
+
+        try:
+            guarded = render(definitions)
+        except RequestError:
+            if not definitions:
+                raise
+            guarded = render(list(map(_filled_in, definitions)))
+        return ChatPrompt(chat, self, guarded, callable_tools)
+
+    def constrain(self, prompt: ChatPrompt, params: SamplingParams) -> SamplingParams:
+        """With the grammar that a forced call, a strict tool or a structured output needs."""
+        choice = prompt.chat.tool_choice
+        wanted = params.structured_outputs
+        strict = [tool for tool in prompt.callable if tool.strict]
+        if not (wanted or strict or choice.mode == "required"):
+            return params
+        if wanted and choice.mode == "required":
+            message = "A tool_choice that forces a call leaves no room for another output format. Drop one."
+            raise RequestError(message, "tool_choice")
+        or_calls = bool(prompt.callable) and (not wanted or prompt.chat.format_allows_calls)
+        schemas = {tool.name: self._schema(tool, choice) for tool in prompt.callable if or_calls}
+        start = start_after(prompt.guarded, self.syntax)
+        if wanted and not self._config.parse_reasoning:
+            start = Start.ANSWERING  # Reasoning would be part of the content, which would then not fit.
+        grammar = ReplyGrammar(self.syntax, start, self.markers, self._stop_tokens, schemas, choice.several)
+        if wanted and not or_calls:
+            _try_schemas(strict)
+            if self._holds_whole_reply(wanted, start):
+                return params
+        if wanted:
+            lark = grammar.structured(wanted, or_calls)
+        else:
+            lark = grammar.forced_calls() if choice.mode == "required" else grammar.text_or_calls()
+        if params.min_tokens:
+            raise RequestError("min_tokens cannot be set with a strict or forced tool. Leave it out.", "min_tokens")
+        return params.unchecked(structured_outputs=StructuredOutputsParams(grammar=lark))
+
+    def rules(self, prompt: ChatPrompt, params: SamplingParams) -> ReplyRules:
+        choice = prompt.chat.tool_choice
+        return replace(
+            self._rules(prompt.guarded, prompt.callable),
+            hidden=self.markers.special if params.skip_special_tokens else (),
+            keeps_end=not params.skip_special_tokens,
+            several_calls=choice.several,
+            calls_are_forced=choice.mode == "required",
         )
-    try:
-        return tokenizer.get_chat_template(tools=tools or None)
-    except ValueError as error:
-        raise RequestError("This model has several chat templates, and none is the default. Name one so.") from error
 
+    def parse(self, prompt: str, reply: str, tools: object) -> Json:
+        """The assistant message for a reply's text, in which all that spells a marker token is taken for one."""
+        for name, text in (("prompt", prompt), ("reply", reply)):
+            if not isinstance(text, str):
+                raise RequestError(f"{name} must be a string, not {brief(text)}.")
+            check_text(text)
+        known = read_tools(tools)
+        self._need_readable_calls(known)
+        _try_schemas([tool for tool in known if tool.strict])
+        return read_message(self._rules(prompt, known), self.markers.mark(reply))
 
-def render_chat(
-    tokenizer: Any,
-    messages: Sequence[Any],
-    tools: Sequence[Any] | None,
-    add_generation_prompt: bool = True,
-    continue_final_message: bool = False,
-    variables: Mapping[str, Any] | None = None,
-) -> str:
-    """`variables` are the template's own, such as enable_thinking."""
-    template = chat_template(tokenizer, tools)
-    if tools and "tools" not in template:
-        raise RequestError("This model's chat template has no place for tools. Leave them out, or use another model.")
-    # transformers takes them beside its own options, one of which is a template to run.
-    for name in (variables or {}).keys() & inspect.signature(tokenizer.apply_chat_template).parameters.keys():
-        raise RequestError(f"chat_template_kwargs may hold only the template's variables, not {name}.")
-    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-        raise RequestError(f"A conversation must be a non-empty list of messages, not {brief(messages)}.")
-    conversation = [_plain(message) for message in messages]
-    if not re.search("""['"]developer['"]""", template):
-        # OpenAI's newer name for system. A template that does not know it may drop the message without a word.
-        conversation = [each | {"role": "system"} if each["role"] == "developer" else each for each in conversation]
-    try:
-        return tokenizer.apply_chat_template(
-            conversation,
-            tools=tools or None,
-            tokenize=False,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=continue_final_message,
-            **variables or {},
+    def _rules(self, prompt: str, tools: Sequence[Tool]) -> ReplyRules:
+        return ReplyRules(
+            self.syntax,
+            self._landmarks[bool(tools)],
+            start_after(prompt, self.syntax),
+            tools,
+            hidden=self.markers.special,
+            parse_reasoning=self._config.parse_reasoning,
+            fits=fits,
         )
-    except Exception as error:  # a template can raise anything
-        raise RequestError(f"The model's chat template rejects this conversation: {error}") from error
+
+    def _callable(self, tools: list[Tool], choice: ToolChoice) -> list[Tool]:
+        by_name = {tool.name: tool for tool in tools}
+        names = [] if choice.mode == "none" else by_name if choice.names is None else choice.names
+        for name in names:
+            if name not in by_name:
+                raise RequestError(f"tool_choice names {brief(name)}, which is not in tools.", "tool_choice")
+        chosen = [by_name[name] for name in dict.fromkeys(names)]
+        if choice.mode == "required" and not chosen:
+            raise RequestError("tool_choice is required, but there are no tools.", "tool_choice")
+        self._need_readable_calls(chosen)
+        calls = self.syntax.calls
+        if chosen and calls and choice.mode == "auto" and not (self._shows_tools or calls.is_printed):
+            message = "This model's chat template has no place for tools. Leave them out, or use another model."
+            raise RequestError(message, "tools")
+        return chosen
+
+    def _need_readable_calls(self, tools: Sequence[Tool]) -> None:
+        if tools and self.syntax.calls is None:
+            message = f"Tools are refused for this model, since {self.syntax.refusal}."
+            raise RequestError(f"{message} Leave them out, or set chat_template to another template.", "tools")
+
+    def _variables(self, chat: Chat) -> dict[str, object]:
+        if not isinstance(chat.variables, Mapping):
+            raise RequestError(f"chat_template_kwargs must be a dict, not {brief(chat.variables)}.")
+        # transformers takes them beside its own options, one of which is a template to run.
+        for name in chat.variables.keys() & self._options:
+            message = f"chat_template_kwargs may hold only the template's variables, not {name}."
+            raise RequestError(message, "chat_template_kwargs")
+        if chat.add_generation_prompt and chat.continue_final_message:
+            raise RequestError("Set add_generation_prompt or continue_final_message, not both.")
+        variables = self.effort.variables(chat.effort)
+        if chat.effort and not variables and (chat.effort == NONE) == bool(self.syntax.thinking):
+            notice("A request sets how much the model thinks, but its chat template has no switch for that.")
+        return {**variables, **chat.variables}
+
+    def _guarded(self, message: Message) -> Message:
+        """Arguments and names often repeat what a user or a tool said, so they are guarded in any role."""
+        guard = self.controls.guard
+        calls = tuple(replace(call, **guard(vars(call))) for call in message.calls)
+        if message.role in _TRUSTED_ROLES:
+            return replace(message, calls=calls)
+        return replace(Message(**guard(vars(replace(message, calls=())))), calls=calls)
+
+    def _with_tool_list(self, messages: list[Message], definitions: Sequence[Json]) -> list[Message]:
+        assert self.syntax.calls
+        example = self.syntax.calls.example("TOOL_NAME", "ARGUMENT_NAME")
+        lines = [json.dumps(each.get("function", each), ensure_ascii=False, default=str) for each in definitions]
+        text = "\n".join(["You can call these tools:", *lines, "", "Write a call like this:", markup.filled(example)])
+        if messages[0].role not in ("system", "developer"):
+            return [Message("system", text), *messages]
+        return [replace(messages[0], content=f"{messages[0].text}\n\n{text}"), *messages[1:]]
+
+    def _schema(self, tool: Tool, choice: ToolChoice) -> Json:
+        if tool.strict or not tool.parameters:
+            return strict_schema(tool)
+        if choice.mode == "auto" and self.syntax.calls and not self.syntax.calls.tagged:
+            return {}  # A schema would also fix the order of the arguments.
+        return loosened(tool.parameters, "A tool that is not strict")
+
+    def _holds_whole_reply(self, wanted: StructuredOutputsParams, start: Start) -> bool:
+        """True if nothing comes before the answer, or if the user's own grammar spells the model's markup."""
+        syntax = self.syntax
+        may_think = syntax.thinking and start in (Start.OPEN, Start.THINKING)
+        if not may_think and (start is Start.CONTINUING or not syntax.text_openers[0].strip()):
+            return True
+        own = (syntax.thinking.closer if syntax.thinking else "") + (syntax.calls.opener if syntax.calls else "")
+        spelled = "".join(wanted.choice or ()) + (wanted.regex or "").replace("\\", "") + (wanted.grammar or "")
+        return any(markup.unmarked(tag) in spelled for tag in markup.TAG.findall(own))
 
 
-def _plain(message: Any) -> dict[str, Any]:
-    """The message with its content as one string, which is all that many templates take."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise RequestError(f"A message must have a role and content, not {brief(message)}.")
-    content = message.get("content")
-    if content is None and message.get("tool_calls"):
-        content = ""
-    if isinstance(content, list) and all(map(_is_text, content)):
-        content = "\n".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise RequestError(f"A message's content must be a string or a list of text parts, not {brief(content)}.")
-    # Templates test for a key, so one that is null must go.
-    plain = {key: value for key, value in message.items() if value is not None} | {"content": content}
-    if isinstance(calls := plain.pop("tool_calls", None), list | tuple) and calls:
-        plain["tool_calls"] = list(map(_with_parsed_arguments, calls))
-    elif calls:
-        raise RequestError(f"A message's tool_calls must be a list, not {brief(calls)}.")
-    return plain
+def loosened(schema: Json, whose: str) -> Json:
+    """What can be enforced of a schema that need not be strict. The log says what cannot."""
+    kept, dropped = enforceable(schema)
+    if dropped:
+        notice(f"{whose} has schema keywords that are not enforced: {', '.join(dropped)}.")
+    return kept
 
 
-def _with_parsed_arguments(call: Any) -> Any:
-    """OpenAI's clients send a call's arguments as JSON text, which a template would quote a second time."""
-    with suppress(TypeError, KeyError, ValueError, RecursionError):
-        return {**call, "function": {**call["function"], "arguments": json.loads(call["function"]["arguments"])}}
-    return call
+@lru_cache(256)
+def notice(message: str) -> None:
+    """Each is logged once."""
+    log.warning(message)
 
 
-def _is_text(part: Any) -> bool:
-    return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
+def _try_schemas(tools: Sequence[Tool]) -> None:
+    if tools:
+        schemas = [f"%lark {{\n{as_lark(StructuredOutputsParams(json=strict_schema(tool)))}\n}}" for tool in tools]
+        try_compiling(f"start: {' | '.join(schemas)}")
+
+
+def _filled_in(definition: Json) -> Json:
+    """With the keys that OpenAI's API lets a client leave out, and that some templates need."""
+
+    def described(node: Json) -> Json:
+        kind = node.get("type", "string")
+        if isinstance(kind, list):
+            kind = next((each for each in kind if each != "null"), "string")
+        return {"description": "", **node, "type": kind}
+
+    function = {key: value for key, value in definition.get("function", definition).items() if value is not None}
+    parameters = {"type": "object", "properties": {}, "required": [], **function.get("parameters", {})}
+    if isinstance(parameters["properties"], Mapping):
+        parameters["properties"] = {key: mapped(node, described) for key, node in parameters["properties"].items()}
+    return {"type": "function", "function": {"description": "", **function, "parameters": parameters}}

@@ -1,64 +1,121 @@
 """Turn one sequence's tokens into text as they arrive, and find its stop strings."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from tokenizers.decoders import DecodeStream
 
 from autodeploy.core.sampling_params import SamplingParams
+from autodeploy.text.conversation.markers import markers_of
+from autodeploy.text.syntax.markup import TOKEN_END, TOKEN_START
 
 _BROKEN = "\ufffd"  # what the bytes of an incomplete or invalid character decode to
 _WINDOW = 16  # the most tokens that are decoded together
 
 
-class Detokenizer:
-    """`text` only ever grows: what may yet become a stop string or a whole character is held back."""
+@dataclass(slots=True)
+class _Span:
+    """Where a token stands in the text that is held back."""
 
-    def __init__(self, tokenizer: Any, prompt_ids: Sequence[int], params: SamplingParams) -> None:
+    start: int
+    end: int
+    in_text: bool
+    marker: str | None
+
+
+class Detokenizer:
+    """The text only ever grows: what may yet become a stop string or a whole character is held back.
+
+    `pieces` has what each token released, and then what `finish` did. There, the tokens of `markers` are marked as in
+    markup, even those that the text skips.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        prompt_ids: Sequence[int],
+        params: SamplingParams,
+        markers: Mapping[int, str] | None = None,
+    ) -> None:
+        self.pieces: list[str] = []
         self._decoder = _Decoder(tokenizer, prompt_ids, params.skip_special_tokens)
+        self._markers = markers or {}
         self._stops = params.stop
+        self._named = _special_tokens_in(tokenizer, params.stop) if params.skip_special_tokens else {}
         self._tokens_owed = params.min_tokens or 0
-        self._pieces: list[str] = []
+        self._text: list[str] = []
         self._held = ""
+        self._held_tokens: list[_Span] = []
         self._ended = False
 
     @property
     def text(self) -> str:
-        self._pieces = ["".join(self._pieces)]
-        return self._pieces[0]
+        self._text = ["".join(self._text)]
+        return self._text[0]
 
     def push(self, token: int) -> str | None:
         """Add a token. If it completes a stop string, return that: the text then ends just before it."""
         if self._ended:
             return None
         piece = self._decoder.step(token)
-        if not self._stops:
-            self._pieces.append(piece)
+        if not self._stops and token not in self._markers:
+            self._text.append(piece)
+            self.pieces.append(piece)
             return None
-        text = self._held + piece
+        # A stop string may name a special token that the text skips.
+        text = self._held + piece + self._named.get(token, "")
+        if spelled := self._named.get(token) or self._markers.get(token):
+            length = min(len(spelled), len(text) - len(self._held))
+            in_text = bool(piece)
+            self._held_tokens.append(_Span(len(text) - length, len(text), in_text, self._markers.get(token)))
         self._tokens_owed -= 1
         if self._tokens_owed < 0 and (match := self._first_stop(text)):
             start, stop = match
-            self._pieces.append(text[:start])
+            self._release(text, start)
             self._ended = True
             return stop
-        safe = min(_start_of_partial(stop, text) for stop in self._stops)
-        self._pieces.append(text[:safe])
-        self._held = text[safe:]
+        safe = min((_start_of_partial(stop, text) for stop in self._stops), default=len(text))
+        self._release(text, min([safe, *(span.start for span in self._held_tokens if span.end > safe)]))
         return None
 
     def finish(self) -> None:
         """Release what was held back, unless a stop string has ended the text."""
         if not self._ended:
-            self._pieces.append(self._held + self._decoder.flush())
+            text = self._held + self._decoder.flush()
+            self._release(text, len(text))
             self._ended = True
+
+    def _release(self, text: str, count: int) -> None:
+        """Give out the first `count` characters, and hold the rest."""
+        marked = ""
+        done = 0
+        while self._held_tokens and self._held_tokens[0].end <= count:
+            span = self._held_tokens.pop(0)
+            self._text.append(text[done : span.end if span.in_text else span.start])
+            marked += text[done : span.start] + (f"{TOKEN_START}{span.marker}{TOKEN_END}" if span.marker else "")
+            done = span.end
+        self._text.append(text[done:count])
+        self.pieces.append(marked + text[done:count])
+        self._held = text[count:]
+        for span in self._held_tokens:
+            span.start -= count
+            span.end -= count
 
     def _first_stop(self, text: str) -> tuple[int, str] | None:
         """The start of the stop string that ends first after the held text, and that string."""
         starts = ((text.find(stop, max(len(self._held) - len(stop) + 1, 0)), stop) for stop in self._stops)
         matches = [(start + len(stop), start, stop) for start, stop in starts if start >= 0]
         return min(matches)[1:] if matches else None
+
+
+def _special_tokens_in(tokenizer: Any, stops: Sequence[str]) -> dict[int, str]:
+    """The special tokens whose whole text is in a stop string."""
+    if not stops:
+        return {}
+    markers = markers_of(tokenizer)
+    return {markers.ids[text]: text for stop in stops for text in markers.found_in(stop) & markers.special}
 
 
 def _start_of_partial(stop: str, text: str) -> int:

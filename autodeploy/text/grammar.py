@@ -1,10 +1,13 @@
 """Structured output: which tokens may come next, according to llguidance."""
 
+import copy
 import json
+import logging
 import os
 import subprocess
 import sys
 import threading
+from collections.abc import Mapping
 from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -13,23 +16,29 @@ from numpy.typing import NDArray
 
 from autodeploy.core.sampling_params import SamplingParams, StructuredOutputsParams
 from autodeploy.errors import RequestError
+from autodeploy.text.conversation.markers import markers_of
+from autodeploy.text.json_schema import styled
 
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher, LLTokenizer
 
-# Where whitespace is free, a model can spend all its tokens on it.
-JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+log = logging.getLogger("autodeploy")
+
 _CACHED_GRAMMARS = 32
-_SMALL_GRAMMAR, _TRIAL_SECONDS = 1024, 10  # the former in characters
+_SMALL_GRAMMAR = 1024  # characters
+_TRIAL_CPU_SECONDS = 60  # A busy host changes nothing, and 512 ordinary tools take about one.
 # With a quarter of the usual stack, to leave a margin. The byte tokenizer lacks the tokens that a grammar may name.
-_TRIAL = r"""
-import re, sys, threading
+_TRIAL = rf"""
+import os, re, resource, sys, threading
 from llguidance import LLMatcher, LLTokenizer
 
 def build(grammar):
     LLMatcher.validate_grammar(grammar)
-    LLMatcher(LLTokenizer("byte"), re.sub(r"<\[\d+\]>", "<[256]>", grammar), log_level=0).compute_bitmask()
+    LLMatcher(LLTokenizer("byte"), re.sub(r"<\[[\d,]+\]>", "<[256]>", grammar), log_level=0).compute_bitmask()
 
+os.nice(10)
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_CPU, ({_TRIAL_CPU_SECONDS}, {_TRIAL_CPU_SECONDS}))
 threading.stack_size(2 << 20)
 threading.Thread(target=build, args=[sys.stdin.buffer.read().decode()]).start()
 """
@@ -38,11 +47,17 @@ threading.Thread(target=build, args=[sys.stdin.buffer.read().decode()]).start()
 class Matcher:
     """Where one sequence is in its grammar."""
 
-    def __init__(self, state: "LLMatcher", mask_words: int) -> None:
-        self.state, self.mask_words = state, mask_words
+    def __init__(self, state: "LLMatcher", mask_words: int, spellings: Mapping[int, list[int]]) -> None:
+        """`spellings` has, for each marker token, ordinary tokens with the same text."""
+        self.state = state
+        self.mask_words = mask_words
+        self.spellings = spellings
 
     def advance(self, token: int) -> bool:
         """Take a sampled token. True if that completes the output."""
+        if token in self.spellings and not self.state.validate_tokens([token]):
+            # Where a grammar dictates a marker's text, llguidance asks for the token and then takes only the text.
+            return self.state.consume_tokens(self.spellings[token]) and self.state.is_stopped()
         return self.state.consume_token(token) and self.state.is_stopped()
 
     @property
@@ -73,23 +88,24 @@ class Grammars:
     """Compiles grammars for one tokenizer. Any thread may use it."""
 
     def __init__(self, tokenizer: Any, vocab_size: int, ends: set[int]) -> None:
-        self._tokenizer, self._vocab_size, self._ends = tokenizer, vocab_size, sorted(ends)
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._ends = sorted(ends)
         self._vocabulary: LLTokenizer | None = None
+        self._spellings: dict[int, list[int]] = {}
         self._unusable = (
             "" if tokenizer is not None else "Structured output needs the tokenizer. Unset skip_tokenizer_init."
         )
-        self._indexing, self._copying = threading.Lock(), threading.Lock()
+        self._indexing = threading.Lock()
+        self._copying = threading.Lock()
         self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
 
     def vocabulary(self) -> "LLTokenizer | None":
         """The bytes of every token, if this tokenizer can tell. The first call takes about a second."""
         with self._indexing:
             if self._vocabulary is None and not self._unusable:
-                from llguidance.hf import from_tokenizer
-
-                size = max(self._vocab_size, len(self._tokenizer))
                 try:
-                    self._vocabulary = from_tokenizer(self._tokenizer, size, self._ends or None)
+                    self._vocabulary = self._index()
                 except ValueError as error:
                     self._unusable = f"Structured output does not work with this model's tokenizer: {error}"
             return self._vocabulary
@@ -99,49 +115,74 @@ class Grammars:
             return None
         compiled = self._compiled(params.structured_outputs)
         with self._copying:
-            return Matcher(compiled.state.deep_copy(), compiled.mask_words)
+            return Matcher(compiled.state.deep_copy(), compiled.mask_words, compiled.spellings)
+
+    def _index(self) -> "LLTokenizer":
+        from llguidance import LLTokenizer
+
+        tokenizer = self._tokenizer
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise ValueError("it is written in Python, and llguidance reads only those of the tokenizers library")
+        backend = copy.copy(tokenizer.backend_tokenizer)
+        backend.no_padding()
+        backend.no_truncation()
+        # A grammar's free text never holds a special token, so a grammar can tell where any marker is.
+        markers = markers_of(tokenizer)
+        description = json.loads(backend.to_str())
+        for added in description["added_tokens"]:
+            added["special"] |= added["id"] in markers.texts
+        size = max(self._vocab_size, len(tokenizer))
+        vocabulary = LLTokenizer(json.dumps(description), size, self._ends or tokenizer.eos_token_id)
+        others = {token: text for token, text in markers.texts.items() if token not in self._ends}
+        self._spellings = {token: vocabulary.greedy_tokenize(text) for token, text in others.items()}
+        return vocabulary
 
     def _compile(self, wanted: StructuredOutputsParams) -> Matcher:
         if (vocabulary := self.vocabulary()) is None:
             raise RequestError(self._unusable)
         from llguidance import LLMatcher, LLParserLimits
 
-        try:
-            grammar = _grammar(wanted)
-        except ValueError as error:
-            raise RequestError(f"The schema, regex or grammar cannot be read ({error}). Repair it.") from None
-        if len(grammar) > _SMALL_GRAMMAR:
-            _try_elsewhere(grammar)
+        grammar = as_lark(wanted)
+        markers = markers_of(self._tokenizer)
+        if markers.found_in(grammar.replace("\\", "")) & markers.special:
+            # Asked for the text of a special token, llguidance would force that token, which the output skips.
+            grammar = f'%llguidance {{"no_forcing": true}}\n{grammar}'
+        try_compiling(grammar)
         state = LLMatcher(vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        matcher = Matcher(state, -(-vocabulary.vocab_size // 32))
+        matcher = Matcher(state, -(-vocabulary.vocab_size // 32), self._spellings)
         state.compute_bitmask()  # some faults show only now
         if fault := matcher.error:
             raise fault
+        for warning in state.get_grammar_warnings():
+            log.warning("A part of a schema that is not strict is not enforced: %.200r", warning)
         return matcher
 
 
-def _try_elsewhere(grammar: str) -> None:
+def try_compiling(grammar: str) -> None:
     """A long chain of references overflows llguidance's stack and ends its process. Some patterns take minutes."""
-    try:
-        subprocess.run(
-            [sys.executable, "-P", "-c", _TRIAL],
-            input=grammar.encode(),
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-            capture_output=True,
-            timeout=_TRIAL_SECONDS,
-            check=True,
-        )
-    except (subprocess.TimeoutExpired, subprocess.CalledProcessError):
-        raise RequestError("The schema, regex or grammar is too large or too deep to compile. Simplify it.") from None
+    if len(grammar) > _SMALL_GRAMMAR and not _compiles_elsewhere(grammar):
+        raise RequestError("The schema, regex or grammar is too large or too deep to compile. Simplify it.")
 
 
-def _grammar(wanted: StructuredOutputsParams) -> str:
-    from llguidance import LLMatcher, grammar_from
+@lru_cache(_CACHED_GRAMMARS)
+def _compiles_elsewhere(grammar: str) -> bool:
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+    command = [sys.executable, "-P", "-c", _TRIAL]
+    return subprocess.run(command, input=grammar.encode(), env=environment, capture_output=True).returncode == 0
+
+
+def as_lark(wanted: StructuredOutputsParams) -> str:
+    from llguidance import regex_to_lark
+    from llguidance.gbnf_to_lark import any_to_lark
 
     if wanted.regex is not None:
-        return LLMatcher.grammar_from_regex(wanted.regex)
+        return f"start: /{regex_to_lark(wanted.regex, '')}/" if wanted.regex else 'start: ""'
     if wanted.choice is not None:
         return "start: CHOICE\nCHOICE: " + " | ".join(json.dumps(each, ensure_ascii=False) for each in wanted.choice)
-    if wanted.grammar is not None:
-        return grammar_from("grammar", wanted.grammar)
-    return LLMatcher.grammar_from_json_schema(wanted.json or {"type": "object"}, defaults=JSON_STYLE)  # type: ignore[arg-type]
+    try:
+        if wanted.grammar is not None:
+            return any_to_lark(wanted.grammar)
+        schema = json.loads(str(wanted.json or '{"type": "object"}'))
+    except Exception as error:  # the reader of GBNF raises this bare class
+        raise RequestError(f"The schema, regex or grammar cannot be read ({error}). Repair it.") from None
+    return f"start: %json {json.dumps(styled(schema) if isinstance(schema, dict) else schema)}"

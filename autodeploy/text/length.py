@@ -1,6 +1,6 @@
 """Find out cheaply that a text is too long, and say so in words that clients know."""
 
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from autodeploy.core.abandon import stop_if_abandoned
 from autodeploy.errors import ContextLengthError, RequestError
@@ -9,6 +9,14 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 Side = Literal["left", "right"]  # the one that truncation takes tokens from
+
+
+class Cut(NamedTuple):
+    """A prompt is cut to so many tokens. -1 is all that the context has room for."""
+
+    tokens: int
+    side: Side
+
 
 _PIECE_CHARACTERS = 16 << 10
 _SEAM_TOKENS = 128  # more than a cut between two pieces adds to their count

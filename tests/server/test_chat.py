@@ -205,7 +205,7 @@ def test_tools_calls_and_variables_reach_the_template(server):
         ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}]}, "text"),
         ({"extra": {"chat_template": "{{ 1 }}"}}, "chat_template is not supported"),
         ({"extra": {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}}, "only the template's variables"),
-        ({"reasoning_effort": "low"}, "reasoning_effort is not supported"),
+        ({"reasoning_effort": "a lot"}, "reasoning_effort is invalid"),
         ({"top_logprobs": 2}, "needs logprobs"),
         ({"tools": [{"type": "function"}]}, "tools.0"),
         ({"extra": {"priority": 1}}, "priority is not supported"),
