@@ -48,6 +48,7 @@ def _plugin_in(folder: Path, name: str) -> str:
 # The settings that hold a path, or a list or a mapping of paths, by dotted key.
 PATHS = {
     "model": model_in,
+    "base_model": model_in,
     "tokenizer": model_in,
     "speculative_config.model": model_in,
     "chat_template": _template_in,

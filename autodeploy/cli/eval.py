@@ -1,8 +1,6 @@
 """autodeploy eval"""
 
-import fcntl
 import logging
-import os
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import cache, partial
@@ -19,6 +17,7 @@ from autodeploy.cli.output_file import check_writable, replacing
 from autodeploy.cli.terminal import print_json, print_table, printable
 from autodeploy.configs.registry import Reference
 from autodeploy.configs.schema import Config
+from autodeploy.core.disk_cache import locked
 from autodeploy.errors import ConfigError, RequestError
 from autodeploy.tools.evaluation.record import as_references, with_references
 from autodeploy.tools.evaluation.runs import Options, Run, digest, plan_runs, references_of
@@ -149,14 +148,10 @@ def _prepare_to_record(target: Target, data: Path | None) -> None:
 
 def _write_references(file: Path, name: str, references: list[Reference]) -> None:
     """The file is read again under a lock, since another run may have recorded while this one measured."""
-    folder = os.open(file.resolve().parent, os.O_RDONLY)
-    try:
-        fcntl.flock(folder, fcntl.LOCK_EX)
+    with locked(file.resolve().parent):
         content = with_references(file.read_bytes() if file.exists() else b"", file, name, references)
         with replacing(file) as stream:
             stream.write(content)
-    finally:
-        os.close(folder)
 
 
 def _case_name(task: str, metric: str) -> str:

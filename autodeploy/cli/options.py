@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 # Their values are not read as YAML, where a revision such as 1234567 is a number and a template is a mapping.
-_TEXT = {"revision", "model", "tokenizer", "chat_template", "registry_file", "host", "server.host"}
+_TEXT = {"revision", "model", "base_model", "tokenizer", "chat_template", "registry_file", "host", "server.host"}
 _SERVER_COMMANDS = ("serve", "config")
 
 

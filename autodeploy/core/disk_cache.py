@@ -1,10 +1,12 @@
 """Compiled kernels and traced graphs on disk. An entry is plain bytes behind their checksum."""
 
+import fcntl
 import hashlib
 import logging
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -25,6 +27,17 @@ def cached(kind: str, key: str, build: Callable[[], bytes]) -> bytes:
         data = build()
         _write(path, data)
     return data
+
+
+@contextmanager
+def locked(directory: Path) -> Iterator[None]:
+    """Waits until no other process holds the directory's lock."""
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def _read(path: Path) -> bytes | None:

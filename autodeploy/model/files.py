@@ -52,6 +52,14 @@ class ModelFiles:
             raise CheckpointError(f"{path} has the wrong structure. Repair it or download it again.")
         return contents
 
+    def require_config(self) -> None:
+        if not (self.folder / "config.json").is_file():
+            raise CheckpointError(f"{self.name} has no config.json. Give a model in the transformers format.")
+
+    def with_the_tokenizer(self) -> "ModelFiles":
+        """The files that the model's tokenizer is among."""
+        return self
+
     def weights(self) -> list[Path]:
         """The files that transformers would read."""
         name = self.read_json("config.json").get("transformers_weights")
@@ -117,14 +125,8 @@ def locate(model: str, revision: str | None, with_code: bool, needs_config: bool
         with disable_progress_bars():  # or a bar would flash at every start
             folder = _snapshot(model, revision, code=["*.py"] * with_code)
         files = ModelFiles(model, folder, folder.name)
-    if needs_config and not (files.folder / "config.json").is_file():
-        if adapter := files.read_json("adapter_config.json"):
-            base = adapter.get("base_model_name_or_path") or "its base model"
-            raise CheckpointError(
-                f"{model} is a PEFT adapter, not a whole model. "
-                f"Merge it into {base} with PEFT's merge_and_unload, and give the folder that you save that in."
-            )
-        raise CheckpointError(f"{model} has no config.json. Give a model in the transformers format.")
+    if needs_config:
+        files.require_config()
     return files
 
 

@@ -14,8 +14,8 @@ from autodeploy.custom_ops.launch.kernel import target_gpu
 from autodeploy.custom_ops.take import Take, cut
 from autodeploy.errors import ConfigError, UnsupportedModelError
 from autodeploy.model import positions
+from autodeploy.model.adapters.merged_files import MergedFiles, open_model
 from autodeploy.model.checkpoint import Checkpoint, RandomWeights
-from autodeploy.model.files import locate
 from autodeploy.model.formats.config import read_quantization
 from autodeploy.model.formats.quantized_model import QuantizedModel, quantized_model
 from autodeploy.model.ledger import Ledger, account
@@ -41,19 +41,14 @@ class Source:
 
     def __init__(self, name: str, config: Config, device: torch.device, for_gpu: bool = False) -> None:
         self._config, self.device = config, device
-        self.files = locate(name, config.revision, with_code=config.trust_remote_code)
+        for_gpu = for_gpu or device.type == "cuda"
+        self.files = open_model(name, config, for_gpu)
         self._ledger: Ledger | None = None
         self._has_weights = config.load_format != "dummy"
-        if self._has_weights and (self.files.folder / "adapter_config.json").exists():
-            raise UnsupportedModelError(
-                f"{name} has a PEFT adapter beside its weights, which cannot be applied. Merge it with PEFT's "
-                "merge_and_unload or, for the base model alone, give a folder without adapter_config.json."
-            )
         self._quantization = read_quantization(self.files, config.model_kwargs)
         self.model_config = read_config(self.files, config.model_kwargs, config.trust_remote_code)
         self.task = read_task(self.files, self.model_config)
         self.stored_dtype = stored_dtype(self.model_config, self.files, self._has_weights)
-        for_gpu = for_gpu or device.type == "cuda"
         self.dtype = _choose_dtype(config.dtype, self.stored_dtype, for_gpu)
         self.skeleton = build_skeleton(self.model_config, self.task, self.dtype, config.trust_remote_code)
         if self._has_weights:
@@ -158,6 +153,8 @@ class Source:
 
     def reference(self, dtype: torch.dtype) -> Any:
         """The plain transformers model with eager attention. It loads a checkpoint in its own way."""
+        if self._has_weights and isinstance(self.files, MergedFiles):
+            return self.files.unmerged(dtype, self._config.model_kwargs).to(self.device)
         config = read_config(self.files, self._config.model_kwargs, self._config.trust_remote_code)
         options = {"dtype": dtype, "trust_remote_code": self._config.trust_remote_code}
         reference = Reference(self.skeleton, self.task.auto_class(config), config, options)
@@ -188,7 +185,7 @@ class Source:
     @cached_property
     def tokenizer_spec(self) -> TokenizerSpec | None:
         """What `load_tokenizer` needs, in this process or another. It is None if there is to be no tokenizer."""
-        return tokenizer_spec(self.files, self._config)
+        return tokenizer_spec(self.files.with_the_tokenizer(), self._config)
 
     def tokenizer(self) -> Any:
         spec = self.tokenizer_spec

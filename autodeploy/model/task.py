@@ -27,12 +27,12 @@ class Task(Enum):
     EMBED = (AutoModel,)
 
     def auto_class(self, config: PreTrainedConfig) -> Any:
-        return next((auto for auto in self.value if _class_name(auto, config)), self.value[0])
+        return next((auto for auto in self.value if built_class(auto, config)), self.value[0])
 
 
 def read_task(files: ModelFiles, config: PreTrainedConfig) -> Task:
     name = next(iter(config.architectures or ()), "")
-    if config.is_encoder_decoder and name != _class_name(AutoModelForCausalLM, config):
+    if config.is_encoder_decoder and name != built_class(AutoModelForCausalLM, config):
         raise UnsupportedModelError(
             f"{files.name} has both an encoder and a decoder, and cross-attention between two stacks is not "
             "supported. Run it with transformers."
@@ -49,7 +49,7 @@ def read_task(files: ModelFiles, config: PreTrainedConfig) -> Task:
 
 def _declared_task(name: str, config: PreTrainedConfig) -> Task | None:
     """The task of the auto class that builds the checkpoint's architecture, or of the only one that builds any."""
-    built = [(task, _class_name(auto, config)) for task in Task for auto in task.value]
+    built = [(task, built_class(auto, config)) for task in Task for auto in task.value]
     for task, class_name in built:
         if class_name == name:
             return task
@@ -65,7 +65,7 @@ def _task_by_name(name: str) -> Task:
     return Task.EMBED if headless else Task.GENERATE
 
 
-def _class_name(auto: Any, config: PreTrainedConfig) -> str | None:
+def built_class(auto: Any, config: PreTrainedConfig) -> str | None:
     """The class that `auto` builds for the config, by its `auto_map` or by transformers' registry."""
     if reference := (getattr(config, "auto_map", None) or {}).get(auto.__name__):
         is_own = not type(config).__module__.startswith("transformers.")

@@ -63,11 +63,15 @@ def _read_template(given: str, where: str) -> str:
     return template
 
 
+def has_vocabulary(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in _VOCABULARY_FILES)
+
+
 def load_tokenizer(spec: TokenizerSpec) -> "PreTrainedTokenizerBase":
     from transformers import AutoTokenizer
 
     # Given no files, transformers makes an empty tokenizer rather than fail.
-    if not any(any(spec.folder.glob(pattern)) for pattern in _VOCABULARY_FILES):
+    if not has_vocabulary(spec.folder):
         raise CheckpointError(f"{spec.name} has no tokenizer. {_REMEDY}")
     try:
         tokenizer = AutoTokenizer.from_pretrained(

@@ -166,15 +166,6 @@ def test_a_tokenizer_that_transformers_corrects_by_hub_id(copy, monkeypatch):
     assert compiled(copy)[0].tokenizer().encode("a b") == [0, 2, 1]
 
 
-def test_an_adapter_is_refused_beside_the_weights_and_alone(copy):
-    (copy / "adapter_config.json").write_text('{"base_model_name_or_path": "org/base"}')
-    with pytest.raises(UnsupportedModelError, match="PEFT adapter beside its weights"):
-        deploy(copy)
-    (copy / "config.json").unlink()
-    with pytest.raises(CheckpointError, match=r"is a PEFT adapter.*org/base"):
-        deploy(copy)
-
-
 def test_a_skeleton_takes_no_memory_for_a_table_of_terabytes():
     config = tiny_config("llama", vocab_size=2**36, num_hidden_layers=1)
     assert len(build_skeleton(config, Task.GENERATE, torch.float32, False).lm_head.weight) == 2**36
