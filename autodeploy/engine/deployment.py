@@ -120,7 +120,7 @@ class Deployment:
         program = self.plan.program
         pools = self.plan.sized_pools
         config = self._config
-        new_scheduler = schedulers(pools, config)
+        new_scheduler = schedulers(pools, config, on_gpu=program.device.type == "cuda")
         runner = self._remote if self._ranks else warm_runner(self._network, program, pools, config)
         self_test(self.plan, runner, config)
         # On a CPU nothing runs beside the host, and a step launched ahead of a stop would be pure waste.

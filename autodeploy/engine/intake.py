@@ -70,6 +70,8 @@ class Intake:
     ) -> Request:
         params = _checked(params)
         if not isinstance(prompt, str):
+            if cut is None and isinstance(prompt, list) and len(prompt) > 2 * self.max_seq_len:
+                self._check_room(len(prompt), 1)  # Reading millions of ids only to refuse them would hold the GIL.
             return self._request(None, self._cut(token_ids(prompt, self.vocab_size), cut, params), params, cache_salt)
         if not prompt:
             raise RequestError("The prompt is empty. Give at least one token.")

@@ -19,6 +19,7 @@ from autodeploy.replicas.router import PrefixRouter
 from autodeploy.server.app import create_app
 from autodeploy.server.exchange import with_exchanges
 from autodeploy.server.limits import STALLED_SECONDS
+from autodeploy.server.periodic_line import PeriodicLine
 from autodeploy.server.service import Service
 
 log = logging.getLogger("autodeploy")
@@ -34,6 +35,7 @@ class Replica:
         log.addHandler(logging.StreamHandler())
         self._service = Service(EngineClient(model, config), model, config.server)
         log.removeHandler(self._notices)
+        PeriodicLine(self._service.metrics).start()
         self._app = with_exchanges(create_app(self._service))  # the gateway has checked the key
 
     async def answer(self, scope: Scope, body: bytes) -> AsyncIterator[Message]:

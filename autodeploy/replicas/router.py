@@ -7,6 +7,8 @@ from typing import Any
 from pydantic_core import to_json
 from ray.serve.experimental.consistent_hash_router import ConsistentHashRouter
 
+from autodeploy.server.messages.body import ATTRIBUTION
+
 PREFIX_LENGTH = 256  # of the prompt as JSON, in bytes: about two blocks of text
 _SLACK = 8  # requests
 _RATIO = 1.25
@@ -14,17 +16,24 @@ _RATIO = 1.25
 
 def prefix_key(request: Any) -> str:
     """The same for prompts that start alike, and for all turns of a conversation. Empty if there is no prompt."""
+    if not isinstance(request, dict):
+        return ""
+    start = [_without_billing(request[key]) for key in ("system", "instructions") if request.get(key)]
     match request:
         case {"messages": list(messages)} | {"input": [dict(), *_] as messages}:
-            users = (
-                index for index, each in enumerate(messages) if isinstance(each, dict) and each.get("role") == "user"
-            )
-            start = messages[: next(users, 0) + 1]
-        case {"prompt": str(start) | list(start)}:
-            start = start[:PREFIX_LENGTH]
-        case _:
-            return ""
-    return hashlib.sha256(to_json(start)[:PREFIX_LENGTH]).hexdigest()
+            roles = [message.get("role") if isinstance(message, dict) else None for message in messages]
+            start += messages[: roles.index("user") + 1 if "user" in roles else 1]
+        case {"prompt": str(prompt) | list(prompt)} | {"input": str(prompt)}:
+            start.append(prompt[:PREFIX_LENGTH])
+    return hashlib.sha256(to_json(start)[:PREFIX_LENGTH]).hexdigest() if start else ""
+
+
+def _without_billing(system: Any) -> Any:
+    """Claude Code's first block differs in every request, and is no part of the prompt."""
+    match system:
+        case [{"text": str(text)}, *rest] if text.startswith(ATTRIBUTION):
+            return rest
+    return system
 
 
 class PrefixRouter(ConsistentHashRouter):  # type: ignore[misc]

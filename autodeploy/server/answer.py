@@ -128,9 +128,7 @@ class Answer(ABC):
 
     def _prepare(self) -> list[Request]:
         requests = self.requests()
-        if (count := sum(map(_most_logprobs, requests))) > limits.LOGPROBS_IN_ALL:
-            message = f"This asks for up to {count} log-probabilities, and the limit is {limits.LOGPROBS_IN_ALL}."
-            raise ApiError(400, f"{message} Lower max_tokens or logprobs, or split the request.", "logprobs")
+        _limit_logprobs(requests)
         self.usage.prompt_tokens = sum(len(request.output.prompt_token_ids) for request in requests)
         self._progress = [list(map(_Progress, request.completions)) for request in requests]
         self._work_for_a_token += requests[0].completions[0].sequence.params.logprobs or 0
@@ -229,10 +227,19 @@ def stream_error(error: ApiError, path: str) -> bytes:
     return data_line(error.body) + DONE
 
 
-def _most_logprobs(request: Request) -> int:
-    sequence = request.completions[0].sequence
-    asked = (
-        (sequence.prompt_len, sequence.prompt_top),
-        (sequence.max_len - sequence.prompt_len, sequence.params.logprobs),
-    )
-    return len(request.completions) * sum(tokens * (top + 1) for tokens, top in asked if top is not None)
+def _limit_logprobs(requests: list[Request]) -> None:
+    """Refuse a request that could return too many. One that sets no max_tokens ends before it has too many."""
+    sequences = [completion.sequence for request in requests for completion in request.completions]
+    params = sequences[0].params
+    for_a_token = 0 if params.logprobs is None else params.logprobs + 1
+    count = 0
+    if sequences[0].prompt_top is not None:
+        count = (sequences[0].prompt_top + 1) * sum(sequence.prompt_len for sequence in sequences)
+    if for_a_token and params.max_tokens is None:
+        room = max((limits.LOGPROBS_IN_ALL - count) // (for_a_token * len(sequences)), params.min_tokens or 1)
+        for sequence in sequences:
+            sequence.max_len = min(sequence.max_len, sequence.prompt_len + room)
+    count += for_a_token * sum(sequence.max_len - sequence.prompt_len for sequence in sequences)
+    if count > limits.LOGPROBS_IN_ALL:
+        message = f"This asks for up to {count} log-probabilities, and the limit is {limits.LOGPROBS_IN_ALL}."
+        raise ApiError(400, f"{message} Lower max_tokens or logprobs, or split the request.", "logprobs")

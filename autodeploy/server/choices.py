@@ -3,6 +3,7 @@
 import time
 from abc import abstractmethod
 
+from autodeploy.core.outputs import Logprobs
 from autodeploy.engine.request import Request
 from autodeploy.server.answer import DONE, Answer, Delta, Json, data_line
 from autodeploy.server.bodies import Generation
@@ -25,6 +26,7 @@ class Choices(Answer):
         self.speller = Speller(service.intake, body.return_tokens_as_token_ids)
         self._body = body
         self._with_ids = body.return_token_ids or service.intake.tokenizer is None
+        self._prompt_scores: list[Logprobs | None] = []
         self._envelope = {
             "id": f"{self.id_prefix}-{current_exchange().id}",
             "object": self.chunk_object if body.stream else self.whole_object,
@@ -80,6 +82,8 @@ class Choices(Answer):
         answer = {**self._envelope, "choices": choices}
         if self.has_one_prompt and choices:
             answer |= {key: choices[0][key] for key in _OF_THE_PROMPT if key in choices[0]}
+            if answer.get("prompt_logprobs"):  # A generator can be written only once.
+                answer["prompt_logprobs"] = self.speller.for_prompt(self._prompt_scores)
         return answer
 
     def render(self, delta: Delta) -> Json:
@@ -92,5 +96,6 @@ class Choices(Answer):
         if not delta.start and self._body.return_token_ids:
             choice["prompt_token_ids"] = delta.prompt.prompt_token_ids
         if not delta.start and self._body.prompt_logprobs is not None:
-            choice["prompt_logprobs"] = self.speller.for_prompt(delta.prompt.prompt_logprobs or [])
+            self._prompt_scores = delta.prompt.prompt_logprobs or []
+            choice["prompt_logprobs"] = self.speller.for_prompt(self._prompt_scores)
         return choice | self.choice(delta)

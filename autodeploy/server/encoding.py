@@ -26,12 +26,13 @@ _ROUTES = {
 class EncodingBody(Body):
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] | None = None
-    add_special_tokens: bool = True
+    add_special_tokens: bool | None = None  # unset: for a text, but not for a chat, whose template has its own
     use_activation: bool | None = None  # for an embedding, whether it is scaled to length 1
     cache_salt: str | None = None  # it holds, since an encoder keeps nothing between requests
 
     def options(self) -> Options:
-        return Options(self.truncate_prompt_tokens, self.truncation_side, add_special_tokens=self.add_special_tokens)
+        special = self.add_special_tokens is not False
+        return Options(self.truncate_prompt_tokens, self.truncation_side, add_special_tokens=special)
 
 
 def encoder_of(service: Service, *kinds: str) -> EncoderClient:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+HEAD_BYTES = 256 << 10  # of the URL and the headers
 BODY_BYTES = 16 << 20
 KEYS = 200_000  # in all of a body's objects
 CONTAINERS = 200_000  # objects and arrays
@@ -12,14 +13,14 @@ STOP_STRINGS = 64
 STOP_CHARACTERS = 1024
 LISTED_IDS = 1 << 17  # in logit_bias or stop_token_ids, times the sequences: the engine installs them for each
 LOGPROBS = 100  # for each token
-LOGPROBS_IN_ALL = 8_000_000  # an answer is held in memory
+LOGPROBS_IN_ALL = 1_500_000  # an answer is held in memory, at up to 300 bytes for each
 NUMBERS = 1 << 24  # in an answer with a row for each token
 TOOLS = 512
 DEPTH = 64  # of the JSON in a schema or a tool
 TOKENIZE_BYTES = 1 << 20  # of a text for /tokenize that does not fit the context
 DETOKENIZE_TOKENS = 1 << 18  # or the context, if that is longer
 
-BODY_SECONDS = 120  # to send the body
+BODY_SECONDS = 120  # to send the body, and before it the head
 UNREAD_SECONDS = 120  # to take any of an answer that is ready
 STALLED_SECONDS = 60  # without a step, until the engine counts as unhealthy
 STALLED_AT_SHUTDOWN_SECONDS = 10  # without a step, until a server that is stopping gives up on its requests

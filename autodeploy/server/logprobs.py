@@ -1,6 +1,6 @@
 """Log-probabilities in OpenAI's two shapes, and in vLLM's for prompts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from autodeploy.core.outputs import Logprob, Logprobs
@@ -10,19 +10,23 @@ _FLOOR = -9999.0  # JSON has no infinity
 
 
 class Speller:
-    """Names tokens. With `by_id`, or without a tokenizer, a name is token_id:N."""
+    """Names tokens. With `by_id`, or without a tokenizer, a name is token_id:N.
+
+    Long lists are generators, so that `to_json` holds one position at a time and lets other threads run between them.
+    """
 
     def __init__(self, intake: Intake, by_id: bool) -> None:
-        self._tokenizer, self._by_id = intake.tokenizer, by_id or intake.tokenizer is None
+        self._tokenizer = intake.tokenizer
+        self._by_id = by_id or intake.tokenizer is None
         self._vocabulary = intake.grammars.vocabulary()
 
     def for_chat(self, positions: Sequence[Logprobs], top: int) -> dict[str, Any]:
-        content = []
-        for scores in positions:
+        def position(scores: Logprobs) -> dict[str, Any]:
             entries = {token: self._entry(token, score) for token, score in scores.items()}
             likeliest = sorted(scores, key=lambda token: scores[token].rank)[:top]
-            content.append(entries[next(iter(scores))] | {"top_logprobs": [entries[token] for token in likeliest]})
-        return {"content": content, "refusal": None}
+            return entries[next(iter(scores))] | {"top_logprobs": [entries[token] for token in likeliest]}
+
+        return {"content": (position(scores) for scores in positions), "refusal": None}
 
     def for_completion(
         self, tokens: Sequence[int], positions: Sequence[Logprobs | None], offset: int
@@ -36,15 +40,15 @@ class Speller:
         return {
             "tokens": list(map(self._name, tokens)),
             "token_logprobs": actual,
-            "top_logprobs": [scores and self._by_name(scores) for scores in positions],
+            "top_logprobs": (scores and self._by_name(scores) for scores in positions),
             "text_offset": offsets,
         }, offset
 
-    def for_prompt(self, positions: Sequence[Logprobs | None]) -> list[Any]:
+    def for_prompt(self, positions: Sequence[Logprobs | None]) -> Iterator[Any]:
         def entry(token: int, score: Logprob) -> dict[str, Any]:
             return {"logprob": _number(score), "rank": score.rank, "decoded_token": self._name(token)}
 
-        return [scores and {str(token): entry(token, scores[token]) for token in scores} for scores in positions]
+        return (scores and {str(token): entry(token, scores[token]) for token in scores} for scores in positions)
 
     def length(self, token: int) -> int:
         """How many characters start in a token."""

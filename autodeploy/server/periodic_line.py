@@ -1,6 +1,7 @@
 """A log line of throughput, queue and cache use, every few seconds while there is traffic."""
 
 import logging
+import threading
 import time
 from contextlib import suppress
 
@@ -24,8 +25,11 @@ class PeriodicLine:
         self._totals = dict.fromkeys(_COUNTERS, 0.0)
         self._was_busy = False
 
-    def run(self) -> None:
-        """For a thread of its own, which ends with the engine."""
+    def start(self) -> None:
+        """Its thread ends with the engine."""
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def _run(self) -> None:
         with suppress(AutoDeployError):
             while True:
                 began = time.monotonic()

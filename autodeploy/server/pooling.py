@@ -5,13 +5,17 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
+from pydantic import Field
 
 from autodeploy.core.encoder_input import Tokens
 from autodeploy.engine.encoding.facts import Row, Wanted
+from autodeploy.server.bodies import Json
 from autodeploy.server.encoding import EncodingBody, check_count, encode, encoder_of
 from autodeploy.server.errors import ApiError
 from autodeploy.server.large_json import Parts
 from autodeploy.server.service import Service, service_of
+from autodeploy.server.tokens import chat_tokens
+from autodeploy.text.chat import Chat
 from autodeploy.text.prompts import as_list
 
 router = APIRouter()
@@ -25,7 +29,21 @@ _FOREIGN_IDS = (
 
 
 class TextsBody(EncodingBody):
-    input: Any
+    input: Any = None
+    # A conversation may stand in for the input, and goes through the chat template.
+    messages: list[Any] | None = None
+    add_generation_prompt: bool = False
+    continue_final_message: bool = False
+    chat_template_kwargs: Json = Field(default={})
+
+    def chat(self) -> Chat:
+        return Chat(
+            self.messages or [],
+            variables=self.chat_template_kwargs,
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+            add_special_tokens=bool(self.add_special_tokens),
+        )
 
 
 class VectorsBody(TextsBody):
@@ -94,12 +112,16 @@ async def _answer(
     service: Service, body: TextsBody, wanted: Wanted, id_prefix: str, item: Callable[[Row], dict[str, object]]
 ) -> Response:
     texts = encoder_of(service, *_TASKS).texts
-    prompts = as_list(body.input)
+    if (body.input is None) == (body.messages is None):
+        raise ApiError(400, "Give either input or messages.", "input")
+    prompts = as_list(body.input) if body.messages is None else [body.messages]
     check_count("input", len(prompts))
 
     def tokenize() -> list[Tokens]:
+        if body.messages is not None:
+            return texts.for_encoding([chat_tokens(service.intake, body.chat())], body.options())
         given_ids = (prompt for prompt in prompts if isinstance(prompt, list) and prompt)
-        if body.add_special_tokens and not all(map(texts.is_framed, given_ids)):
+        if body.add_special_tokens is not False and not all(map(texts.is_framed, given_ids)):
             raise ApiError(400, _FOREIGN_IDS, "input")
         return texts.for_encoding(prompts, body.options())
 

@@ -24,6 +24,8 @@ from autodeploy.server import limits
 from autodeploy.server.access import guarded
 from autodeploy.server.app import create_app
 from autodeploy.server.exchange import with_exchanges
+from autodeploy.server.periodic_line import PeriodicLine
+from autodeploy.server.protocol import LimitedHttp
 from autodeploy.server.service import Service
 from autodeploy.server.startup import Startup
 
@@ -60,7 +62,9 @@ class _OneEngine:
 
     def load(self, enter_stage: Callable[[str], None]) -> ASGIApp:
         self.engine = EngineClient(self._model, self._config, enter_stage)
-        return create_app(Service(self.engine, self._model, self._config.server))
+        service = Service(self.engine, self._model, self._config.server)
+        PeriodicLine(service.metrics).start()
+        return create_app(service)
 
     def has_failed(self) -> bool:
         return bool(self.engine and self.engine.error)
@@ -143,6 +147,7 @@ class _Server(uvicorn.Server):
         settings = uvicorn.Config(
             app,
             interface="asgi3",
+            http=LimitedHttp,
             lifespan="off",
             ws="none",
             log_config=None,

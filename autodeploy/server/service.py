@@ -1,7 +1,6 @@
 """What the routes share: the engine, the queue in front of it, and its metrics."""
 
 import logging
-import threading
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import aclosing, contextmanager
@@ -20,7 +19,6 @@ from autodeploy.errors import AutoDeployError
 from autodeploy.server.errors import ApiError
 from autodeploy.server.exchange import Exchange, current_exchange
 from autodeploy.server.metrics import Metrics, Timeline
-from autodeploy.server.periodic_line import PeriodicLine
 
 log = logging.getLogger("autodeploy")
 
@@ -61,7 +59,6 @@ class Service:
         if self.intake.generates and self.intake.tokenizer is not None:
             for line in self.intake.chats.describe():
                 log.info("%s", line)
-        threading.Thread(target=PeriodicLine(self.metrics).run, daemon=True).start()
 
     def check_model(self, name: str | None) -> None:
         if name and name not in self.names:

@@ -26,10 +26,13 @@ def test_the_key_follows_the_start_of_the_prompt_alone():
     long = "x" * PREFIX_LENGTH
     assert key(prompt=long + "a", seed=1) == key(seed=2, prompt=long + "b") != key(prompt="y" + long)
     assert chat("Be brief.", "Hi") == chat("Be brief.", "Hi", "Hello", "Why?") != chat("Be brief.", "Ho")
+    billed = [key(system=[{"text": f"x-anthropic-billing-header: {n}"}, {"text": "a"}], messages=[]) for n in (1, 2)]
+    assert billed[0] == billed[1] != key(system=[{"text": "b"}], messages=[])
+    assert key(instructions="a", input="b") != key(instructions="c", input="b")
     assert chat(long, "Hi") == chat(long, "Ho")
 
 
-@pytest.mark.parametrize("body", [None, [], {"prompt": 5}, {"input": "a"}])
+@pytest.mark.parametrize("body", [None, [], {"prompt": 5}, {"input": ["a"]}])
 def test_a_body_without_a_prompt_has_no_key(body):
     assert prefix_key(body) == ""
 

@@ -1,13 +1,16 @@
 import json
 import math
 import re
+from types import SimpleNamespace
 
 import httpx
 import openai
 import pytest
 
 import autodeploy
+from autodeploy import SamplingParams
 from autodeploy.server import limits
+from autodeploy.server.answer import _limit_logprobs
 from tests.server.running import KEY, eventually, refusal, serving
 
 ABC = "A, B, C, D,"
@@ -86,6 +89,13 @@ def test_stream_options(server, include_usage):
     options = {"include_usage": include_usage, "continuous_usage_stats": True, "include_obfuscation": True}
     chunks = list(server.complete(ABC, max_tokens=2, stream=True, stream_options=options))
     assert {chunk.usage is not None for chunk in chunks} == {include_usage}
+
+
+def test_without_max_tokens_an_answer_ends_before_it_has_too_many_logprobs():
+    params = SamplingParams(logprobs=20)
+    sequences = [SimpleNamespace(params=params, prompt_top=None, prompt_len=9, max_len=131_072) for _ in range(2)]
+    _limit_logprobs([SimpleNamespace(completions=[SimpleNamespace(sequence=each) for each in sequences])])
+    assert [each.max_len for each in sequences] == [9 + limits.LOGPROBS_IN_ALL // 42] * 2
 
 
 def test_byte_tokens_keep_distinct_names(server):

@@ -84,6 +84,19 @@ def test_shutdown_gives_up_on_a_stalled_engine_or_at_its_timeout(silence, timeou
         assert request.result().status_code == 500
 
 
+def test_a_head_that_never_ends_is_limited_in_size_and_in_time(monkeypatch):
+    backend = Backend()
+    backend.may_load.set()
+    with serving(backend) as (_, http, _):
+        address = "127.0.0.1", http.base_url.port
+        with socket.create_connection(address, timeout=60) as large:
+            large.sendall(b"GET / HTTP/1.1\r\nA: ".ljust(limits.HEAD_BYTES + 1, b"a"))
+            assert large.recv(12) == b"HTTP/1.1 400"
+        monkeypatch.setattr(limits, "BODY_SECONDS", 0.05)
+        with socket.create_connection(address, timeout=60) as silent:
+            assert silent.recv(1) == b""
+
+
 def test_a_log_that_nobody_reads_drops_lines_rather_than_block(monkeypatch, caplog):
     reader, writer = os.pipe()
     monkeypatch.setattr(run, "_STDERR", writer)

@@ -13,7 +13,7 @@ from autodeploy.text.chat import Chat, ToolChoice
 from autodeploy.text.syntax.effort import NONE, ON
 
 # Claude Code starts its system prompt with a block for billing. It changes, so the prefix cache would always miss.
-_ATTRIBUTION = "x-anthropic-billing-header"
+ATTRIBUTION = "x-anthropic-billing-header"
 
 
 class OutputConfig(Strict):
@@ -89,7 +89,7 @@ def _definition(tool: Json) -> Json | None:
 
 
 def _system_messages(system: object) -> list[Json]:
-    content = _content(_blocks(system), leaving_out=_ATTRIBUTION)
+    content = _content(_blocks(system), leaving_out=ATTRIBUTION)
     return [{"role": "system", "content": content}] if content else []
 
 
