@@ -40,6 +40,7 @@ ALIASES = {
     "tp_size": Alias("world_size"),
     "enable_prefix_caching": Alias("kv_cache_config.enable_block_reuse", is_switch=True),
     "kv_cache_dtype": Alias("kv_cache_config.dtype"),
+    "kv_offloading_size": Alias("kv_cache_config.host_cache_size", lambda size: f"{size}GiB"),
     "block_size": Alias("kv_cache_config.tokens_per_block"),
     "free_gpu_memory_fraction": Alias("kv_cache_config.free_gpu_memory_fraction"),
     "kv_cache_free_gpu_memory_fraction": Alias("kv_cache_config.free_gpu_memory_fraction"),

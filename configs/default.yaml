@@ -28,6 +28,7 @@ kv_cache_config:
   max_tokens: null
   max_attention_window: null
   avg_seq_len: null
+  host_cache_size: 0
   enable_block_reuse: true
   block_reuse_config:
     snapshot_interval: 256

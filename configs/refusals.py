@@ -23,8 +23,8 @@ REFUSALS = {
         "A model runs on the GPUs of one machine: set tensor_parallel_size, and add machines as replicas."
     ),
     "cpu_offload_* offload_*": "Weights stay on the GPU. Set quantization: fp8, or raise tensor_parallel_size.",
-    "swap_space kv_offloading_* kv_cache_config.secondary_offload_min_priority kv_cache_config.onboard_blocks": (
-        "A preempted request is computed again, from the blocks that are still cached. Leave it out."
+    "swap_space kv_offloading_backend kv_cache_config.secondary_offload_min_priority kv_cache_config.onboard_blocks": (
+        "Set kv_cache_config.host_cache_size, which keeps evicted blocks in host memory."
     ),
     "kv_cache_memory* num_gpu_blocks_override kv_cache_config.max_gpu_total_bytes": (
         "Cap the cache in tokens, with kv_cache_config.max_tokens. `autodeploy plan` gives the bytes of a token."

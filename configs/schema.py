@@ -10,6 +10,7 @@ from pydantic import (
     AfterValidator,
     BaseModel,
     BeforeValidator,
+    ByteSize,
     ConfigDict,
     Field,
     PrivateAttr,
@@ -127,6 +128,10 @@ class KvCacheConfig(Section):
     avg_seq_len: Count | None = Field(
         default=None,
         description="The usual length of a request, by which pools share the memory. null is max_seq_len.",
+    )
+    host_cache_size: Annotated[ByteSize, Field(ge=0), BeforeValidator(_refuse_bool)] = Field(
+        default=ByteSize(0),
+        description="Host memory for blocks that the device evicts, over all ranks: bytes, or a size such as 32GiB.",
     )
     enable_block_reuse: bool = Field(
         default=True, description="Keep computed blocks for later requests that start with the same tokens."

@@ -21,7 +21,7 @@ from autodeploy.runtime.devices import choose_device, free_memory, running_on
 from autodeploy.runtime.kv_memory import table_shape
 from autodeploy.runtime.runner import SCORED_ROWS
 from autodeploy.runtime.sampler import Sampler
-from autodeploy.scheduling.memory import concurrent_requests, longest_context, pool_bytes, size_pools
+from autodeploy.scheduling.memory import concurrent_requests, longest_context, pool_bytes, size_pools, with_host_blocks
 from autodeploy.scheduling.settings import check_snapshots
 from autodeploy.transforms import pipeline
 from autodeploy.transforms.graph import TOKENS, constants, token_axis, value
@@ -148,6 +148,7 @@ def plan(
             program = compile_program(source, config, device, longest)  # windows are normalised against it
     limits = {"max_seq_len": program.max_seq_len, "max_num_tokens": chunk, "max_batch_size": config.max_batch_size}
     pools = size_pools(program.pools, kv_bytes, kv, **limits)
+    pools = with_host_blocks(pools, kv.host_cache_size // config.world_size)
     return Plan(source, program, pools, config, memory, weights, working, longest)
 
 

@@ -89,6 +89,7 @@ class SizedPool:
     blocks: int  # that requests can hold: ids 1 to `blocks`, after NULL_BLOCK
     tokens_per_block: int
     states: int = 0  # that a recurrent pool reserves after its blocks, one for each running sequence
+    host_blocks: int = 0  # that are kept in host memory once they are evicted
 
     def state_block(self, slot: int) -> int:
         """Where a recurrent pool keeps a slot's state. The states count down from the pool's end."""

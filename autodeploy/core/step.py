@@ -42,11 +42,20 @@ class TableEntries(NamedTuple):
 
 
 class BlockCopy(NamedTuple):
-    """A copy of one block of a pool, over all of its layers."""
+    """A copy of one block of a pool, over all of its layers. Either end may be `on_host`."""
 
     pool: int
     source: int
     target: int
+
+
+def on_host(index: int) -> int:
+    """How a copy names one of the host's blocks."""
+    return -1 - index
+
+
+def host_index(block: int) -> int | None:
+    return -1 - block if block < 0 else None
 
 
 @dataclass(slots=True)
@@ -71,6 +80,8 @@ class Step:
     admitted: list[Admission] = field(default_factory=list)
     new_blocks: list[TableEntries] = field(default_factory=list)
     copies: list[BlockCopy] = field(default_factory=list)  # They are made in order, before the spans run.
+    # These run beside the spans and in no order, and are done before the next step. A step may have nothing else.
+    background_copies: list[BlockCopy] = field(default_factory=list)
 
 
 @dataclass(slots=True)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from autodeploy.core.cache_spec import SizedPool, StateSpec
 from autodeploy.core.step import Step, TableEntries
+from autodeploy.runtime.block_copier import BlockCopier
 from autodeploy.runtime.transfer import upload
 from autodeploy.transforms.program import Program
 
@@ -20,19 +21,23 @@ class KvMemory:
         # Zero is the null block, and the extra row, which padding uses, never holds another.
         self._tables = torch.zeros(table_shape(program, max_batch_size), dtype=torch.int32, device=program.device)
         self.tensors = dict(zip(program.tables, self._tables, strict=True))  # The keys are their names in the graph.
-        self.blocks: list[Tensor] = []  # Each pool has a view whose first axis is the block.
+        blocks: list[Tensor] = []  # Each pool has a view whose first axis is the block.
         for names, sized in zip(program.tables.values(), pools, strict=True):
             spec = sized.pool.spec
             shape = spec.shape(1 + sized.blocks + sized.states, sized.tokens_per_block)
             # No op reads what was never written, and on a CPU untouched pages cost nothing.
             caches = torch.empty(len(names), *shape, dtype=getattr(torch, spec.dtype), device=program.device)
             self.tensors.update(zip(names, caches, strict=True))
-            self.blocks.append(caches.movedim(1 if isinstance(spec, StateSpec) else 2, 0))
+            blocks.append(caches.movedim(1 if isinstance(spec, StateSpec) else 2, 0))
+        self._copier = BlockCopier(blocks, pools)
 
     def prepare(self, step: Step) -> None:
+        self._copier.join()
         self.assign(step.new_blocks)
-        for pool, source, target in step.copies:
-            self.blocks[pool][target] = self.blocks[pool][source]
+        for copy in step.copies:
+            self._copier.copy(copy)
+        if step.background_copies:
+            self._copier.start(step.background_copies)
 
     def inputs(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return self.tensors

@@ -70,7 +70,8 @@ class Runner:
         for admission in step.admitted:
             self._tops[admission.slot] = admission.params.logprobs
         self._inputs.prepare(step)
-        self._launch(step)
+        if step.slots:
+            self._launch(step)
 
     @torch.inference_mode()
     def sample(self, step: Step, masks: Masks | None = None) -> Arriving:

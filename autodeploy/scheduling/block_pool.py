@@ -1,7 +1,8 @@
 """The blocks of one pool: who holds them, and which can be found again by their content."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
+from itertools import islice
 
 from autodeploy.core.cache_spec import NULL_BLOCK, SizedPool
 
@@ -11,6 +12,7 @@ class BlockPool:
 
     def __init__(self, sized: SizedPool) -> None:
         self.sized = sized
+        self.evicted: list[tuple[bytes, int]] | None = None  # If this is a list, each eviction adds its hash and block.
         self._holders: dict[int, int] = {}  # a count for each held block
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._empty: list[int] = []
@@ -38,10 +40,18 @@ class BlockPool:
         blocks += fresh
         for _ in range(count - len(blocks)):
             block, _ = self._idle.popitem(last=False)
-            del self._block_of[self._hash_of.pop(block)]
+            digest = self._hash_of.pop(block)
+            del self._block_of[digest]
+            if self.evicted is not None:
+                self.evicted.append((digest, block))
             blocks.append(block)
         self._holders.update(dict.fromkeys(blocks, 1))
         return blocks
+
+    def next_evictions(self, count: int) -> list[tuple[bytes, int]]:
+        """The hashes and blocks that allocating `count` blocks would evict."""
+        evictions = max(0, count - len(self._empty) - len(self._untouched))
+        return [(self._hash_of[block], block) for block in islice(self._idle, evictions)]
 
     def share(self, blocks: list[int]) -> None:
         """Hold published blocks for reading."""
@@ -76,13 +86,17 @@ class BlockPool:
             self._block_of[digest] = block
             self._hash_of[block] = digest
 
-    def find(self, hashes: list[bytes], columns: int) -> tuple[int, list[int]]:
-        """The most columns, up to `columns`, after which this pool can continue, and the blocks that it needs."""
+    def find(self, hashes: list[bytes], columns: int, elsewhere: Container[bytes] = ()) -> tuple[int, list[int]]:
+        """The most columns, up to `columns`, after which this pool can continue, and the blocks that it needs.
+
+        A block whose hash is only `elsewhere` counts too, and is given as NULL_BLOCK.
+        """
         while True:
             first = self.first_column(columns * self.sized.tokens_per_block)
             blocks = []
             for digest in hashes[first:columns]:
-                if (block := self._block_of.get(digest)) is None:
+                block = self._block_of.get(digest, NULL_BLOCK)
+                if block == NULL_BLOCK and digest not in elsewhere:
                     break
                 blocks.append(block)
             if first + len(blocks) == columns:

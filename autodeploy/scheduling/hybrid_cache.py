@@ -37,9 +37,6 @@ class HybridCache(KvCache):
     def in_use(self) -> list[int]:
         return [*super().in_use(), len(self._branches) + self._snapshots.in_use]
 
-    def find(self, sequence: Sequence) -> Hit:
-        return self._find(sequence, [*self.pools, self._snapshots])
-
     def offers_next(self, sequence: Sequence) -> list[bytes]:
         ahead = self._snapshot_columns(sequence, sequence.computed // self.block_size, len(sequence.hashes))
         return [sequence.hashes[column] for column in ahead[:1]]

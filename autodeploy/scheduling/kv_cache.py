@@ -1,8 +1,10 @@
 """Each sequence's blocks across all pools: prefix hits, growth, and release."""
 
+from collections.abc import Container
+from itertools import repeat
 from typing import NamedTuple
 
-from autodeploy.core.cache_spec import SizedPool
+from autodeploy.core.cache_spec import NULL_BLOCK, SizedPool
 from autodeploy.core.step import Step, TableEntries
 from autodeploy.scheduling.block_pool import BlockPool
 from autodeploy.scheduling.hashing import extend_hashes
@@ -23,6 +25,7 @@ class KvCache:
     def __init__(self, pools: list[SizedPool], max_num_tokens: int, reuse_blocks: bool) -> None:
         [self.block_size] = {sized.tokens_per_block for sized in pools}
         self.pools = [BlockPool(sized) for sized in pools]
+        self.reusable_pools = self.pools.copy()  # A hit needs all of these, even one that holds no tokens.
         self._chunk = max_num_tokens
         self._reuse_blocks = reuse_blocks
 
@@ -38,9 +41,18 @@ class KvCache:
         self._hash(sequence, len(sequence.tokens) // self.block_size)
         return sequence.hashes[: sequence.skippable // self.block_size]
 
-    def find(self, sequence: Sequence) -> Hit:
-        """The longest prefix at which every pool has what it needs."""
-        return self._find(sequence, self.pools)
+    def find(self, sequence: Sequence, elsewhere: list[Container[bytes]] | None = None) -> Hit:
+        """The longest prefix at which every pool has what it needs, itself or in its entry of `elsewhere`."""
+        hashes = self.usable_hashes(sequence)
+        columns = len(hashes)
+        pools = list(zip(self.reusable_pools, elsewhere or repeat(()), strict=False))
+        # A sliding or recurrent pool's hit implies none at a shorter length, so ask again until all pools agree.
+        while True:
+            found = [pool.find(hashes, columns, own) for pool, own in pools]
+            shortest = min(length for length, _ in found)
+            if all(length == shortest for length, _ in found):
+                return Hit(shortest, [blocks for _, blocks in found])
+            columns = shortest
 
     def offers_next(self, sequence: Sequence) -> list[bytes]:
         """The hash, if any, of the next place in a running sequence's prompt where others will be able to start."""
@@ -54,7 +66,7 @@ class KvCache:
     def to_start(self, sequence: Sequence, hit: Hit) -> list[int]:
         """How many of each pool's available blocks a waiting sequence needs for its known tokens."""
         return [
-            pool.count_idle(blocks) + self._to_come(pool, sequence, hit.columns, len(blocks))
+            pool.count_idle(blocks) + blocks.count(NULL_BLOCK) + self._to_come(pool, sequence, hit.columns, len(blocks))
             for pool, blocks in zip(self.pools, hit.blocks, strict=True)
         ]
 
@@ -111,17 +123,6 @@ class KvCache:
         for pool, blocks in zip(self.pools, sequence.blocks, strict=True):
             pool.release(reversed(blocks))  # the end of a prefix is useless without its start, so it goes first
         sequence.blocks = []
-
-    def _find(self, sequence: Sequence, pools: list[BlockPool]) -> Hit:
-        hashes = self.usable_hashes(sequence)
-        columns = len(hashes)
-        # A sliding or recurrent pool's hit implies none at a shorter length, so ask again until all pools agree.
-        while True:
-            found = [pool.find(hashes, columns) for pool in pools]
-            shortest = min(length for length, _ in found)
-            if all(length == shortest for length, _ in found):
-                return Hit(shortest, [blocks for _, blocks in found])
-            columns = shortest
 
     def _to_come(self, pool: BlockPool, sequence: Sequence, columns: int, held: int) -> int:
         length = len(sequence.tokens)

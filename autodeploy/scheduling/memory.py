@@ -51,6 +51,19 @@ def size_pools(
     return [*(replace(each, share=each.share * (1 - share)) for each in sized), replace(recurrent, share=share)]
 
 
+def with_host_blocks(pools: list[SizedPool], host_bytes: int) -> list[SizedPool]:
+    """Divide host memory among the pools as the device's is divided, so that all of them reach equally far back."""
+    sizes = [block_bytes(sized.pool, sized.tokens_per_block) for sized in pools]
+    device_bytes = sum(sized.blocks * size for sized, size in zip(pools, sizes, strict=True))
+    counts = [sized.blocks * host_bytes // max(device_bytes, 1) for sized in pools]
+    if host_bytes and not all(counts):
+        raise ConfigError(
+            f"kv_cache_config.host_cache_size gives {host_bytes:,} bytes, which leaves a KV pool without a block. "
+            "Raise it, as in 8GiB, or set it to 0. A model with a recurrent state also needs its snapshots on."
+        )
+    return [replace(sized, host_blocks=count) for sized, count in zip(pools, counts, strict=True)]
+
+
 def takes_snapshots(kv: KvCacheConfig) -> bool:
     """Whether a model with a recurrent state can reuse blocks."""
     points = kv.block_reuse_config
@@ -70,7 +83,7 @@ def _size_recurrent_pool(
 ) -> SizedPool:
     """Size the last pool: first the running requests' states, then snapshots. The others keep their minimum."""
     block_size, points = tokens_per_block_for(kv, max_seq_len), kv.block_reuse_config
-    state = _block_bytes(pools[-1], block_size)
+    state = block_bytes(pools[-1], block_size)
     budget = _CPU_STATE_BYTES if memory is None else memory
     kept = 0 if memory is None else _bytes(pools, _floors(pools, kv, max_seq_len, chunk), block_size)
     room = 1 + max(0, budget - kept) // state
@@ -184,10 +197,10 @@ def _block_cap(kv: KvCacheConfig, max_tokens: int, max_seq_len: int) -> int:
 
 def _bytes(pools: list[Pool], blocks: list[int], block_size: int) -> int:
     """With each pool's null block."""
-    return sum((count + 1) * _block_bytes(pool, block_size) for pool, count in zip(pools, blocks, strict=True))
+    return sum((count + 1) * block_bytes(pool, block_size) for pool, count in zip(pools, blocks, strict=True))
 
 
-def _block_bytes(pool: Pool, block_size: int) -> int:
+def block_bytes(pool: Pool, block_size: int) -> int:
     return pool.spec.bytes_per_state if isinstance(pool.spec, StateSpec) else block_size * pool.bytes_per_token
 
 

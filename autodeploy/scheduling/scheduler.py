@@ -8,6 +8,7 @@ from autodeploy.core.cache_spec import SizedPool
 from autodeploy.core.step import NOT_FINITE, PENDING, Admission, Scoring, Step
 from autodeploy.scheduling.capacity import Capacity
 from autodeploy.scheduling.chunking import POLICIES, equal_progress, first_come_first_served, whole_units
+from autodeploy.scheduling.host_cache import HostCache
 from autodeploy.scheduling.hybrid_cache import HybridCache, SnapshotPoints
 from autodeploy.scheduling.kv_cache import Hit, KvCache
 from autodeploy.scheduling.sequence import NO_SLOT, Sequence
@@ -47,6 +48,7 @@ class Counts:
     step_tokens: int = 0
     preemptions: int = 0
     prefix_hit_tokens: int = 0
+    host_hit_tokens: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
 
@@ -76,6 +78,8 @@ class Scheduler:
             max_batch_size = min(max_batch_size, states)
         else:
             self._cache = KvCache(pools, max_num_tokens, reuse_blocks)
+        has_host_blocks = reuse_blocks and any(sized.host_blocks for sized in pools)
+        self._host = HostCache(self._cache, max_num_tokens) if has_host_blocks else None
         token_pools = tuple(pool.sized for pool in self._cache.pools)
         self.capacity = Capacity(token_pools, max_num_tokens, chunked=chunking is not None)
         # No more sequences run than a step has tokens, so each of them can always have one.
@@ -133,9 +137,11 @@ class Scheduler:
         for span in sorted(chunks or drafting, key=lambda span: span.length > 1):
             _add_span(step, span)
             sequences.append(span.sequence)
+        if self._host:
+            self._host.finish(step)
         if chunks:
             self._end_prefills(chunks)
-        if not sequences:
+        if not sequences and not step.background_copies:
             return None
         self._uncommitted.append((step, sequences))
         return step
@@ -252,10 +258,14 @@ class Scheduler:
             hit = cache.find(sequence)
             if not underway.isdisjoint(cache.would_extend(sequence, hit)):
                 continue  # the hit is about to get longer
-            need = self._need(sequence, hit, budget)
+            longer = self._host.longer_hit(sequence, hit) if self._host else None
+            need = self._need(sequence, longer or hit, budget)
             if not need.met_by(tokens, blocks):
                 self._unmet = need
                 break
+            if self._host and longer:
+                self._host.load(sequence, hit, longer, step)
+                break  # It starts once all of that has come back.
             self._start(sequence, hit, step)
             set_aside(sequence, need.blocks)
         for sequence in self._prefilling[known:]:
@@ -277,6 +287,8 @@ class Scheduler:
             sequence.tokens = sequence.tokens.copy()  # It is about to grow, and siblings were made from one list.
             sequence.cached_tokens = sequence.computed
             self.counts.prefix_hit_tokens += sequence.computed
+        if self._host:
+            self.counts.host_hit_tokens += self._host.supplied(sequence, hit)
         self._prefilling.append(sequence)
         self._unmet = None
         tokens = sequence.tokens.copy()

@@ -24,6 +24,11 @@ def check_snapshots(pools: list[Pool], kv: KvCacheConfig) -> None:
             "kv_cache_config.block_reuse_config.enable_branch_snapshot needs block reuse. "
             "Set it to false, or kv_cache_config.enable_block_reuse to true."
         )
+    if kv.host_cache_size and not (kv.enable_block_reuse and kv.layout == "paged"):
+        raise ConfigError(
+            "kv_cache_config.host_cache_size keeps blocks for reuse. "
+            "Set it to 0, or kv_cache_config.enable_block_reuse to true and its layout to paged."
+        )
     interval, block = kv.block_reuse_config.snapshot_interval or 0, kv.tokens_per_block
     if interval % block and takes_snapshots(kv) and any(isinstance(pool.spec, StateSpec) for pool in pools):
         raise ConfigError(

@@ -27,14 +27,17 @@ class Round:
     drafts: int  # This is the largest count that the round allows.
     padding_slot: int
 
-    def batch(self, tokens: Tensor, offset: int, lengths: Tensor) -> Batch:
-        """A span for each row of `tokens`, from `starts + offset` on. Tokens past its length are padding."""
+    def batch(self, tokens: Tensor, offset: int, lengths: Tensor, as_prefills: bool = False) -> Batch:
+        """A span for each row of `tokens`, from `starts + offset` on. Tokens past its length are padding.
+
+        Attention is fastest with such spans among the decodes, but recurrent layers take only single tokens there.
+        """
         width = tokens.shape[1]
         slots, positions, spans = rectangle(self.slots, self.starts, lengths, offset, width, self.padding_slot)
         batch = {"tokens": tokens.flatten(), "positions": positions, "slots": slots}
-        if width == 1:
-            return batch | {"decodes": spans, "prefills": spans[:0]}
-        return batch | {"decodes": spans[:0], "prefills": spans}
+        if as_prefills:
+            return batch | {"decodes": spans[:0], "prefills": spans}
+        return batch | {"decodes": spans, "prefills": spans[:0]}
 
 
 class Drafter(ABC):

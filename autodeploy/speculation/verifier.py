@@ -141,7 +141,7 @@ class Verifier(Runner):
             dist.broadcast(drafts, 0)  # Ranks that verified different drafts would add up unrelated values.
         tokens = torch.cat([latest[:, None], drafts], dim=1)
 
-        batch = current.batch(tokens, 0, counts + 1)
+        batch = current.batch(tokens, 0, counts + 1, as_prefills=self._rewind is not None)
         if self._rewind:
             self._rewind.save(current)
         hidden, *taps = self._network.outputs(self._inputs.inputs(batch))
@@ -151,7 +151,7 @@ class Verifier(Runner):
         accepted = (gained != NO_TOKEN).sum(dim=1, dtype=torch.int32) - 1
         self._next_starts[slots] = starts + accepted + 1
         if self._rewind:
-            self._rewind.replay(batch, current.batch(tokens, 0, accepted + 1))
+            self._rewind.replay(batch, current.batch(tokens, 0, accepted + 1, as_prefills=True))
         self._drafter.settle(current, tokens, taps, accepted)
         return gained
 

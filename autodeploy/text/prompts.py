@@ -1,11 +1,13 @@
 """The checks that every prompt passes, whether it is to be continued or encoded."""
 
-import operator
+from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from numbers import Integral
 from reprlib import repr as brief
 from typing import Any
+
+import numpy as np
 
 from autodeploy.errors import RequestError
 
@@ -34,15 +36,17 @@ def numbered(index: int, count: int) -> Iterator[None]:
 
 def token_ids(prompt: Any, vocab_size: int) -> list[int]:
     try:
-        if isinstance(prompt, bytes | Mapping):
+        if isinstance(prompt, bytes | bytearray | Mapping):
             raise TypeError
-        tokens = list(map(operator.index, prompt))
-    except TypeError:
+        # An array checks every id at the speed of C, which matters for a long prompt that is nearly all cached.
+        ids = array("q", prompt)
+    except (TypeError, OverflowError):
         raise RequestError(f"A prompt must be a string or a list of token ids, not {brief(prompt)}.") from None
-    if not tokens:
+    if not ids:
         raise RequestError("The prompt is empty. Give at least one token.")
-    check_ids("The prompt", (min(tokens), max(tokens)), vocab_size)
-    return tokens
+    view = np.frombuffer(ids, np.int64)
+    check_ids("The prompt", (int(view.min()), int(view.max())), vocab_size)
+    return ids.tolist()
 
 
 def check_ids(where: str, ids: Iterable[int], vocab_size: int) -> None:

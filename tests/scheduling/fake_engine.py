@@ -55,8 +55,11 @@ class FakeRunner:
             self.tokens[admission.slot] = list(admission.tokens)
         self.assign(step.new_blocks)
         for pool, source, target in step.copies:
-            assert pool == len(self.pools)
-            self.states[target] = self.states.get(source)
+            self.write_block(pool, target, self.read_block(pool, source))
+        # A background copy may run at any time during the step, so its source must not change and its target is junk.
+        sources = [self.read_block(pool, source) for pool, source, _ in step.background_copies]
+        for pool, _, target in step.background_copies:
+            self.write_block(pool, target, None)
 
         self.spans, given = [], iter(step.tokens)
         for span, (slot, start, length) in enumerate(zip(step.slots, step.starts, step.lengths, strict=True)):
@@ -72,7 +75,25 @@ class FakeRunner:
                     assert found == self.prefix(slot, position + 1), "stale read"
         if self.recurrent:
             self.advance_states()
+        for (pool, source, target), contents in zip(step.background_copies, sources, strict=True):
+            assert self.read_block(pool, source) == contents and not self.read_block(pool, target), "racing copy"
+            self.write_block(pool, target, contents)
         return [self.verify(*self.spans[span], step.drafts.get(span, 0)) for span in step.sampled]
+
+    def read_block(self, pool, block):
+        if pool == len(self.pools):
+            assert -self.recurrent.host_blocks <= block
+            return self.states.get(block)
+        assert -self.pools[pool].host_blocks <= block
+        entries = [self.cache.get((pool, block, offset)) for offset in range(self.pools[pool].tokens_per_block)]
+        return entries if any(entries) else None
+
+    def write_block(self, pool, block, contents):
+        if pool == len(self.pools):
+            self.states[block] = contents
+            return
+        for offset in range(self.pools[pool].tokens_per_block):
+            self.cache[pool, block, offset] = contents and contents[offset]
 
     def assign(self, new_blocks):
         cells = [

@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import nullcontext
+from dataclasses import replace
 from itertools import count
 
 import pytest
@@ -18,6 +19,7 @@ from hypothesis.stateful import (
 
 from autodeploy.core.cache_spec import CacheSpec
 from autodeploy.errors import RequestError
+from autodeploy.scheduling import host_cache
 from autodeploy.scheduling.block_pool import BlockPool
 from autodeploy.scheduling.hybrid_cache import HybridCache, SnapshotPoints
 from autodeploy.scheduling.kv_cache import Hit, KvCache
@@ -52,8 +54,9 @@ class Traffic(RuleBasedStateMachine):
         chunking=st.sampled_from([FIRST_COME, EQUAL, FORCE, None]),
         reuse_blocks=st.sampled_from([True, True, False]),
         overlap=st.booleans(),
+        host_blocks=st.sampled_from([0, 100, 6, 1]),
     )
-    def start(self, pools, hybrid, block_size, overlap, **options):
+    def start(self, pools, hybrid, block_size, overlap, host_blocks, **options):
         def smallest(window):
             return blocks_needed(CacheSpec(1, 1, "float16", window), block_size, LONGEST, options["max_num_tokens"])
 
@@ -63,7 +66,7 @@ class Traffic(RuleBasedStateMachine):
             del self.pools[hybrid["other_pools"] :]
             last = [recurrent(hybrid["snapshots"], hybrid["states"], block_size)]
             options["snapshots"] = SnapshotPoints(hybrid["interval"] * block_size or None, hybrid["at_branches"])
-        self.engine = FakeEngine(self.pools + last, **options)
+        self.engine = FakeEngine([replace(pool, host_blocks=host_blocks) for pool in self.pools + last], **options)
         self.overlap, self.reuse_blocks, self.groups = overlap, options["reuse_blocks"], count()
 
     @rule(
@@ -126,7 +129,8 @@ class Traffic(RuleBasedStateMachine):
             self.engine.finish(self.overlap)
 
 
-def test_random_traffic():
+def test_random_traffic(monkeypatch):
+    monkeypatch.setattr(host_cache, "STEP_BYTES", 24)  # a few blocks, so that a prefix takes several steps to load
     run_state_machine_as_test(Traffic, settings=settings(max_examples=300, stateful_step_count=30))
 
 
@@ -168,9 +172,9 @@ def write_into_the_last_shared_block(patch):
 
 
 def take_the_minimum_of_per_pool_hits(patch):
-    def find(self, sequence):
+    def find(self, sequence, elsewhere=None):
         hashes = self.usable_hashes(sequence)
-        found = [pool.find(hashes, len(hashes)) for pool in self.pools]
+        found = [pool.find(hashes, len(hashes)) for pool in self.reusable_pools]
         columns = min(length for length, _ in found)
         return Hit(columns, [blocks[: max(0, len(blocks) - length + columns)] for length, blocks in found])
 
@@ -240,7 +244,7 @@ def never_rewind(patch):
         (release_a_token_early, "stale read|write to a shared block"),
         (share_without_counting, "stale read|write to a shared block|leak"),
         (write_into_the_last_shared_block, "write to a shared block"),
-        (take_the_minimum_of_per_pool_hits, "stale read"),
+        (take_the_minimum_of_per_pool_hits, "stale read|stale state"),
         (hash_blocks_without_their_prefix, "stale read"),
         (hit_past_unscored_tokens, "wrong row"),
         (forget_preempted_sequences, "left unfinished"),
