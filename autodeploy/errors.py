@@ -35,3 +35,7 @@ class UnsupportedModelError(AutoDeployError):
 
 class CheckpointError(AutoDeployError):
     """The model's files are missing, unreachable or damaged."""
+
+
+class UnavailableError(AutoDeployError):
+    """The model is asleep, or waits for its weights. The same request will work later."""

@@ -19,6 +19,7 @@ from autodeploy.engine.deployment import Deployment
 from autodeploy.engine.encoding.facts import Wanted
 from autodeploy.engine.encoding.texts import Options
 from autodeploy.engine.in_process import run_requests
+from autodeploy.engine.live.transport import GivenWeights, as_new_weights
 from autodeploy.engine.request import Request
 from autodeploy.errors import AutoDeployError, RequestError
 from autodeploy.runtime.devices import running_on
@@ -147,6 +148,29 @@ class LLM:
         params = SamplingParams().with_defaults(self._deployment.facts.generation_config)
         return params.unchecked(min_tokens=params.min_tokens or None)
 
+    def update_weights(self, source: GivenWeights) -> None:
+        """Take all weights from a folder, or from pairs of a name and a tensor. A bad update changes nothing."""
+        with self._turn, running_on(self._deployment.device):
+            self._deployment.control.update_weights(as_new_weights(source))
+
+    def sleep(self, level: int = 1) -> None:
+        """Give the GPU's memory back. Level 1 keeps the weights in host memory, and level 2 drops them."""
+        with self._turn, running_on(self._deployment.device):
+            self._deployment.control.sleep(level)
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Take the memory again: that for "weights", for "kv_cache", or both."""
+        with self._turn, running_on(self._deployment.device):
+            self._deployment.control.wake_up(tags)
+
+    def is_sleeping(self) -> bool:
+        return self._deployment.control.is_sleeping
+
+    def reset_prefix_cache(self) -> bool:
+        with self._turn, running_on(self._deployment.device):
+            self._deployment.control.reset_prefix_cache()
+        return True
+
     def stats(self) -> dict[str, Any]:
         return self._deployment.stats()
 
@@ -202,6 +226,7 @@ class LLM:
         """
         updates = run_requests(self._deployment.engine, requests, concurrency)
         with self._turn, running_on(self._deployment.device), closing(updates):
+            self._deployment.control.check_ready()
             for request in updates:
                 if request.error and not keep_going:
                     raise request.error

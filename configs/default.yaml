@@ -1,5 +1,6 @@
 # The first layer of every deployment's settings. docs/settings.md says what each one means.
 model: null
+base_model: null
 tokenizer: null
 chat_template: null
 registry_file: null
@@ -53,6 +54,7 @@ server:
   allowed_origins: []
   allowed_hosts: []
   shutdown_timeout: 300
+enable_sleep_mode: false
 verify: false
 plugins: []
 transforms:

@@ -81,7 +81,7 @@ REFUSALS = {
     "diffusion_config disable_* enable_*_endpoint enable_batch_sharded_sampling enable_cumem_allocator enable_dbo "
     "enable_extensible_kv_cache enable_fault_tolerance enable_hc_sp enable_min_latency enable_nccl_* "
     "enable_offline_docs enable_flash_* enable_prompt_* enable_request_id_headers enable_return_* enable_shm_* "
-    "enable_sleep_mode enable_tqdm enable_trace_replay engram_config env_overrides fail_on_* fault_tolerance_config "
+    "enable_tqdm enable_trace_replay engram_config env_overrides fail_on_* fault_tolerance_config "
     "fingerprint_* garbage_collection_* gather_generation_logits ignore_patterns io_processor_plugin "
     "kv_sharing_* *mamba_* max_parallel_loading_workers max_tokenize_tokens model_class_overrides model_impl "
     "model_loader_extra_config numa_* *postprocess_* prefix_cach*_* prefix_match_unit pt_load_map_location "

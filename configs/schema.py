@@ -258,6 +258,9 @@ class Config(Section):
     model: Location | None = Field(
         default=None, description="A hub id or a folder. MODEL, or the first argument of LLM, wins."
     )
+    base_model: Location | None = Field(
+        default=None, description="For a PEFT adapter, the model to merge it into. null is the one that it names."
+    )
     tokenizer: Location | None = Field(
         default=None, description="The hub id or folder whose tokenizer to use. null is the model's own."
     )
@@ -325,6 +328,9 @@ class Config(Section):
     )
     chat_config: ChatConfig = Field(default=ChatConfig(), description="How chats are written and read.")
     server: ServerConfig = Field(default=ServerConfig(), description="The HTTP server. Only `serve` reads it.")
+    enable_sleep_mode: bool = Field(
+        default=False, description="Hold the weights and the cache so that `sleep` can give the GPU's memory back."
+    )
     verify: bool = Field(
         default=False, description="At start-up, check that each transform keeps the graph's results. Slow."
     )

@@ -11,7 +11,7 @@ from autodeploy.model.task import Task
 from autodeploy.runtime.batch import Shape, decode_shape, mixed_shape
 from autodeploy.runtime.buckets import Buckets, powers_of_two
 from autodeploy.runtime.inputs import GraphInputs
-from autodeploy.runtime.kv_memory import KvMemory
+from autodeploy.runtime.kv_memory import Allocate, KvMemory
 from autodeploy.runtime.network import Network
 from autodeploy.runtime.precompile import precompile
 from autodeploy.runtime.runner import Runner
@@ -30,13 +30,16 @@ def load_network(source: Source, program: Program, config: Config) -> Network:
     return network
 
 
-def warm_runner(network: Network, program: Program, pools: list[SizedPool], config: Config) -> Runner:
+def warm_runner(
+    network: Network, program: Program, pools: list[SizedPool], config: Config, allocate: Allocate | None = None
+) -> Runner:
+    """`allocate` makes the caches, in place of torch."""
     on_gpu = program.device.type == "cuda"
     graphs = config.cuda_graph_config if program.takes_cuda_graphs else None
     buckets = Buckets(graphs, config.max_batch_size, config.max_num_tokens)
     limits = Limits(program.device, config.max_batch_size, config.max_num_tokens)
     shapes = _shapes(config, Task.GENERATE)
-    kv = KvMemory(program, pools, config.max_batch_size)
+    kv = KvMemory(program, pools, config.max_batch_size, allocate)
     speculation = speculation_of(program)
     new_runner = speculation.runner(program, network, kv, shapes) if speculation else Runner
     runner = new_runner(network, GraphInputs(program, limits, kv), buckets, config, program.device)

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 
 from autodeploy.compiler.compiler import verify_transforms
-from autodeploy.compiler.loading import load_network, warm_runner
 from autodeploy.compiler.planner import plan
 from autodeploy.configs.schema import Config
 from autodeploy.core.generation_config import GenerationConfig
@@ -25,6 +24,8 @@ from autodeploy.engine.distributed.shard import Shard
 from autodeploy.engine.encoding.encoder import Encoder
 from autodeploy.engine.engine import Engine
 from autodeploy.engine.intake import Intake, ModelFacts
+from autodeploy.engine.live.control import Control
+from autodeploy.engine.live.resident import Resident
 from autodeploy.engine.self_test import self_test
 from autodeploy.errors import RequestError
 from autodeploy.model.generation_config import read_generation_config
@@ -84,10 +85,11 @@ class Deployment:
                 ranks.run(Shard.load, model, config, self.plan.max_seq_len, self.plan.sized_pools)
                 self._remote = RemoteRunner(ranks)
             else:
-                self._network = load_network(source, program, config)
+                self._resident = Resident(source, program, config)
             enter_stage("warming up")
             if self.generates:
                 self._engine = self._start_engine()
+                self._control = Control(self.plan, self._engine, ranks or self._resident)
             else:
                 self._encoder = self._start_encoder()
         self.facts = self._describe()
@@ -104,8 +106,16 @@ class Deployment:
         return self._intake
 
     @property
+    def control(self) -> Control:
+        if not self.generates:
+            raise RequestError("Only a model that generates text can sleep or take new weights. Start this one anew.")
+        return self._control
+
+    @property
     def encoder(self) -> Encoder:
         """A language model warms this up on first use, since most never encode."""
+        if self.generates:
+            self._control.check_ready()
         if self._encoder is None:
             with running_on(self.device), compiles.warming_up():
                 self._encoder = self._start_encoder()
@@ -121,7 +131,7 @@ class Deployment:
         pools = self.plan.sized_pools
         config = self._config
         new_scheduler = schedulers(pools, config, on_gpu=program.device.type == "cuda")
-        runner = self._remote if self._ranks else warm_runner(self._network, program, pools, config)
+        runner = self._remote if self._ranks else self._resident.warm_runner(pools)
         self_test(self.plan, runner, config)
         # On a CPU nothing runs beside the host, and a step launched ahead of a stop would be pure waste.
         overlap = program.device.type == "cuda"
@@ -131,7 +141,7 @@ class Deployment:
     def _start_encoder(self) -> Encoder:
         if self._ranks:
             raise RequestError("A model that is split over several ranks only generates. Encode with world_size 1.")
-        return Encoder(self.plan.source, self.plan.program, self._network, self.tokenizer, self._config)
+        return Encoder(self.plan.source, self.plan.program, self._resident.network, self.tokenizer, self._config)
 
     def _describe(self) -> ModelFacts:
         source = self.plan.source

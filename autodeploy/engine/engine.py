@@ -96,7 +96,7 @@ class Engine:
                 self._run(step)
             self._commit(leave=1 if step and self.overlap else 0)
         except BaseException:
-            self._reset()
+            self.reset()
             raise
         events = self._events
         self._events = []
@@ -174,7 +174,7 @@ class Engine:
         self._prefills.pop(sequence, None)
         del self._sequences[sequence.id]
 
-    def _reset(self) -> None:
+    def reset(self) -> None:
         """Forget everything. A step that was cut short, by Ctrl-C say, has offered blocks that it never wrote."""
         self._events += [Failure(sequence_id, AutoDeployError(_INTERRUPTED)) for sequence_id in self._sequences]
         self._sequences.clear()

@@ -5,7 +5,7 @@ projections, is computed here, once, and its sources are let go at once. So no t
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -39,9 +39,8 @@ class SharedReader:
         return tensor
 
 
-@torch.no_grad()
-def load(graph: Graph, read: Callable[..., Tensor]) -> GraphModule:
-    """A runnable copy of `graph`. `read` gives a weight by its name, or with a Take that part of it."""
+def resident_values(graph: Graph, read: Callable[..., Tensor], tidy: bool = True) -> Iterator[tuple[Node, Any]]:
+    """Each resident constant in turn. Without `tidy` it is faster, for values that are not kept."""
     constant, kept = constants(graph), resident(graph)
     parts = {node for node in constant if node.target is take and node.all_input_nodes[0].op == "get_attr"}
     readers = Counter(source for node in constant - parts for source in node.all_input_nodes) + Counter(kept)
@@ -51,8 +50,9 @@ def load(graph: Graph, read: Callable[..., Tensor]) -> GraphModule:
         """The node's value, for one of its readers."""
         if node not in values:
             sources = {} if node in parts else {source: compute(source) for source in node.all_input_nodes}
-            # Or torch would cut this value out of a larger freed block, whose remainder the KV cache could never use.
-            torch.cuda.empty_cache()
+            if tidy:
+                # Or torch would cut this value out of a larger freed block, whose remainder the cache could never use.
+                torch.cuda.empty_cache()
             if node.op == "get_attr":
                 values[node] = read(str(node.target))
             elif node in parts:
@@ -63,11 +63,19 @@ def load(graph: Graph, read: Callable[..., Tensor]) -> GraphModule:
         readers[node] -= 1
         return values[node] if readers[node] else values.pop(node)
 
+    for node in kept:
+        yield node, compute(node)
+
+
+@torch.no_grad()
+def load(graph: Graph, read: Callable[..., Tensor]) -> GraphModule:
+    """A runnable copy of `graph`. `read` gives a weight by its name, or with a Take that part of it."""
+    constant = constants(graph)
     weights = torch.nn.Module()
     loaded = Graph()
     copies: dict[Node, Node] = {}
-    for node in kept:
-        setattr(weights, f"w_{node.name}", compute(node))
+    for node, value in resident_values(graph, read):
+        setattr(weights, f"w_{node.name}", value)
         copies[node] = loaded.get_attr(f"w_{node.name}")
         copies[node].meta = dict(node.meta)
     for node in graph.nodes:

@@ -1,5 +1,6 @@
 """A model as the rest of the system sees it: files, a trace, and weights on request."""
 
+import copy
 import logging
 from collections.abc import Callable
 from functools import cached_property
@@ -16,6 +17,7 @@ from autodeploy.errors import ConfigError, UnsupportedModelError
 from autodeploy.model import positions
 from autodeploy.model.adapters.merged_files import MergedFiles, open_model
 from autodeploy.model.checkpoint import Checkpoint, RandomWeights
+from autodeploy.model.files import ModelFiles
 from autodeploy.model.formats.config import read_quantization
 from autodeploy.model.formats.quantized_model import QuantizedModel, quantized_model
 from autodeploy.model.ledger import Ledger, account
@@ -47,6 +49,7 @@ class Source:
         self._has_weights = config.load_format != "dummy"
         self._quantization = read_quantization(self.files, config.model_kwargs)
         self.model_config = read_config(self.files, config.model_kwargs, config.trust_remote_code)
+        self.config_as_read = self.model_config.to_dict()  # Building and tracing the model may change the object.
         self.task = read_task(self.files, self.model_config)
         self.stored_dtype = stored_dtype(self.model_config, self.files, self._has_weights)
         self.dtype = _choose_dtype(config.dtype, self.stored_dtype, for_gpu)
@@ -114,17 +117,30 @@ class Source:
             self._ledger.raise_if_refused(self.files.name)
         else:
             store = RandomWeights(self.skeleton, self.device, self.quantized.packed)
-        built: dict[str, Tensor] = {
-            **self.trace.constants,
-            **dict(self.skeleton.named_buffers(remove_duplicate=False)),
-            **dict(self.skeleton.named_parameters()),
-        }
+        built = self.built_tensors()
 
         def read(name: str, part: Take | None = None) -> Tensor:
             stored = store.read(name, part)
             return cut(built[name].detach(), part).to(self.device) if stored is None else stored
 
         return read
+
+    def built_tensors(self) -> dict[str, Tensor]:
+        """What the model makes for itself, which is read where no file has the tensor."""
+        return {
+            **self.trace.constants,
+            **dict(self.skeleton.named_buffers(remove_duplicate=False)),
+            **dict(self.skeleton.named_parameters()),
+        }
+
+    def with_files(self, files: ModelFiles, device: torch.device, has_weights: bool = False) -> "Source":
+        """The same model, with its weights read from other files or onto another device."""
+        other = copy.copy(self)
+        other.files = files
+        other.device = device
+        other._has_weights = has_weights or self._has_weights
+        other._ledger = None
+        return other
 
     def weights_change_the_graph(self) -> bool:
         """Whether the weights, once downloaded, untie what the config ties. A Source opened then knows that."""

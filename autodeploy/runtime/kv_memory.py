@@ -1,6 +1,6 @@
 """The caches and block tables on the device, which are graph inputs like any other."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import chain
 
 import numpy as np
@@ -13,11 +13,16 @@ from autodeploy.runtime.block_copier import BlockCopier
 from autodeploy.runtime.transfer import upload
 from autodeploy.transforms.program import Program
 
+Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
+
 
 class KvMemory:
     """The provider of a program's caches and block tables."""
 
-    def __init__(self, program: Program, pools: list[SizedPool], max_batch_size: int) -> None:
+    def __init__(
+        self, program: Program, pools: list[SizedPool], max_batch_size: int, allocate: Allocate | None = None
+    ) -> None:
+        allocate = allocate or (lambda shape, dtype: torch.empty(shape, dtype=dtype, device=program.device))
         # Zero is the null block, and the extra row, which padding uses, never holds another.
         self._tables = torch.zeros(table_shape(program, max_batch_size), dtype=torch.int32, device=program.device)
         self.tensors = dict(zip(program.tables, self._tables, strict=True))  # The keys are their names in the graph.
@@ -26,7 +31,7 @@ class KvMemory:
             spec = sized.pool.spec
             shape = spec.shape(1 + sized.blocks + sized.states, sized.tokens_per_block)
             # No op reads what was never written, and on a CPU untouched pages cost nothing.
-            caches = torch.empty(len(names), *shape, dtype=getattr(torch, spec.dtype), device=program.device)
+            caches = allocate((len(names), *shape), getattr(torch, spec.dtype))
             self.tensors.update(zip(names, caches, strict=True))
             blocks.append(caches.movedim(1 if isinstance(spec, StateSpec) else 2, 0))
         self._copier = BlockCopier(blocks, pools)

@@ -29,6 +29,9 @@ class Network:
     ) -> None:
         """`slow_paths` gains a line for each op of a plugin that turns out to wait for the GPU."""
         self.weights = weights or {}  # These are held as the checkpoint stores them, so other programs can share them.
+        # These are the values that the graph reads, by the names of the program's nodes.
+        attributes = [str(node.target) for node in module.graph.find_nodes(op="get_attr")]
+        self.constants: dict[str, object] = {name.removeprefix("w_"): getattr(module, name) for name in attributes}
         note_waiting = partial(_note_waiting, [] if slow_paths is None else slow_paths)
         nodes = list(module.graph.nodes)
         if device.type == "cpu":

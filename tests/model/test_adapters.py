@@ -8,13 +8,14 @@ import peft
 import pytest
 import torch
 from peft import IA3Config, LoHaConfig, LoraConfig, PromptTuningConfig
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from autodeploy import CheckpointError, UnsupportedModelError
+from autodeploy import CheckpointError, ConfigError, UnsupportedModelError
 from autodeploy.configs.layers import load_config
 from autodeploy.model.adapters.merged_files import open_model
 from autodeploy.tools.check import check
-from tests.helpers import assert_matches, deploy, random_tokens, reference_logits
+from tests.helpers import assert_matches, deploy, open_source, random_tokens, reference_logits
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -141,3 +142,13 @@ def test_a_learned_prompt_is_refused(tiny, tmp_path):
     train(tiny("llama"), PromptTuningConfig(num_virtual_tokens=2, task_type="CAUSAL_LM"), tmp_path)
     with pytest.raises(UnsupportedModelError, match="num_virtual_tokens, so it cannot be merged"):
         files_of(tmp_path)
+
+
+def test_another_base_may_be_named_and_its_stray_tensors_are_still_refused(adapter, tiny, tmp_path):
+    base = shutil.copytree(tiny("llama")[0], tmp_path / "moved")
+    stray = {"model.norm.bias": torch.ones(64)}
+    save_file(load_file(tiny("llama")[0] / "model.safetensors") | stray, base / "model.safetensors")
+    with pytest.raises(CheckpointError, match=r"model\.norm\.bias"):
+        open_source(adapter, base_model=base).weights([])
+    with pytest.raises(ConfigError, match="base_model is for a PEFT adapter"):
+        files_of(base, base_model=base)

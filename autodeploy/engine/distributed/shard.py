@@ -8,12 +8,12 @@ import torch
 import torch.distributed as dist
 
 from autodeploy.compiler.compiler import compile_program, quiet
-from autodeploy.compiler.loading import load_network, warm_runner
 from autodeploy.configs.schema import Config
 from autodeploy.core.cache_spec import SizedPool
 from autodeploy.core.step import Step, StepResult
 from autodeploy.custom_ops.launch import compiles
 from autodeploy.engine.distributed.seats import Seat
+from autodeploy.engine.live.resident import Resident
 from autodeploy.model.source import Source
 from autodeploy.runtime.devices import free_memory
 from autodeploy.runtime.runner import Masks
@@ -41,12 +41,17 @@ class Shard:
             load_plugins(config)
             source = Source(model, config, self._device)
             program = compile_program(source, config, self._device, max_seq_len, self._rank)
-        network = load_network(source, program, config)
+        self._resident = Resident(source, program, config)
         dist.barrier(self._group)  # a slow disk could outlast NCCL's patience
-        self._runner = warm_runner(network, program, pools, config)
+        self._runner = self._resident.warm_runner(pools)
         gc.collect()
         gc.freeze()  # or each full collection would stall all ranks
         return True
+
+    def on_resident(self, method: Callable[..., bool], *arguments: object) -> bool:
+        done = method(self._resident, *arguments)
+        dist.barrier(self._group)  # The caller hears only from rank 0.
+        return done
 
     def forward(self, step: Step) -> None:
         self._step = step

@@ -118,6 +118,8 @@ class Adapter:
 
 def find_base(files: ModelFiles, config: Config) -> ModelFiles:
     """The setting, else the weights beside the adapter, else the model that its config names."""
+    if config.base_model:
+        return locate(config.base_model, None, config.trust_remote_code)
     if (files.folder / "config.json").is_file() and (files.local_weights() or files.count_on_the_hub()):
         return files
     settings = files.read_json(CONFIG_FILE)

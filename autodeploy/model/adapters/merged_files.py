@@ -19,7 +19,7 @@ from safetensors import SafetensorError
 from autodeploy.configs.schema import Config
 from autodeploy.core import disk_cache
 from autodeploy.core.disk_cache import locked
-from autodeploy.errors import CheckpointError
+from autodeploy.errors import CheckpointError, ConfigError
 from autodeploy.model.adapters.adapter import CONFIG_FILE, Adapter, find_base
 from autodeploy.model.files import ModelFiles, locate
 from autodeploy.model.task import Task, built_class
@@ -94,6 +94,8 @@ def open_model(name: str, config: Config, for_gpu: bool) -> ModelFiles:
     """The files of a whole model, or of an adapter merged into its base."""
     files = locate(name, config.revision, config.trust_remote_code, needs_config=False)
     if not (files.folder / CONFIG_FILE).exists():
+        if config.base_model:
+            raise ConfigError(f"base_model is for a PEFT adapter, and {name} has no {CONFIG_FILE}. Remove it.")
         files.require_config()
         return files
     from autodeploy.model.adapters import merge  # Importing peft takes a second.

@@ -30,6 +30,16 @@ def test_log_probabilities_are_those_of_one_process(tiny, ranks, model_type, siz
         assert split._deployment.plan.weight_bytes < (1 / size + 0.1) * whole._deployment.plan.weight_bytes
 
 
+def test_every_rank_takes_its_part_of_new_weights_and_outlives_bad_ones(tiny, ranks):
+    folder, model = tiny("llama")
+    ranks(2)
+    with deploy(folder, world_size=2, load_format="dummy") as split:
+        with pytest.raises(CheckpointError, match="lack"):
+            split.update_weights([])
+        split.update_weights(model.named_parameters())
+        assert_matches(split, model, PROMPTS, 4)
+
+
 def test_an_error_in_loading_reaches_the_caller_and_ends_the_ranks(tiny, ranks, tmp_path):
     tiny("llama")[1].config.save_pretrained(tmp_path)
     processes = ranks(4).processes
