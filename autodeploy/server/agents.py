@@ -48,7 +48,8 @@ class AgentBody(Generation):
         """`own` has the sampling fields that the API spells in its own way."""
         for name in list(self.model_extra or ())[:_MOST_NOTICES]:
             ignore("field", name)
-        if schema:
+        # A forced call is the whole reply, so the format is for a later one.
+        if schema and chat.tool_choice.mode != "required":
             self.response_format = ResponseFormat(type="json_schema", json_schema=schema)
         if isinstance(chat.tools, list) and len(chat.tools) > limits.TOOLS:
             raise ApiError(400, f"There are more than {limits.TOOLS} tools. Send fewer.", "tools")

@@ -169,8 +169,13 @@ class Model:
         return not matcher.error and matcher.state.is_accepting()
 
 
-@cache
 def model(name, with_tokens=True, **config):
+    """One of trl's templates. It is shared, so change nothing in it."""
+    return _model(name, with_tokens, **config)
+
+
+@cache
+def _model(name, with_tokens, **config):
     return Model((FOLDER / f"{name}.jinja").read_text(), with_tokens, **config)
 
 

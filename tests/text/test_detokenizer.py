@@ -146,3 +146,26 @@ def test_work_for_each_token_is_bounded(kind, monkeypatch):
     stray_byte = encode(tokenizer, "😀")[-1]
     stream(tokenizer, [stray_byte] * 500, [stray_byte] * 500 + [tokenizer.eos_token_id] * 500)
     assert max(lengths) <= 32
+
+
+@pytest.mark.parametrize(
+    ("stop", "text"), [("<|im_start|>", "a b"), ("b<|im_start|> c", "a "), ("start", "a b c d"), (" d", "a b c")]
+)
+def test_a_stop_string_may_name_a_special_token_that_the_text_skips(stop, text):
+    tokenizer = load(SMOLLM2)
+    seen, found = stream(tokenizer, [], encode(tokenizer, "a b<|im_start|> c d"), stop=stop)
+    assert (seen[-1], found) == (text, None if stop == "start" else stop)
+
+
+@given(stop=st.sampled_from([[], ["b!"], ["<|im_start|>!"]]), skip=st.booleans())
+def test_markers_keep_their_place_among_the_pieces(stop, skip):
+    tokenizer = load(SMOLLM2)
+    params = SamplingParams(stop=stop, skip_special_tokens=skip)
+    detokenizer = Detokenizer(tokenizer, [], params, {1: "<|im_start|>"})
+    tokens = encode(tokenizer, "a b<|im_start|> c")
+    for token in tokens:
+        detokenizer.push(token)
+    detokenizer.finish()
+    assert "".join(detokenizer.pieces) == "a b\ud800<|im_start|>\ud801 c"
+    assert len(detokenizer.pieces) == len(tokens) + 1
+    assert detokenizer.text == tokenizer.decode(tokens, skip_special_tokens=skip)

@@ -5,7 +5,6 @@ in the prompt is the template's own. The prompt is then encoded with a tokenizer
 under secret names. A prompt with nothing to guard takes the model's own tokenizer, and has transformers' ids.
 """
 
-import copy
 import re
 import secrets
 from collections.abc import Collection, Mapping
@@ -124,8 +123,8 @@ class ControlTokens:
         """It shares the vocabulary. Also gives the real id of each of its added tokens."""
         backend = self._backend
         renamed = Tokenizer(backend.model)
-        renamed.normalizer = copy.copy(backend.normalizer)
-        renamed.pre_tokenizer = copy.copy(backend.pre_tokenizer)
+        renamed.normalizer = backend.normalizer
+        renamed.pre_tokenizer = backend.pre_tokenizer
         real_ids = {}
         added_tokens = []
         for token, added in backend.get_added_tokens_decoder().items():

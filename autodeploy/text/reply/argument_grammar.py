@@ -52,8 +52,7 @@ class ArgumentGrammar:
         branches = [branch for branch in schema.branches if isinstance(branch.get("required"), list)]
         required = [key for key in branches[0]["required"] if isinstance(key, str) and key] if branches else []
         keys = list(dict.fromkeys([*required, *filter(None, schema.properties)]))
-        is_closed = any(branch.get("additionalProperties") is False for branch in schema.branches)
-        if not keys and (is_closed or self._tagged.item_key):
+        if not keys and (schema.is_closed or self._tagged.item_key):
             return lark.rule(empty)
         if not keys:
             one = lark.rule(member("", schema.others))

@@ -92,7 +92,10 @@ class ReplyGrammar:
         if self._start is Start.THINKING:
             return lark.finish(thought)
         space = _SPACE if thinking.opener[0].isspace() else ""
-        return lark.finish(f"{space} {lark.markup(thinking.opener.strip())} {thought} | {answer}")
+        starts = [f"{space} {lark.markup(thinking.opener.strip())} {thought}", answer]
+        if self._syntax.skips_with_closer:
+            starts.append(f"{lark.markup(thinking.closer.strip())} {padding} {answer}")
+        return lark.finish(" | ".join(starts))
 
     def _text_openers(self) -> list[str]:
         openers = self._syntax.text_openers

@@ -197,12 +197,16 @@ class ReplyReader:
 
     def _find(self, meanings: Meanings) -> Waits[Found | None]:
         cursor = self._cursor
+        landmarks = self._landmarks
+        # Just after a call, or where every text has an opener, what starts like markup is markup.
+        is_expected = meanings is landmarks.after_call or (meanings is landmarks.at_start and landmarks.opens_texts)
         if cursor.position < self._no_call_before:
             meanings = {text: meaning for text, meaning in meanings.items() if isinstance(meaning, Role)}
         cursor.starved = False
         found = yield from cursor.find(meanings, self._words)
-        if not found and self._is_cut and cursor.starved and markup.starts_strong(cursor.text[cursor.at :]):
-            cursor.at = len(cursor.text)  # the limit fell inside markup
+        is_cut_short = self._is_cut and cursor.starved and not found
+        if is_cut_short and (is_expected or markup.starts_strong(cursor.text[cursor.at :])):
+            cursor.at = len(cursor.text)
         return found
 
     def _read_call(self, found: Found, form: CallForm) -> Waits[bool]:
@@ -218,7 +222,7 @@ class ReplyReader:
         try:
             yield from read_call(cursor, self.rules, form, draft)
         except Malformed:
-            is_surely_a_call = draft.name or markup.is_strong(found.markup)
+            is_surely_a_call = draft.name or self._call_count or markup.is_strong(found.markup)
             if self._is_cut and cursor.starved and is_surely_a_call and not self._is_thinking:
                 cursor.at = len(cursor.text)  # the limit fell inside the call
                 self._text.meet_markup()

@@ -88,11 +88,12 @@ class Landmarks:
 
     def __init__(self, syntax: Syntax, with_calls: bool, markers: Markers) -> None:
         calls = syntax.calls if with_calls else None
-        endings = [syntax.text_end, calls.tail if calls else ""]
+        endings = [syntax.text_end, calls.tail.removeprefix(calls.section_closer) if calls else ""]
         ends: Meanings = {part + FINISH: Role.END for each in endings for part in markup.through_each_tag(each)}
         breaks: Meanings = {text: Role.BREAK for text in syntax.breaks if markup.starts_strong(text)}
         first_calls, later_calls, anywhere = _call_openers(calls, markers) if calls else ({}, {}, {})
 
+        self.opens_texts = bool(syntax.text_openers and syntax.text_openers[0].strip())
         self.in_text: Meanings = ends | breaks | anywhere
         self.in_thinking: Meanings = ends | anywhere
         self.at_start: Meanings = {}

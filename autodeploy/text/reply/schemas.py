@@ -75,6 +75,10 @@ class Schema:
         """Of the properties that are not named."""
         return self._under("additionalProperties")
 
+    @property
+    def is_closed(self) -> bool:
+        return any(branch.get("additionalProperties") is False for branch in self.branches)
+
     def member(self, key: str) -> "Schema":
         return self.properties.get(key, self.others)
 

@@ -11,7 +11,7 @@ from autodeploy.text.reply.literals import DEPTH, Literals, Write, escaped, whol
 from autodeploy.text.reply.schemas import Schema, type_of
 from autodeploy.text.syntax import markup
 from autodeploy.text.syntax.markup import KEY, NAME, TOKEN_START
-from autodeploy.text.syntax.spec import CallSyntax, TaggedArguments, Typing, ValueForm
+from autodeploy.text.syntax.spec import JSON_TYPES, CallSyntax, TaggedArguments, Typing, ValueForm
 
 _ENTITY = re.compile(r"&(?:amp|lt|gt|quot|apos|#\d{1,7}|#x[0-9a-fA-F]{1,6});")
 _LONGEST_ENTITY = 10
@@ -55,24 +55,25 @@ class TaggedReader:
         """Read a value, and the one of `keys` or `ends` that follows it."""
         cursor = self._cursor
         yield from cursor.take(markup.trailing_space(form.before))
-        types = {"string"} if form.typing is Typing.STRING else schema.types
-        is_tree = self._tagged.item_key and types != {"string"} and (yield from self._child())
-        # Where a template prints strings bare, models still quote them.
-        is_quoted = not form.after and (yield from cursor.peek()) in ("'", '"')
-        if is_tree:
+        tagged = self._tagged
+        types = {Typing.STRING: {"string"}, Typing.LITERAL: set(JSON_TYPES) - {"string"}}.get(form.typing, schema.types)
+        is_literal = bool(types) and "string" not in types
+        if form.after:
+            # An escaped literal is read once it is whole, and so is an empty list of tags.
+            is_literal &= not (tagged.has_entities or tagged.item_key)
+        else:
+            # Where a template prints strings bare, models still quote them.
+            is_literal |= (yield from cursor.peek()) in ("'", '"')
+        if tagged.item_key and types != {"string"} and (yield from self._child()):
             yield from self._tree(write, schema, 0)
-        elif form.typing is Typing.LITERAL or is_quoted or (types and "string" not in types and not self._is_tree):
+        elif is_literal:
             yield from self._literals.value(write)
         else:
-            value = _Value(write, types, markup.leading_space(form.after), self._tagged.quote)
-            found = yield from self._raw(value, keys, ends, markup.is_strong(form.after + self._tagged.separator))
+            value = _Value(write, types, form.after, tagged.quote)
+            found = yield from self._raw(value, keys, ends, markup.is_strong(form.after + tagged.separator))
             value.close()
             return found
         return (yield from cursor.expect([*keys, *ends], self._words))
-
-    @property
-    def _is_tree(self) -> bool:
-        return bool(self._tagged.item_key)
 
     def _raw(self, value: "_Value", keys: list[str], ends: list[str], is_strong: bool) -> Waits[Found]:
         """Text in which nothing is escaped, so that it may hold the markup that would end it.
@@ -104,7 +105,9 @@ class TaggedReader:
                     break
                 continue
             if found and (is_strong or not value.is_in_brackets):
-                cursor.advance(found.length)
+                written = cursor.advance(found.length)
+                if self._is_doubtful(found, written):
+                    raise Malformed
                 return found
             if found and found.key in self._words.keys:
                 raise Malformed  # as in f(code='g('a', key='b')'), which can be read in two ways
@@ -118,6 +121,12 @@ class TaggedReader:
             raise Malformed
         cursor.rewind(after_end)
         return end
+
+    def _is_doubtful(self, found: Found, written: str) -> bool:
+        """A key that the tool lacks may be part of the value, if the schema forbids it or its markup is irregular."""
+        if not self._words.keys or found.key in self._words.keys:
+            return False
+        return self._schema.is_closed or written != found.markup.replace(KEY, found.key).strip()
 
     def _entity(self) -> Waits[str]:
         cursor = self._cursor
@@ -169,23 +178,29 @@ class TaggedReader:
 class _Value:
     """Raw text, written as a JSON string unless the schema lets it be something else and it is that."""
 
-    def __init__(self, write: Write, types: set[str], padding: str, quote: str) -> None:
+    def __init__(self, write: Write, types: set[str], after: str, quote: str) -> None:
         self._write = write
         self._types = types
-        self._padding = padding  # the template's own, which is removed once from the end
+        self._padding = markup.leading_space(after)  # the template's own, which is removed once from the end
+        self._own_quote = after if after in ("'", '"') else ""
+        self._own_quotes = 0
         self._quote = quote
         self._held: list[str] = []
         self._length = 0
         self._first = ""
+        self._last = ""
         self._is_string = False
         self._open_brackets = 0
 
     @property
     def is_in_brackets(self) -> bool:
-        return self._open_brackets > 0
+        """As in f(code='g('a', where the last quote closes a string of the code."""
+        return self._open_brackets > 0 and (not self._own_quote or self._own_quotes % 2 == 1)
 
     def add(self, text: str) -> None:
         self._open_brackets += text.count("(") - text.count(")")
+        self._own_quotes += text.count(self._own_quote) - (self._last + text).count("\\" + self._own_quote)
+        self._last = text[-1:] or self._last
         self._held.append(text)
         if not self._is_string:
             self._first = self._first or text.lstrip()[:1]

@@ -100,7 +100,8 @@ def _learn_text(probe: Probe, thinking: Thinking | None) -> Syntax:
             # Reasoning and text are messages with a header, whose one word says which is which.
             openers.append(_channel(thinking.opener, openers[0]))
             breaks.append(thinking.closer)
-    return Syntax(markup.from_last_tag(probe.header), thinking, _distinct(openers), tuple(breaks), text_end)
+    skips = thinking is not None and before.lstrip().startswith(thinking.closer.strip())
+    return Syntax(markup.from_last_tag(probe.header), thinking, _distinct(openers), tuple(breaks), text_end, skips)
 
 
 def _channel(think_opener: str, text_opener: str) -> str:

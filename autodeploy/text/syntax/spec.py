@@ -78,6 +78,7 @@ class Syntax:
     text_openers: tuple[str, ...] = ()  # the first is for a reply that has only text, and may be blank
     breaks: tuple[str, ...] = ()  # these end a text, and something else follows
     text_end: str = ""  # from a text to the end of the turn
+    skips_with_closer: bool = False  # whether a turn without reasoning starts with its closer alone
     calls: CallSyntax | None = None
     refusal: str = ""  # why calls cannot be read
 
