@@ -12,10 +12,12 @@ from autodeploy.core.abandon import run_in_thread
 from autodeploy.core.call_shapes import either, unpacked
 from autodeploy.core.outputs import EncodeOutput, RequestOutput
 from autodeploy.core.sampling_params import SamplingParams
+from autodeploy.engine import calls
 from autodeploy.engine.encoding.client import EncoderClient
 from autodeploy.engine.encoding.facts import Wanted, encode_outputs
 from autodeploy.engine.encoding.texts import Options, as_texts
 from autodeploy.engine.engine_client import EngineClient
+from autodeploy.engine.live.transport import GivenWeights, as_new_weights, on_disk
 from autodeploy.engine.request import Request, snapshot
 from autodeploy.text.chat import Chat
 from autodeploy.text.prompts import PromptOrDict, as_list
@@ -93,6 +95,30 @@ class AsyncLLM:
         tokenize = partial(encoder.texts.for_scoring, as_texts("query", query), documents, options)
         rows = await encoder.run(await run_in_thread(None, tokenize), wanted)
         return encoder.facts.scores(rows, len(documents))
+
+    # These four wait for the running requests to end, and later requests wait for them.
+
+    async def update_weights(self, source: GivenWeights) -> None:
+        """Tensors reach the engine's process through a file."""
+
+        def update() -> None:
+            with on_disk(as_new_weights(source)) as folder:
+                self._client.call(calls.update_weights, folder).result()
+
+        await asyncio.to_thread(update)
+
+    async def sleep(self, level: int = 1) -> None:
+        await asyncio.wrap_future(self._client.call(calls.sleep, level))
+
+    async def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        await asyncio.wrap_future(self._client.call(calls.wake_up, tags))
+
+    async def reset_prefix_cache(self) -> bool:
+        await asyncio.wrap_future(self._client.call(calls.reset_prefix_cache))
+        return True
+
+    async def is_sleeping(self) -> bool:
+        return await asyncio.wrap_future(self._client.call(calls.is_sleeping))
 
     def stats(self) -> dict[str, Any]:
         """Waits for the step that is running, so that it reflects every earlier call."""

@@ -17,6 +17,7 @@ from autodeploy import LLM, SamplingParams
 
 def start(model: str, cache_tokens: int | None) -> LLM:
     settings = {"load_format": "dummy", "skip_tokenizer_init": True, "max_seq_len": 2048}
+    settings |= {"max_batch_size": 8, "max_num_tokens": 64}  # They shorten the start, and change no figure here.
     llm = LLM(model, enable_sleep_mode=True, kv_cache_config={"max_tokens": cache_tokens}, **settings)
     llm.sleep()  # The first sleep also pins its host memory.
     llm.wake_up()

@@ -53,6 +53,7 @@ server:
   max_queue: 4096
   allowed_origins: []
   allowed_hosts: []
+  enable_admin_routes: false
   shutdown_timeout: 300
 enable_sleep_mode: false
 verify: false

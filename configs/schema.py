@@ -245,6 +245,9 @@ class ServerConfig(Section):
     allowed_hosts: Names = Field(
         default=[], description="Other names for a server on loopback with no key, such as a proxy's."
     )
+    enable_admin_routes: bool = Field(
+        default=False, description="Add the routes for new weights and sleep. Off loopback, they need an API key."
+    )
     shutdown_timeout: Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_refuse_bool)] = Field(
         default=300.0, description="Seconds that running requests get to finish after SIGTERM."
     )

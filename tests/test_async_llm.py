@@ -14,12 +14,19 @@ from unittest.mock import Mock
 import psutil
 import pytest
 import torch
-from transformers import AutoTokenizer
+from fastapi.testclient import TestClient
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from autodeploy import LLM, AsyncLLM, AutoDeployError, CheckpointError, RequestError, SamplingParams
+from autodeploy import LLM, AsyncLLM, AutoDeployError, CheckpointError, ConfigError, RequestError, SamplingParams
+from autodeploy.configs.schema import ServerConfig
+from autodeploy.engine import calls
 from autodeploy.engine.engine_process import _Worker
 from autodeploy.engine.messages import Add
 from autodeploy.scheduling.sequence import Sequence
+from autodeploy.server.app import create_app
+from autodeploy.server.exchange import with_exchanges
+from autodeploy.server.run import serve_http
+from autodeploy.server.service import Service
 from tests.helpers import save_tiny
 from tests.server.running import PARIS, SMOLLM2, eventually
 
@@ -43,6 +50,50 @@ def llm(folder):
 
 async def last(stream):
     return [output async for output in stream][-1]
+
+
+def test_new_weights_wait_for_running_requests_and_later_ones_wait_for_them(llm, folder):
+    new = {name: -weight for name, weight in AutoModelForCausalLM.from_pretrained(folder).named_parameters()}
+    params = SamplingParams(temperature=0, max_tokens=30, ignore_eos=True)
+
+    async def tokens():
+        return (await last(llm.generate([5, 6], params))).outputs[0].token_ids
+
+    async def run():
+        old = await tokens()
+        await llm.update_weights(new)
+        updated = await tokens()
+        running = llm.generate([5, 6], params)
+        first = await anext(running)
+        restored = llm._client.call(calls.update_weights, str(folder))
+        later = await tokens()
+        rest = [first, *[output async for output in running]]
+        assert restored.done()
+        assert rest[-1].outputs[0].token_ids == updated != old == later
+
+    asyncio.run(run())
+
+
+def test_the_admin_routes(llm, folder):
+    service = Service(llm._client, "m", ServerConfig())
+    assert TestClient(with_exchanges(create_app(service))).post("/sleep").status_code == 404
+    http = TestClient(with_exchanges(create_app(service, with_admin_routes=True)))
+
+    def completes():
+        return http.post("/v1/completions", json={"prompt": [5], "max_tokens": 1}).status_code
+
+    assert [http.post(f"/sleep?{query}").status_code for query in ("level=3", "mode=x", "level=2")] == [400, 400, 200]
+    assert (http.get("/is_sleeping").json(), completes()) == ({"is_sleeping": True}, 503)
+    assert (http.post("/wake_up").status_code, completes()) == (200, 503)
+    updates = [http.post("/update_weights_from_disk", json={"model_path": str(path)}) for path in ("./gone", folder)]
+    assert [response.status_code for response in updates] == [400, 200]
+    assert (http.post("/reset_prefix_cache").status_code, completes()) == (200, 200)
+
+
+def test_the_admin_routes_are_refused_to_the_network_without_a_key():
+    listener = SimpleNamespace(getsockname=lambda: ("192.0.2.1", 80))
+    with pytest.raises(ConfigError, match="Set AUTODEPLOY_API_KEY"):
+        serve_http(None, listener, "m", ServerConfig(enable_admin_routes=True), api_key=None)
 
 
 def test_concurrent_requests_equal_the_blocking_ones(llm, folder):

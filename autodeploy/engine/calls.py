@@ -3,6 +3,7 @@
 They travel by name, so the client imports this module, and must not need torch for that.
 """
 
+from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
@@ -33,3 +34,27 @@ def encoder_facts(deployment: "Deployment") -> EncoderFacts:
 
 def encode(deployment: "Deployment", sequences: list[Tokens], wanted: Wanted) -> list[Row]:
     return deployment.encoder.run(sequences, wanted)
+
+
+def update_weights(deployment: "Deployment", folder: str) -> None:
+    deployment.control.update_weights(folder)
+
+
+def sleep(deployment: "Deployment", level: int) -> None:
+    deployment.control.sleep(level)
+
+
+def wake_up(deployment: "Deployment", tags: Sequence[str] | None) -> None:
+    deployment.control.wake_up(tags)
+
+
+def is_sleeping(deployment: "Deployment") -> bool:
+    return deployment.control.is_sleeping
+
+
+def reset_prefix_cache(deployment: "Deployment") -> None:
+    deployment.control.reset_prefix_cache()
+
+
+# These wait for the running requests to end, and later requests wait for them. So no request sees two versions.
+BETWEEN_REQUESTS = (update_weights, sleep, wake_up, reset_prefix_cache)

@@ -4,6 +4,7 @@ The other end is engine_client.py.
 """
 
 import gc
+from collections import deque
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,12 +12,13 @@ from functools import partial
 from queue import Empty
 from typing import Any
 
+from autodeploy.engine import calls
 from autodeploy.engine.child import Call, Parent, Reply
 from autodeploy.engine.deployment import Deployment
 from autodeploy.engine.distributed import ranks
 from autodeploy.engine.events import Failure
 from autodeploy.engine.messages import Abort, Add, Ready, Stage, Start, Stepped
-from autodeploy.errors import AutoDeployError
+from autodeploy.errors import AutoDeployError, UnavailableError
 from autodeploy.runtime.devices import running_on
 from autodeploy.scheduling.sequence import Sequence
 from autodeploy.text.grammar import Matcher
@@ -37,11 +39,13 @@ class _Worker:
         self._deployment = deployment
         self._parent = parent
         self._compiling: dict[int, Future[Matcher | None]] = {}  # The keys are sequence ids.
+        self._held: deque[object] = deque()  # The first is a call that waits for the engine to be idle.
 
     def run(self) -> None:
         inbox = self._parent.inbox
         engine = self._deployment.engine if self._deployment.generates else None
         while True:
+            self._release()
             busy = engine is not None and engine.has_work
             # Only what is there now is taken, so that a flood of messages cannot keep a step from running.
             for _ in range(inbox.qsize() or not busy):
@@ -51,6 +55,23 @@ class _Worker:
             self._parent.send(Stepped(engine.step() if engine else []))
 
     def take(self, message: object) -> None:
+        waits = isinstance(message, Call) and message.function in calls.BETWEEN_REQUESTS
+        if waits or (self._held and isinstance(message, Add | Abort)):
+            self._held.append(message)
+            if not isinstance(message, Abort):  # An abort may be for a running sequence, or for a held one.
+                return
+        self._handle(message)
+
+    def _release(self) -> None:
+        """Handles the held messages in their order, up to a call that must wait for running requests."""
+        deployment = self._deployment
+        while self._held:
+            is_busy = bool(self._compiling) or (deployment.generates and deployment.engine.has_work)
+            if is_busy and isinstance(self._held[0], Call):
+                return
+            self._handle(self._held.popleft())
+
+    def _handle(self, message: object) -> None:
         match message:
             case Add(sequences):
                 for sequence in sequences:
@@ -63,6 +84,11 @@ class _Worker:
                 self._call(message)
 
     def _add(self, sequence: Sequence) -> None:
+        try:
+            self._deployment.control.check_ready()
+        except UnavailableError as error:
+            self._parent.send(Stepped([Failure(sequence.id, error)]))
+            return
         if sequence.params.structured_outputs is None:
             self._deployment.engine.add(sequence)
             return

@@ -87,6 +87,10 @@ def replicas(
     prepare: Callable[[], None] | None = None,
 ) -> Any:
     """The deployment of `count` replicas, bound to its arguments."""
+    if config.server.enable_admin_routes:
+        raise ConfigError(
+            "The admin routes would reach only one replica. Unset enable_admin_routes, or run one engine."
+        )
     if ":" in config.device:
         raise ConfigError(
             f"device is {config.device}, but Ray gives each replica its GPUs. "

@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from autodeploy.errors import AutoDeployError
-from autodeploy.server import chat, completions, pooling, scoring, status, tokens
+from autodeploy.server import admin, chat, completions, pooling, scoring, status, tokens
 from autodeploy.server.errors import ApiError, as_api_error
 from autodeploy.server.exchange import current_exchange
 from autodeploy.server.messages import route as messages
@@ -15,12 +15,10 @@ from autodeploy.server.responses import route as responses
 from autodeploy.server.service import Service
 
 
-def create_app(service: Service) -> ASGIApp:
+def create_app(service: Service, with_admin_routes: bool = False) -> ASGIApp:
     """It runs inside `with_exchanges`, and behind `guarded` if clients reach it directly."""
-    return api(
-        [module.router for module in (chat, completions, messages, responses, pooling, scoring, status, tokens)],
-        service,
-    )
+    routers = [module.router for module in (chat, completions, messages, responses, pooling, scoring, status, tokens)]
+    return api([*routers, admin.router] if with_admin_routes else routers, service)
 
 
 def api(routers: Iterable[APIRouter], service: Service | None = None) -> ASGIApp:

@@ -6,7 +6,7 @@ from typing import Any
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from autodeploy.errors import AutoDeployError, RequestError
+from autodeploy.errors import AutoDeployError, RequestError, UnavailableError
 
 _OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = {**_OPENAI_TYPES, 403: "permission_error", 404: "not_found_error", 413: "request_too_large"}
@@ -52,6 +52,8 @@ def as_api_error(error: Exception) -> ApiError:
             return ApiError(error.status_code, error.detail, headers=error.headers)
         case RequestError():
             return ApiError(400, str(error), error.param, error.code)
+        case UnavailableError():
+            return ApiError(503, str(error), code="model_unavailable")
         case AutoDeployError():
             return ApiError(500, str(error))
     return ApiError(500, "The server failed. Its log has the cause.")

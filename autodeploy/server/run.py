@@ -64,7 +64,7 @@ class _OneEngine:
         self.engine = EngineClient(self._model, self._config, enter_stage)
         service = Service(self.engine, self._model, self._config.server)
         PeriodicLine(service.metrics).start()
-        return create_app(service)
+        return create_app(service, self._config.server.enable_admin_routes)
 
     def has_failed(self) -> bool:
         return bool(self.engine and self.engine.error)
@@ -120,6 +120,11 @@ def serve_http(
     url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
     on_loopback = ipaddress.ip_address(address).is_loopback
     if not (api_key or on_loopback):
+        if settings.enable_admin_routes:
+            raise ConfigError(
+                f"With enable_admin_routes, anyone who can reach {address} could replace the model. "
+                "Set AUTODEPLOY_API_KEY, or listen on loopback."
+            )
         log.warning("Anyone who can reach %s can use this server. Set AUTODEPLOY_API_KEY to require a key.", address)
     log.info("Listening on %s. /ready shows how far loading is.", url)
 

@@ -13,6 +13,7 @@ from autodeploy.engine.live.new_weights import WeightReaders
 from autodeploy.engine.live.resident import Resident
 from autodeploy.engine.live.transport import NewWeights, on_disk
 from autodeploy.errors import RequestError, UnavailableError
+from autodeploy.runtime.devices import running_on
 
 _TAGS = ("weights", "kv_cache")
 
@@ -43,10 +44,11 @@ class Control:
         if "weights" in self._asleep:
             raise RequestError('The weights are asleep. Call wake_up first, or wake_up(tags=["weights"]).')
         if isinstance(self._holder, Resident):
-            read = self._holder.readers.open(weights, self._plan.program.device)
-            self._holder.readers.check(read)
-            self._begin_update()
-            self._holder.overwrite(read)
+            with running_on(self._plan.program.device):  # Too little memory is then an error, and not a crash.
+                read = self._holder.readers.open(weights, self._plan.program.device)
+                self._holder.readers.check(read)
+                self._begin_update()
+                self._holder.overwrite(read)
         else:
             # An error in a rank ends them all, so the weights are checked here.
             readers = WeightReaders(self._plan.source, self._plan.program, self._plan.config)
