@@ -12,6 +12,7 @@ _SLAB_MULTIPLE = 128  # a contiguous slab is a whole number of any kernel's tile
 _SHORTEST_CONTEXT = 2  # a token in and a token out
 _SNAPSHOT_SHARE = 0.2  # of the memory, at most
 _STATE_SHARE = 0.5  # that running requests' states may take, however long the usual request
+_BATCH_SHARE = 0.2  # of the memory, up to which a sliding pool grows to hold a full batch
 _CPU_STATE_BYTES = 4 << 30  # stands in for the memory where nothing else limits states
 
 
@@ -117,9 +118,14 @@ def _size_token_pools(
     if not caps:
         raise ConfigError("Nothing limits the KV cache on this device. Set kv_cache_config.max_tokens.")
 
+    for_a_batch = [_batch_blocks(pool, memory, block_size, max_seq_len, chunk, max_batch_size) for pool in pools]
+
     def blocks(widest: int) -> list[int]:
         """Each pool's blocks when the one with the widest window has `widest`."""
-        return [max(floor, widest * window // max(windows)) for floor, window in zip(floors, windows, strict=True)]
+        return [
+            max(floor, widest * window // max(windows), min(widest, wanted))
+            for floor, window, wanted in zip(floors, windows, for_a_batch, strict=True)
+        ]
 
     widest = _largest(min(caps), lambda count: memory is None or _bytes(pools, blocks(count), block_size) <= memory)
     # A pool's bytes per token already sum over its layers.
@@ -128,6 +134,16 @@ def _size_token_pools(
         SizedPool(pool, weight / sum(weights), count, block_size)
         for pool, weight, count in zip(pools, weights, blocks(widest), strict=True)
     ]
+
+
+def _batch_blocks(pool: Pool, memory: int | None, block_size: int, max_seq_len: int, chunk: int, requests: int) -> int:
+    """What a full batch holds at once, as far as that is cheap.
+
+    A narrow window's share of a long context is so small that it alone would keep short requests waiting.
+    """
+    prefilling = blocks_needed(pool.spec, block_size, max_seq_len, chunk)
+    needed = prefilling + (requests - 1) * blocks_needed(pool.spec, block_size, max_seq_len, 1)
+    return needed if memory is None else min(needed, int(_BATCH_SHARE * memory) // block_bytes(pool, block_size))
 
 
 def longest_context(

@@ -53,7 +53,7 @@ def test_shares(pools, max_seq_len, shares):
 
 def test_avg_seq_len_balances_the_pools_for_short_requests():
     def concurrency(**kv):
-        pools = size([pool(512, layers=22), pool(0, layers=4)], 16 * GIB, 131072, **kv)
+        pools = size([pool(512, layers=22), pool(0, layers=4)], 16 * GIB, 131072, max_batch_size=8, **kv)
         return [concurrent_requests(p, 512, max_num_tokens=512) for p in pools]
 
     sliding, full = concurrency()
@@ -62,13 +62,25 @@ def test_avg_seq_len_balances_the_pools_for_short_requests():
 
 
 def test_small_share_is_raised_to_a_window_and_a_chunk():
-    sliding, full = size([pool(128), pool(0)], 12 * 2**20, 32768, max_num_tokens=8192)
+    sliding, full = size([pool(128), pool(0)], 12 * 2**20, 32768, max_num_tokens=8192, max_batch_size=1)
     assert (sliding.blocks, full.blocks) == (261, 1536 - 261 - 2)
 
 
 def test_max_tokens_caps_the_widest_pool_and_the_others_keep_their_shares():
     for memory in (None, GIB):
-        assert [p.blocks for p in size([pool(1024), pool(0)], memory, 4096, max_tokens=16384)] == [128, 512]
+        pools = size([pool(1024), pool(0)], memory, 4096, max_batch_size=2, max_tokens=16384)
+        assert [p.blocks for p in pools] == [128, 512]
+
+
+@pytest.mark.parametrize(("memory", "kv"), [(GIB, {}), (GIB, {"max_tokens": 40000}), (None, {"max_tokens": 40000})])
+def test_a_narrow_window_on_a_long_context_holds_a_full_batch(memory, kv):
+    sliding, _ = size([pool(128), pool(0)], memory, 32768, max_num_tokens=8192, max_batch_size=64, **kv)
+    assert concurrent_requests(sliding, 32768, max_num_tokens=8192) == 64
+
+
+def test_a_full_batch_of_windows_takes_at_most_a_fifth_of_the_memory():
+    pools = size([pool(1024, layers=5), pool(0)], GIB, 131072)
+    assert allocated(pools)[0] / GIB == pytest.approx(0.2, abs=1e-3)
 
 
 @pytest.mark.parametrize(
