@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from autodeploy.custom_ops.experts.groups import Groups, fills_one_tile, mix
+from autodeploy.custom_ops.experts.groups import Groups, fills_one_tile
 from autodeploy.custom_ops.experts.product import Matrices, Product
 from autodeploy.custom_ops.launch.kernel import current_gpu, kernel
 from autodeploy.custom_ops.launch.vectors import ceil_div
@@ -13,12 +13,10 @@ from autodeploy.custom_ops.quantized.slabs import SLAB_COLUMNS, SlabLayout
 
 _ROW_BYTES = 2 * SLAB_COLUMNS  # of a pair's inputs in one stage
 _MOST_STAGES = 4
+# A warp of packed_vector.cu takes about so many slabs, and holds so many bytes of them in its registers at once.
 _WARP_SLABS = 4
-_WARP_BYTES = 3500  # of weights that a warp of packed_vector.cu holds in its registers
-_MOST_WARPS = 16
-_MIXES = True
-_BULK = True
-_HEIGHTS = 16, 32
+_WARP_BYTES = 3500
+_MOST_WARPS = 16  # of a block
 # These are as in packed_tiles_wgmma.cu.
 _WGMMA_ROWS = 128
 _WGMMA_STRIPS = 16
@@ -56,7 +54,7 @@ class PackedMatrices(Matrices):
 
     def tile_rows(self, pairs: int) -> int:
         most = _WGMMA_ROWS if current_gpu().capability == 90 else 64
-        return next((rows for rows in _HEIGHTS if fills_one_tile(pairs, len(self.values), rows)), most)
+        return next((rows for rows in (16, 32) if fills_one_tile(pairs, len(self.values), rows)), most)
 
     def multiply(self, product: Product, groups: Groups) -> Tensor:
         result, arguments = product.arguments(groups.pairs, groups.pairs)
@@ -64,7 +62,7 @@ class PackedMatrices(Matrices):
         if groups.rows == _WGMMA_ROWS:
             stage_bytes = 1024 * ceil_div(_WGMMA_ROWS * _ROW_BYTES + _WGMMA_STRIPS * self._slab_bytes, 1024)
             stages = min(_MOST_STAGES, gpu.shared_memory // (stage_bytes + 16))  # Each has two barriers.
-            kernel("packed_tiles_wgmma", **self._defines(product), STAGES=stages, BULK=_BULK).launch(
+            kernel("packed_tiles_wgmma", **self._defines(product), STAGES=stages).launch(
                 (gpu.multiprocessors,),
                 _WGMMA_THREADS,
                 *(arguments, groups.order, groups.tiles, groups.most_tiles),
@@ -88,8 +86,6 @@ class PackedMatrices(Matrices):
         return self._vectors(product, choices, None, together=1, follows=False)
 
     def mix_vectors(self, product: Product, choices: Tensor, weights: Tensor | None) -> Tensor:
-        if not _MIXES:
-            return mix(self._vectors(product, choices, None, together=1, follows=True), choices.shape[1], weights)
         return self._vectors(product, choices, weights, together=choices.shape[1], follows=True)
 
     def _vectors(

@@ -1,9 +1,8 @@
 // packed_tiles.cu's product on Hopper, for tiles of 128 pairs by 16 strips. Each SM has one block, which takes tiles in
-// turn. Its first warpgroup fills a ring of stages: it gathers the pairs' rows, and has TMA bring the slabs. Each warp
-// of the other two widens two strips. While one warpgroup widens, the other has the tensor cores.
+// turn. Its first warpgroup fills a ring of stages: it gathers the pairs' rows, and copies the slabs. Each warp of the
+// other two widens two strips. While one warpgroup widens, the other has the tensor cores.
 // Definitions: STAGES and those of the header.
 #include "csrc/ring.cuh"
-#include "csrc/tma.cuh"
 #include "csrc/wgmma_heights.cuh"
 #include "experts/packed_product.cuh"
 
@@ -22,12 +21,6 @@ DEVICE void for_each_tile(const Product& product, const Tile* tiles, int most_ti
   });
 }
 
-DEVICE void copy_slab(u32 target, const char* source, Barrier done) {
-  expect_bytes(done, SLAB_BYTES);
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-               ::"r"(target), "l"(source), "n"(SLAB_BYTES), "r"(done.address) : "memory");
-}
-
 DEVICE void produce(const Product& product, const int* order, const Tile* tiles, int most_tiles) {
   const int own_row = threadIdx.x / 8;
   const int own_chunk = threadIdx.x % 8;
@@ -40,16 +33,12 @@ DEVICE void produce(const Product& product, const int* order, const Tile* tiles,
 #pragma unroll 1
     for (int step = 0; step < steps; step++, use++)
       ring().fill(use, [&](u32 stage) {
-#if BULK
-        if (!own_chunk) copy_slab(stage + SLABS_START + own_row * SLAB_BYTES, slabs + step * SLAB_BYTES, ring().filled(use));
-#else
         // Eight threads share a slab.
         const u32 target = stage + SLABS_START + own_row * SLAB_BYTES + 16 * own_chunk;
         const char* const source = slabs + step * SLAB_BYTES + 16 * own_chunk;
         UNROLL for (int byte = 0; byte < SLAB_BYTES; byte += 128)
           if (byte + 16 * own_chunk < SLAB_BYTES)
             copy_chunk(target + byte, reinterpret_cast<const half_t*>(source + byte), true);
-#endif
         // Rows past the tile's end keep whatever they held. Their results are never stored.
         UNROLL for (int panel = 0; panel < 2; panel++) {
           const int chunk = 8 * panel + own_chunk;
@@ -99,7 +88,7 @@ DEVICE void multiply(const Product& product, Tile tile, const int* pairs, int fi
 extern "C" __global__ void __launch_bounds__(384, 1)
     packed_tiles_wgmma(Product product, const int* order, const Tile* tiles, int most_tiles) {
   if (threadIdx.x == 0) {
-    ring().init(128 + BULK * STRIPS, 8);
+    ring().init(128, 8);
     fence_copies();
   }
   __syncthreads();

@@ -12,7 +12,7 @@ from autodeploy.model.load import resident
 from autodeploy.model.tracing.canonical import canonicalize
 from autodeploy.transforms import pipeline
 from autodeploy.transforms.fuse_recurrent import fuse_recurrent
-from autodeploy.transforms.graph import call, constants, value
+from autodeploy.transforms.graph import TOKENS, call, constants, value
 from autodeploy.transforms.program import Program
 from tests.compiler.verify.test_verdict import verdicts
 from tests.custom_ops.fusion_checks import assert_rounded
@@ -282,7 +282,8 @@ def test_routers_and_experts_fire_only_on_their_pattern(case):
     module = torch.export.export(layer, (x,)).module(check_guards=False)
     for node in module.graph.nodes:
         if isinstance(example := node.meta.get("val"), torch.Tensor):
-            node.meta["val"] = torch.empty(example.shape, dtype=example.dtype, device="meta")
+            shape = [size // len(x) * TOKENS if size % len(x) == 0 else size for size in example.shape]
+            node.meta["val"] = torch.empty(shape, dtype=example.dtype, device="meta")
     canonicalize(module.graph)
     config = load_config("none", None, {})
     program = Program(module.graph, x.device, x.dtype, 8, 8, config.kv_cache_config, x.dtype)
