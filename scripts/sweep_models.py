@@ -52,7 +52,7 @@ CAUSES = {
     "is not causal|neither causal": "A mask that is not causal, windowed or chunked",
     "control flow|depend on their values": "Control flow or shapes that depend on values",
     "another path|only one number|into blocks|depends on the length": "Depends on the sequence's length",
-    "torch.export fails|cannot build": "Does not run or trace from token ids alone",
+    "ids alone|torch.export fails|cannot build": "Does not run or trace from token ids alone",
     "": "Mixes tokens in some other way",
 }
 
@@ -72,7 +72,12 @@ def outcome(model_type: str) -> str:
         if model is None or model.config.model_type != model_type:  # Some save only their text model's config.
             config.save_pretrained(folder)
         try:
-            limits = {"max_seq_len": None, "max_num_tokens": 16, "kv_cache_config": {"max_tokens": 256}}
+            limits = {
+                "generation_config": "neutral",
+                "max_seq_len": None,
+                "max_num_tokens": 16,
+                "kv_cache_config": {"max_tokens": 256},
+            }
             llm = deploy(folder, load_format="dummy" if model is None else "auto", **limits)
         except AutoDeployError as error:
             cause = re.sub(r".*cannot be deployed:\n- |\s*Run it with transformers.*", "", str(error))
