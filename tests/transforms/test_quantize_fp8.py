@@ -19,7 +19,7 @@ FP8 = {"quantization": "fp8"}
 SHALLOW = {"num_hidden_layers": 2, "layer_types": 2 * ["full_attention"]}
 
 
-@pytest.mark.parametrize("model_type", ["llama", "gemma2", "olmo2", "gpt2", "qwen2_moe", "gpt_oss"])
+@pytest.mark.parametrize("model_type", ["llama", "gemma2", "olmo2", "gpt2", "qwen2_moe", "gpt_oss", "llama4_text"])
 def test_the_emulation_is_transformers_with_rounded_operands(tiny, caplog, model_type):
     folder, model = tiny(model_type, **SHALLOW)
     (source, program), tokens = compiled(folder, **FP8), random_tokens(12)

@@ -17,7 +17,12 @@ from autodeploy.transforms.graph import argument, constants
 log = logging.getLogger("autodeploy")
 aten = torch.ops.aten
 
-_WEIGHT_ARGUMENTS = {aten.linear.default: "weight", aten.addmm.default: "mat2", expert_linear: "weight"}
+_WEIGHT_ARGUMENTS = {
+    aten.linear.default: "weight",
+    aten.addmm.default: "mat2",
+    expert_linear: "weight",
+    aten.bmm.default: "mat2",  # These are experts that sparsify_experts has yet to find.
+}
 _PRODUCTS = *_WEIGHT_ARGUMENTS, aten.matmul.default
 
 

@@ -31,6 +31,8 @@ _PRODUCTS: dict[Callable[..., Any], tuple[int, int]] = {
     torch.matmul: (0, -2),
     Tensor.matmul: (0, -2),
     Tensor.__matmul__: (0, -2),
+    torch.bmm: (0, -2),
+    aten.bmm.default: (0, -2),
     torch.addmm: (1, -2),
     aten.addmm.default: (1, -2),
 }

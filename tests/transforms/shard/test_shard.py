@@ -93,6 +93,12 @@ CASES = {
     "interleaved rope": ("cohere", ONE, 4, 2),
     "sinks and transposed experts": ("gpt_oss", layers("sliding_attention"), 4, 2),
     "the delta rule and a shared expert": ("qwen3_next", layers("linear_attention", "full_attention"), 2, 4),
+    "experts that weigh their inputs": (
+        "llama4_text",
+        {**layers("full_attention"), "no_rope_layers": [0], "num_experts_per_tok": 2},
+        2,
+        2,
+    ),
     "a state-space layer": ("bamba", {"num_hidden_layers": 2, "attn_layer_indices": [1]}, 2, 6),
 }
 
