@@ -6,13 +6,16 @@ from autodeploy.transforms.pipeline import transform
 from autodeploy.transforms.program import Program
 
 aten = torch.ops.aten
+
+# addmm(bias, x, weight), which is x @ weight + bias
 ADDMM = Call(aten.addmm.default, Capture("bias"), Capture("x"), Capture("weight"))
 
 
 @transform(before=("merge_linears", "fuse_linears"))
 def addmm_to_linear(program: Program) -> int:
     """GPT-2's Conv1D is a linear layer with its weight transposed, between two reshapes. Spell it as one."""
-    constant, count = constants(program.graph), 0
+    constant = constants(program.graph)
+    count = 0
     for node in program.calls(aten.addmm.default):
         if not (found := match(ADDMM, node)):
             continue

@@ -10,8 +10,11 @@ from autodeploy.transforms.pipeline import transform
 from autodeploy.transforms.program import Program
 
 aten = torch.ops.aten
+
 X = Capture("x")
+# x + 0.044715 * x.pow(3)
 CUBIC = add(X, mul(Call(aten.pow.Tensor_Scalar, X, 3), 0.044715))
+# 0.5 * x * (1 + tanh(sqrt(2 / pi) * cubic))
 GELU_TANH = mul(mul(X, 0.5), add(Call(aten.tanh.default, mul(CUBIC, math.sqrt(2 / math.pi))), 1))
 
 

@@ -9,11 +9,14 @@ from autodeploy.custom_ops.linear.fused_linear import NO_NORMS, fused_linear
 from autodeploy.custom_ops.linear.norm import add_norm, norm
 from autodeploy.transforms.fuse_activations import activation_name
 from autodeploy.transforms.graph import argument, call, is_call, replace, value
-from autodeploy.transforms.patterns import hoist_constants, only_user
+from autodeploy.transforms.patterns import Call, Either, hoist_constants, match, only_user
 from autodeploy.transforms.pipeline import transform
 from autodeploy.transforms.program import Program
 
 aten = torch.ops.aten
+
+# x.square(), or x.pow(2)
+SQUARE = Either(Call(aten.square.default, ...), Call(aten.pow.Tensor_Scalar, ..., 2))
 
 
 @transform(after="gather_logits")
@@ -58,8 +61,11 @@ def norms_before(linear: Node) -> tuple[Node, Any, tuple[Any, ...]]:
         return x, x.args[0], (None, None, *x.args[1:])
     if is_call(x, operator.getitem) and is_call(source := x.args[0], add_norm):
         # The fused op still returns the total, but keeps a norm of it to itself.
-        reads_total, has_norm = x.args[1] == 1, argument(source, "weight") is not None
-        if not has_norm if reads_total else only_user(x):
+        reads_total = x.args[1] == 1
+        has_norm = argument(source, "weight") is not None
+        only_total = reads_total and not has_norm
+        only_reader_of_norm = not reads_total and only_user(x)
+        if only_total or only_reader_of_norm:
             return source, source.args[0], source.args[1:]
     return linear, x, NO_NORMS
 
@@ -71,4 +77,9 @@ def activation_after(linear: Node) -> tuple[Node, Any, bool]:
         return user, argument(user, "activation"), True
     if user and (name := activation_name(user)):
         return user, name, False
+    if user and is_call(user, aten.relu.default):
+        square = only_user(user)
+        if square and match(SQUARE, square):
+            return square, "relu2", False
+        return user, "relu", False
     return linear, "identity", False

@@ -1,5 +1,7 @@
 import operator
 from collections import defaultdict
+from collections.abc import Callable
+from functools import cache
 
 import torch
 from torch.fx import Node
@@ -22,10 +24,22 @@ def merge_linears(program: Program) -> int:
     for node in program.calls(aten.linear.default):
         if _can_merge(node, constant):
             by_input[node.args[0], storage_of(program, argument(node, "weight"))].append(node)
-    groups = [linears for linears in by_input.values() if len(linears) > 1]
+    groups = _without_shared_weights(list(by_input.values()))
+    joined = cache(_joined)  # a model that loops over its layers reads the same weights in each turn
     for linears in groups:
-        _merge(linears)
+        _merge(linears, joined)
     return len(groups)
+
+
+def _without_shared_weights(groups: list[list[Node]]) -> list[list[Node]]:
+    """Keeps the layers whose weights are only ever read beside the same others. Any other would be held twice."""
+    company = {linear: [argument(each, "weight") for each in linears] for linears in groups for linear in linears}
+
+    def keeps_company(linear: Node) -> bool:
+        return all(company.get(user) == company[linear] for user in argument(linear, "weight").users)
+
+    kept = [list(filter(keeps_company, linears)) for linears in groups]
+    return [linears for linears in kept if len(linears) > 1]
 
 
 def _can_merge(linear: Node, constant: set[Node]) -> bool:
@@ -34,20 +48,31 @@ def _can_merge(linear: Node, constant: set[Node]) -> bool:
         return False
     outputs = len(value(weight))
     plain_bias = bias is None or (bias in constant and value(bias).shape == (outputs,))
-    # A shared weight would be held twice, and an odd size would leave the other results unaligned.
-    return plain_bias and only_user(weight) is linear and outputs % VECTOR == 0
+    # An odd size would leave the other results unaligned.
+    return plain_bias and outputs % VECTOR == 0
 
 
-def _merge(linears: list[Node]) -> None:
+def _joined(weights: tuple[Node, ...], biases: tuple[Node | None, ...]) -> tuple[Node, Node | None]:
+    """One weight and one bias for all the layers. Zeros stand in for a bias that only some have."""
+    given = [bias for bias in biases if bias]
+    before = max(*weights, *given).next
+    weight = call(before, aten.cat.default, list(weights))
+    if not given:
+        return weight, None
+    filled = [
+        bias or call(before, aten.new_zeros.default, given[0], [len(value(own))])
+        for own, bias in zip(weights, biases, strict=True)
+    ]
+    return weight, call(before, aten.cat.default, filled)
+
+
+def _merge(linears: list[Node], joined: Callable[..., tuple[Node, Node | None]]) -> None:
     first = linears[0]
     linears = sorted(linears, key=_is_gate, reverse=True)  # as gated_activation expects
-    weights, biases = ([argument(linear, name) for linear in linears] for name in ("weight", "bias"))
+    weights = tuple(argument(linear, "weight") for linear in linears)
+    biases = tuple(argument(linear, "bias") for linear in linears)
     sizes = [len(value(weight)) for weight in weights]
-    bias = None
-    if given := next(filter(None, biases), None):
-        biases = [b or call(first, aten.new_zeros.default, given, [n]) for b, n in zip(biases, sizes, strict=True)]
-        bias = call(first, aten.cat.default, biases)
-    merged = call(first, aten.linear.default, first.args[0], call(first, aten.cat.default, weights), bias)
+    merged = call(first, aten.linear.default, first.args[0], *joined(weights, biases))
     parts = call(first, aten.split_with_sizes.default, merged, sizes, -1)
     for index, linear in enumerate(linears):
         replace(linear, call(linear, operator.getitem, parts, index))

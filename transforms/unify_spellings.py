@@ -18,6 +18,7 @@ aten = torch.ops.aten
 
 FIRST = Capture("first")
 SECOND = Capture("second")
+WEIGHT = Capture("weight")
 ROOT = Either(Call(aten.sqrt.default, Capture("radicand")), Call(aten.pow.Tensor_Scalar, Capture("radicand"), 0.5))
 
 # x * x, or x.square()
@@ -35,13 +36,22 @@ PAIRS = Capture("pairs", Call(aten.view_as_complex.default, Call(aten.reshape.de
 ROPE_AS_COMPLEX = Call(aten.reshape.default, Call(aten.view_as_real.default, mul(PAIRS, Capture("turns"))), ...)
 # x[mask] = number
 MASKED_WRITE = Call(aten.index_put.default, X, [Capture("mask")], Capture("number"))
+# x @ weight.T
+TRANSPOSES = (
+    Call(aten.t.default, WEIGHT),
+    Call(aten.numpy_T.default, WEIGHT),
+    Call(aten.permute.default, WEIGHT, [1, 0]),
+)
+PRODUCT = Call(aten.matmul.default, X, Either(*TRANSPOSES))
+# rms_norm(x, shape, weight), with no eps
+DEFAULT_EPS = Call(aten.rms_norm.default, ..., ..., ..., None)
 # cat(parts, dim)
 JOIN = Call(aten.cat.default, Capture("parts"), Capture("dim"))
 
 Rewrite = Callable[[Node, Found], Node | None]
 
 
-@transform(after="insert_cached_attention", before=("fuse_norms", "fuse_rope", "fuse_latent_rope"))
+@transform(after="insert_cached_attention", before=("merge_linears", "fuse_norms", "fuse_rope", "fuse_latent_rope"))
 def unify_spellings(program: Program) -> int:
     """Gives the number of expressions that it spelt anew."""
     count = _share_position_work(program)
@@ -53,6 +63,8 @@ def unify_spellings(program: Program) -> int:
         ((aten.cat.default,), ROPE_AS_HALVES, angles.rope_as_halves),
         ((aten.reshape.default,), ROPE_AS_COMPLEX, angles.rope_as_complex),
         ((aten.index_put.default,), MASKED_WRITE, _masked_write),
+        ((aten.matmul.default,), PRODUCT, _linear),
+        ((aten.rms_norm.default,), DEFAULT_EPS, _stated_eps),
         ((aten.cat.default,), JOIN, _without_empty_parts),
     ]
     for targets, pattern, rewrite in rules:
@@ -111,6 +123,19 @@ def _masked_write(node: Node, found: Found) -> Node | None:
         return None
     trailing = [1] * (value(x).ndim - value(mask).ndim)
     return call(node, aten.where.self, reshape(node, mask, [*value(mask).shape, *trailing]), number, x)
+
+
+def _linear(node: Node, found: Found) -> Node | None:
+    """linear(x, weight)"""
+    return call(node, aten.linear.default, found["x"], found["weight"]) if value(found["weight"]).ndim == 2 else None
+
+
+def _stated_eps(node: Node, found: Found) -> Node:
+    """torch takes the precision of the dtype that it computes in, which is at least float32."""
+    eps = torch.finfo(torch.promote_types(value(node).dtype, torch.float32)).eps
+    return call(
+        node, aten.rms_norm.default, *(argument(node, name) for name in ("input", "normalized_shape", "weight")), eps
+    )
 
 
 def _without_empty_parts(node: Node, found: Found) -> Node | None:

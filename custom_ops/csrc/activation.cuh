@@ -16,7 +16,7 @@ DEVICE float activated(float x, int kind) {
   if (kind == 1) return x * sigmoid(x);
   if (kind == 2) return x * sigmoid(x * (1.5957691216f + 0.0713548163f * x * x));  // (1 + tanh(u)) / 2 is sigmoid(2u)
   if (kind == 3) return 0.5f * x * (1.f + erff(0.7071067812f * x));
-  if (kind == 4) return fmaxf(x, 0.f);
+  if (kind == 4) return x < 0.f ? 0.f : x;  // fmaxf would hide a NaN
   if (kind == 5) return fmaxf(x, 0.f) * x;
   return x;
 }

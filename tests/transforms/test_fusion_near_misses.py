@@ -49,6 +49,11 @@ def reused_projection(m, x):
     return F.silu(projected) - projected
 
 
+def gated(m, x):
+    x = x * 0.1
+    return F.silu(F.linear(x, m.a)) * F.linear(x, m.b)
+
+
 CASES = {
     "rms": (lambda m, x: rms(x, m.w), {"fuse_norms": 1}),
     "built-in rms": (lambda m, x: F.rms_norm(x, [SIZE], m.w, 0.1), {"fuse_norms": 1}),
@@ -78,6 +83,13 @@ CASES = {
         {"merge_linears": 1, "fuse_activations": 1, "fuse_linears": 1},
     ),
     "shared weight": (lambda m, x: F.linear(x, m.a) * F.linear(x, m.b) - m.b * x, {"fuse_linears": 2}),
+    "looped weights": (
+        lambda m, x: gated(m, gated(m, x)),
+        {"merge_linears": 2, "fuse_activations": 2, "fuse_linears": 2},
+    ),
+    "weight in other company": (lambda m, x: F.linear(gated(m, x), m.a), {"fuse_linears": 3}),
+    "squared relu": (lambda m, x: F.relu(F.linear(x, m.a)).square(), {"fuse_linears": 1}),
+    "cubed relu": (lambda m, x: F.relu(F.linear(x, m.a)).pow(3), {"fuse_linears": 1}),
     "computed weight": (lambda m, x: F.linear(x, x.sin()) * F.linear(x, x.cos()), {}),
     "scaled addmm": (lambda m, x: torch.addmm(m.v, x, m.a, beta=2), {}),
 }

@@ -106,6 +106,8 @@ def test_no_weight_is_held_twice(tmp_path, model_type):
         ("llama4_text", {"num_hidden_layers": 4, **LLAMA4_ROPE_ONLY}, "fuse_rope", 3),  # as complex numbers
         ("ministral3", {"rope_parameters": SCALED_QUERIES}, "fuse_rope", 1),
         ("gemma4_text", {"num_hidden_layers": 4}, "fuse_rope", 4),  # before the transposition, with normed values
+        ("falcon", {}, "fuse_linears", 4),  # as x @ weight.T, and two of them merge
+        ("opt", {}, "fuse_residuals", 3),  # with reshapes before its norms, and a ReLU
         ("olmo", {}, "fuse_norms", 3),  # with no weights
         ("phi3", {"partial_rotary_factor": 0.5}, "fuse_rope", 1),
         ("stablelm", {}, "fuse_rope", 1),

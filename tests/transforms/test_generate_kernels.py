@@ -81,6 +81,12 @@ def heads_first(x, ids, w):
     return rms(mixed).transpose(0, 1) * 2
 
 
+def read_twice(x, ids, w):
+    """One view of the chain's result is taken only after the op that ends the chain."""
+    stacked = torch.stack([x * 2, x + 1])
+    return stacked[0].roll(1, -1) * stacked[1]
+
+
 # The function, the width of x, and the kernels that are left: how many generated ones, and which of torch's.
 CASES = {
     "rope of two tensors": (rope_of_two_tensors, 256, 1, []),
@@ -97,9 +103,15 @@ CASES = {
     "masked lookup": (masked_lookup, 64, 1, []),
     "softmax": (lambda x, ids, w: heads(x, 40).softmax(-1).masked_fill(heads(x, 40) < 0, 0), 120, 1, []),
     "doubly stochastic": (doubly_stochastic, 64, 1, []),
+    "read twice": (read_twice, 64, 2, ["roll"]),
     "heads first": (heads_first, 64, 2, ["bmm"]),
     "padded and cut": (lambda x, ids, w: aten.constant_pad_nd(heads(x, 24) * 2, [3, -8, 0, 1], 0.5), 72, 1, []),
-    "reversed and repeated": (lambda x, ids, w: heads(x, 8).flip(-1).repeat_interleave(3, 2), 32, 1, []),
+    "reversed and repeated": (
+        lambda x, ids, w: heads(x, 8).flip(-1).repeat_interleave(3, 2).repeat(1, 1, 2, 3),
+        32,
+        1,
+        [],
+    ),
     "joined reductions": (lambda x, ids, w: torch.cat([x[..., :5], heads(x, 32).amax(-1), rms(x)], -1), 96, 1, []),
     "activations": (lambda x, ids, w: F.softplus(x * 9) + F.gelu(x) * F.relu(x).square() - x.abs() ** 1.5, 64, 1, []),
     "variance": (lambda x, ids, w: x / heads(x, 64).var(-1) + F.leaky_relu(x), 64, 1, []),

@@ -69,3 +69,12 @@ def test_layers_share_what_they_compute_from_positions():
         lambda x, ids, w: x * ids.float().log1p()[:, None] + x.sin() * ids.float().log1p()[:, None]
     )
     assert len(program.calls(aten.log1p.default)) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_default_eps_is_torchs(dtype):
+    graph = SmallGraph(lambda x, ids, w: torch.rms_norm(x, [32]), 32, dtype)
+    assert graph.transform("unify_spellings", "fuse_norms")["fuse_norms"] == 1
+    [node] = graph.program.calls(torch.ops.autodeploy.norm.default)
+    small = torch.full([32], 2.0**-12, dtype=dtype)  # its square is about the eps
+    torch.testing.assert_close(torch.rms_norm(small, [32], eps=node.args[3]), torch.rms_norm(small, [32]))

@@ -55,6 +55,8 @@ def generate_kernels(program: Program) -> int:
     chains = _Chains(program)
     selections = program.input("logit_rows").users
     for node in list(program.graph.nodes):
+        if node._erased:  # a view that a kernel now stores
+            continue
         if node in selections:
             chains.end(before=node)  # the ops after it have other rows
         elif needs := chains.needs(node):

@@ -218,6 +218,16 @@ def _repeat_interleave(x: Value, repeats: int, dim: int | None = None, output_si
     return x.reshape([*before, 1, *after]).expand([*before, repeats, *after])
 
 
+def _repeat(x: Value, repeats: list[int]) -> Value:
+    if len(repeats) != len(x.shape):
+        raise NotCoveredError
+    for axis in [x.axis(dim) for dim, count in enumerate(repeats) if count != 1]:
+        before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+        copies = x.reshape([*before, 1, size, *after]).expand([*before, repeats[axis], size, *after])
+        x = copies.reshape([*before, repeats[axis] * size, *after])
+    return x
+
+
 def _slice_scatter(x: Value, new: Value, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Value:
     axis = x.axis(dim)
     places = range(x.shape[axis])[start:end:step]
@@ -293,6 +303,7 @@ _UNARY = "neg abs sqrt rsqrt exp expm1 log log1p sin cos tanh erf sigmoid floor"
 _RULES: dict[Any, Rule] = {
     **{getattr(aten, name).default: _function(name) for name in _UNARY.split()},
     **_all_overloads({aten.add: _add, aten.sub: _sub, aten.mul: operator.mul, aten.div: _div}),
+    **_all_overloads({aten.subtract: _sub, aten.multiply: operator.mul, aten.divide: _div, aten.true_divide: _div}),
     **_all_overloads({aten.clamp: _clamp, aten.clip: _clamp, aten.clamp_min: _clamp}),
     **_all_overloads({aten.clamp_max: lambda x, bound: _clamp(x, max=bound)}),
     **_all_overloads({aten.rsub: lambda x, other, alpha=1: x * -alpha + other}),
@@ -303,8 +314,12 @@ _RULES: dict[Any, Rule] = {
     **_all_overloads({aten.__or__: _function("or"), aten.bitwise_or: _function("or")}),
     aten.bitwise_not.default: _not,
     aten.logical_not.default: _not,
+    aten.logical_and.default: lambda x, y: x.convert("bool").apply("and", y.convert("bool")),
+    aten.logical_or.default: lambda x, y: x.convert("bool").apply("or", y.convert("bool")),
     aten.maximum.default: _function("maximum"),
     aten.minimum.default: _function("minimum"),
+    aten.max.other: _function("maximum"),
+    aten.min.other: _function("minimum"),
     aten.pow.Tensor_Scalar: _pow,
     aten.pow.Tensor_Tensor: _pow,
     aten.square.default: lambda x: x * x,
@@ -332,6 +347,7 @@ _RULES: dict[Any, Rule] = {
     aten.constant_pad_nd.default: _pad,
     aten.flip.default: _flip,
     aten.repeat_interleave.self_int: _repeat_interleave,
+    aten.repeat.default: _repeat,
     aten.slice_scatter.default: _slice_scatter,
     aten.copy.default: lambda x, new, non_blocking=False: new.expand(x.shape),
     aten.contiguous.default: lambda x, memory_format=None: x,
