@@ -6,7 +6,7 @@ from torch.fx import Node
 from autodeploy.custom_ops.attention.attention import attention
 from autodeploy.custom_ops.attention.latent_attention import latent_attention
 from autodeploy.transforms.graph import TOKENS, argument, call, constants, replace, reshape, value
-from autodeploy.transforms.insert_cached_attention import write_to_cache
+from autodeploy.transforms.insert_cached_attention import cached_options, write_to_cache
 from autodeploy.transforms.patterns import Call, Capture, Either, Part, as_one_head, match, packed_heads, part
 from autodeploy.transforms.pipeline import transform
 from autodeploy.transforms.program import Program
@@ -23,7 +23,9 @@ def _filled(target: object, source: object, start: object, end: object) -> Call:
 OWN, SHARED = Capture("own"), Call(aten.expand.default, Capture("shared"), ...)
 JOINED = Call(aten.cat.default, [OWN, SHARED], Either(-1, 3))
 COPIED = _filled(_filled(..., OWN, 0, Capture("seam")), SHARED, Capture("seam"), torch.iinfo(torch.int64).max)
-KEY_AND_VALUE = [packed_heads(Either(JOINED, COPIED)), packed_heads(Capture("value"))]
+# Without a rotary part, the first copy fills the whole key, and the second nothing.
+UNSHARED = _filled(Call(aten.copy.default, ..., OWN), ..., Capture("seam"), torch.iinfo(torch.int64).max)
+KEY_AND_VALUE = [packed_heads(Either(JOINED, COPIED, UNSHARED)), packed_heads(Capture("value"))]
 UP_PROJECTION = Call(aten.linear.default, Capture("latent"), Capture("weight"))
 HEADS = Call(aten.transpose.int, Call(aten.reshape.default, UP_PROJECTION, ...), 1, 2)
 
@@ -32,7 +34,7 @@ class Compressed(NamedTuple):
     """What an attention's keys and values are made from."""
 
     latent: Node
-    shared_key: Node
+    shared_key: Node | None
     weight: Node  # for each head, the rows of its own key and then those of its value
 
 
@@ -54,24 +56,26 @@ def _compressed(node: Node) -> Compressed | None:
         return None
     _, heads, value_dim = value(node).shape
     key_dim, own_dim = value(argument(node, "key")).shape[-1], value(found["own"]).shape[-1]
+    shared = found.get("shared")
     width, latent = own_dim + value_dim, value(projection["latent"])
     if (
         (part(found["own"]), part(found["value"])) == (Part(source, 0, own_dim), Part(source, own_dim, width))
         and found.get("seam", own_dim) == own_dim
         and value(source).shape == (1, heads, TOKENS, width)
-        and value(found["shared"]).shape == (1, 1, TOKENS, key_dim - own_dim)
+        and (value(shared).shape == (1, 1, TOKENS, key_dim - own_dim) if shared else key_dim == own_dim)
         and latent.numel() == TOKENS * latent.shape[-1]
         and latent.dtype == value(node).dtype
     ):
-        return Compressed(projection["latent"], found["shared"], projection["weight"])
+        return Compressed(projection["latent"], shared, projection["weight"])
     return None
 
 
-def _attend(program: Program, node: Node, latent: Node, shared_key: Node, weight: Node) -> Node:
+def _attend(program: Program, node: Node, latent: Node, shared_key: Node | None, weight: Node) -> Node:
     heads, (outputs, rank) = value(node).shape[1], value(weight).shape
-    stored = [as_one_head(node, piece) for piece in (latent, shared_key)]
-    cache = write_to_cache(program, node, call(node, aten.cat.default, stored, 2), None)
-    options = {name: argument(node, name) for name in ("scale", "window", "softcap", "chunk")}
+    stored = as_one_head(node, latent)
+    if shared_key:
+        stored = call(node, aten.cat.default, [stored, as_one_head(node, shared_key)], 2)
+    cache = write_to_cache(program, node, stored, None)
     by_head = call(node, aten.contiguous.default, reshape(node, weight, (heads, outputs // heads, rank)))
     arguments = argument(node, "query"), *cache, argument(node, "sinks"), by_head
-    return call(node, latent_attention, *arguments, **options, backend="torch")
+    return call(node, latent_attention, *arguments, **cached_options(program, node))

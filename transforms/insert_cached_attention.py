@@ -2,15 +2,17 @@ from typing import Literal
 
 import torch
 from torch.fx import Node
+from torch.fx.node import Argument
 
 from autodeploy.core.cache_spec import CacheSpec
 from autodeploy.custom_ops.attention.attention import attention
 from autodeploy.custom_ops.attention.cached_attention import cached_attention, unsupported
 from autodeploy.custom_ops.attention.latent_attention import latent_attention, latent_unsupported
 from autodeploy.custom_ops.attention.write_kv import write_kv
+from autodeploy.custom_ops.indexer.select_keys import cached_select_keys, select_keys
 from autodeploy.custom_ops.linear.fp8 import FP8
 from autodeploy.errors import ConfigError
-from autodeploy.transforms.graph import TOKENS, argument, call, replace, value
+from autodeploy.transforms.graph import TOKENS, argument, call, replace, reshape, value
 from autodeploy.transforms.patterns import Capture, match, packed_heads
 from autodeploy.transforms.pipeline import transform
 from autodeploy.transforms.program import Program
@@ -23,8 +25,9 @@ def insert_cached_attention(program: Program, backend: Literal["auto", "cuda", "
     """Each attention writes its keys and values to a cache, then attends to that cache.
 
     Caches go by keys and values, not by layer: some models attend twice in one layer, and in others, later layers
-    attend to an earlier one's keys and values.
+    attend to an earlier one's keys and values. The indexers of sparse attention get caches too.
     """
+    _cache_indexers(program)
     nodes = program.calls(attention)
     caches: dict[tuple[Node, Node, int], list[Node]] = {}
     for node in nodes:
@@ -35,7 +38,7 @@ def insert_cached_attention(program: Program, backend: Literal["auto", "cuda", "
             caches[contents] = write_to_cache(program, node, *(_cast(node, x, program.dtype) for x in (key, values)))
         arguments = query, *caches[contents], argument(node, "sinks")
         value_dim = _own_value_dim(key, values)
-        result = call(node, cached_attention, *arguments, **node.kwargs, backend="torch", value_dim=value_dim)
+        result = call(node, cached_attention, *arguments, **cached_options(program, node), value_dim=value_dim)
         replace(node, _cast(node, result, value(node).dtype))
     _choose_backends(program, backend)
     return len(nodes)
@@ -56,17 +59,45 @@ def write_to_cache(program: Program, node: Node, key: Node, values: Node | None)
         latent=values is None,
         value_dim=_own_value_dim(key, values or key),
     )
+    cache, table = _fill_new_cache(program, node, spec, key, values or key)
+    return [cache, table, *(program.input(name, _integers(TOKENS, 4)) for name in ("decodes", "prefills"))]
+
+
+def cached_options(program: Program, node: Node) -> dict[str, Argument]:
+    """The options of the attention `node`, as the ops that attend to a cache take them."""
+    options = {**node.kwargs, "backend": "torch"}
+    if argument(node, "selected") is None:
+        return options
+    if argument(node, "window"):
+        raise ConfigError(
+            "This model's indexer may select any earlier token, so its attention cannot have a window. "
+            "Unset kv_cache_config.max_attention_window."
+        )
+    return options | {"slots": program.input("slots")}
+
+
+def _cache_indexers(program: Program) -> None:
+    """An indexer's keys stay in the model's dtype. They are few, and FP8 would change what is selected."""
+    for node in program.calls(select_keys):
+        query, key = (_cast(node, argument(node, name), program.dtype) for name in ("query", "key"))
+        dim = value(key).shape[-1]
+        spec = CacheSpec(1, dim, str(program.dtype).removeprefix("torch."), latent=True, indexer=True)
+        key = reshape(node, key, (TOKENS, 1, dim))
+        places = *_fill_new_cache(program, node, spec, key, key), program.input("slots"), program.input("positions")
+        replace(node, call(node, cached_select_keys, query, argument(node, "weights"), *places, **node.kwargs))
+
+
+def _fill_new_cache(program: Program, before: Node, spec: CacheSpec, key: Node, values: Node) -> tuple[Node, Node]:
+    """The inputs for a new cache and its block table. The keys and values are written ahead of `before`."""
     index = len(program.caches)
     program.caches[f"cache_{index}"] = spec
     program.tables[f"table_{index}"] = [f"cache_{index}"]
-
-    shape = spec.shape(2, program.tokens_per_block)
-    cache = program.input(f"cache_{index}", torch.empty(shape, dtype=stored, device="meta"))
+    example = torch.empty(spec.shape(2, program.tokens_per_block), dtype=getattr(torch, spec.dtype), device="meta")
+    cache = program.input(f"cache_{index}", example)
     table = program.input(f"table_{index}", _integers(2, -(-program.max_seq_len // program.tokens_per_block)))
     slots = program.input("slots", _integers(TOKENS))
-    spans = [program.input(name, _integers(TOKENS, 4)) for name in ("decodes", "prefills")]
-    call(node, write_kv, key, values or key, cache, table, slots, program.input("positions"))
-    return [cache, table, *spans]
+    call(before, write_kv, key, values, cache, table, slots, program.input("positions"))
+    return cache, table
 
 
 def _unpacked(heads: Node) -> Node:

@@ -16,7 +16,7 @@ def share_attention_plans(program: Program) -> int:
     """Layers with one block table and the same heads divide their work by one plan. Gives the number of plans."""
     plans: dict[Hashable, Node] = {}
     for node in program.calls(cached_attention, latent_attention):
-        if argument(node, "backend") != "cuda" or obstacle(node):
+        if argument(node, "backend") != "cuda" or argument(node, "selected") or obstacle(node):
             continue
         query, cache, *metadata = (argument(node, name) for name in ("query", "cache", "table", "decodes", "prefills"))
         options = _options(node)

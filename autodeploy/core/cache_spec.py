@@ -19,9 +19,12 @@ class CacheSpec:
     window: int = FULL_ATTENTION
     latent: bool = False  # one vector serves as both key and value
     value_dim: int = 0  # if values differ in size from keys. Each then follows its key
+    indexer: bool = False  # it holds the keys by which sparse attention selects, laid out as latents
 
     @property
     def kind(self) -> str:
+        if self.indexer:
+            return "indexer"
         return "mla" if self.latent else "sliding" if self.window else "full"
 
     @property

@@ -49,6 +49,7 @@ struct Work {
   int first_tile = 0;             // the tiles are taken from this one on, and wrap around
   int first_partial = FINAL;      // the row of the partial results that the first row goes to
   const int* gathered = nullptr;  // if given, the span's tokens are these from `span.row` on
+  const int* selected = nullptr;  // if given, the span's keys are those at these positions
 
   DEVICE int rows() const { return span.count * GROUP - first_row; }
   DEVICE int tiles() const { return ceil_div(end - begin, KEYS); }
@@ -78,7 +79,7 @@ struct Work {
 
   // Keys past the end repeat the last one and are masked, so stale table entries and cache slots are never read.
   DEVICE u32 cache_row(const Batch& batch, int key) const {
-    const u32 position = min(key, end - 1);
+    const u32 position = selected ? selected[min(key, end - 1)] : min(key, end - 1);
     if (!PAGED) return span.slot + position;
     const int* blocks = batch.table + i64(span.slot) * batch.table_stride;
     return __ldg(step<1>(blocks, position / TOKENS_PER_BLOCK)) * TOKENS_PER_BLOCK + position % TOKENS_PER_BLOCK;

@@ -22,6 +22,7 @@ def attention(
     softcap: float,
     causal: bool = True,
     chunk: int = 0,
+    selected: Tensor | None = None,
 ) -> Tensor:
     """Attention on [tokens, heads, head_dim]. A sequence starts wherever `positions` is 0.
 
@@ -30,7 +31,11 @@ def attention(
     starts = (positions == 0).nonzero().flatten().tolist()
     spans = [slice(*bounds) for bounds in pairwise([*starts, len(positions)])]
     options = sinks, scale, window, softcap, causal, chunk
-    return torch.cat([attend(query[span], key[span], value[span], *options) for span in spans])
+    results = []
+    for span in spans:
+        lists = None if selected is None else selected[span]
+        results.append(attend(query[span], key[span], value[span], *options, selected=lists))
+    return torch.cat(results)
 
 
 @fake(attention)

@@ -1,7 +1,8 @@
 """Choose and launch the attention kernels. Only shapes and the GPU decide; the kernels read the real lengths."""
 
 import ctypes
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,9 +12,11 @@ from autodeploy.custom_ops.attention.kv_cache import check_cache, kept_with, key
 from autodeploy.custom_ops.attention.layer import NO_WINDOW, Layer, pinned_length
 from autodeploy.custom_ops.attention.plan_attention import MOST_TOKENS, Plan, make_plan, needs_plan
 from autodeploy.custom_ops.launch import kernel as kernels
+from autodeploy.custom_ops.launch.tensor_map import tensor_map
 from autodeploy.custom_ops.launch.vectors import VECTOR, aligned, ceil_div
 
 _MERGING_THREADS = 128
+_MOST_SELECTED_PARTS = 16  # of one token's selection; more take longer to merge than they save
 
 
 class Scoring(NamedTuple):
@@ -22,6 +25,18 @@ class Scoring(NamedTuple):
     sinks: Tensor | None
     scale: float
     softcap: float
+
+
+class Selection(NamedTuple):
+    """The keys that each token attends to. See cached_attention."""
+
+    selected: Tensor
+    slots: Tensor
+
+    @staticmethod
+    def of(options: Mapping[str, Any]) -> "Selection | None":
+        selected = options.get("selected")
+        return None if selected is None else Selection(selected.contiguous(), options["slots"])
 
 
 class _Batch(ctypes.Structure):
@@ -44,11 +59,14 @@ def run(
     prefills: Tensor,
     scoring: Scoring,
     plan: Tensor | None = None,
+    selection: Selection | None = None,
 ) -> Tensor:
     """cached_attention for a case that the kernels cover."""
     check_cache(cache, table, decodes, prefills)
     launcher = Launcher(gpu, layer, query, cache, table, scoring)
-    if needs_plan(layer, len(query), decodes, prefills):
+    if selection:
+        launcher.sparse(selection)
+    elif needs_plan(layer, len(query), decodes, prefills):
         planned = make_plan(gpu, layer, len(query), table, decodes, prefills, plan)
         launcher.follow(planned, planned.rest)
     elif len(decodes):
@@ -93,7 +111,7 @@ class Launcher:
         """For a step of one short span."""
         assert self._table is not None
         layer = self._layer
-        tiling = tilings.split_tiling(self._gpu, layer)
+        tiling = tilings.decode_tiling(self._gpu, layer)
         sharing = tilings.decode_sharing(tiling, layer, len(self._query))
         row_tiles = layer.kv_heads * ceil_div(layer.group, sharing.LIVE_ROWS)
         most_keys = pinned_length(self._table, layer.tokens_per_block, layer.window) + len(self._query) - 1
@@ -130,7 +148,7 @@ class Launcher:
         if tilings.has_wgmma(gpu, layer):
             wgmma = tilings.wgmma_tiling(gpu, layer)
             planned = (plan.integers, plan.division.wgmma.workers) if plan else (None, 0)
-            arguments = self.result, partials, *planned, self._batch(spans)
+            arguments = self.result, partials, *planned, self._batch(spans), *self._cache_maps(wgmma.BOX_KEYS)
             kernels.kernel("prefill_attention_wgmma", **self._defines, **wgmma._asdict()).launch(
                 (gpu.multiprocessors,), 128 * (1 + wgmma.CONSUMERS), *arguments, shared=wgmma.shared_memory(layer)
             )
@@ -143,6 +161,36 @@ class Launcher:
                 self._batch(spans),
                 shared=tiling.shared_memory(layer),
             )
+
+    def sparse(self, selection: Selection) -> None:
+        """For every token, whichever span it is in."""
+        assert self._table is not None
+        check_cache(self._cache, self._table, *selection)
+        layer = self._layer
+        tokens, width = selection.selected.shape
+        tiling = tilings.split_tiling(self._gpu, layer)
+        row_tiles = layer.kv_heads * ceil_div(layer.group, tiling.rows)
+        room = tiling.resident_blocks(self._gpu, layer) // (tokens * row_tiles)
+        parts = max(1, min(room, ceil_div(width, tiling.KEYS), _MOST_SELECTED_PARTS))
+        partials = self._partials(tokens * parts * layer.kv_heads * layer.group if parts > 1 else 0)
+        batch = self._batch(selection.slots[:0])
+        arguments = self.result, partials, selection.selected, width, selection.slots, batch
+        kernels.kernel("sparse_attention", **self._defines, **tiling._asdict()).launch(
+            (tokens, row_tiles, parts), tiling.threads(layer), *arguments, shared=tiling.shared_memory(layer)
+        )
+        if parts > 1:
+            blocks = ceil_div(self.result.numel() // VECTOR, _MERGING_THREADS)
+            kernels.kernel("merge_selected", **self._defines, KEYS=tiling.KEYS).launch(
+                (blocks,), _MERGING_THREADS, self.result, partials, tokens, parts, batch
+            )
+
+    def _cache_maps(self, box_keys: int) -> list[ctypes.Array[ctypes.c_char]]:
+        """Of the keys and of the values, as matrices with a row for each token."""
+        parts = self._cache.flatten(1, 2).flatten(2)
+        if not box_keys:
+            parts = torch.empty_like(parts, device="meta")  # gives blank maps, which the kernel does not read
+        first_value_column = self._layer.head_stride - self._layer.value_dim
+        return [tensor_map(parts[0], box_keys), tensor_map(parts[-1, :, first_value_column:], box_keys)]
 
     def _partials(self, rows: int) -> Tensor:
         return self.result.new_empty((rows, self._layer.partial_floats), dtype=torch.float32)

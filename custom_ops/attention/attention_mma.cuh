@@ -49,18 +49,20 @@ DEVICE void prefetch(const Batch& batch, const Work& work, int tiles) {
   }
 }
 
+DEVICE u32 stage_of(int turn) { return shared_base() + turn % STAGES * STAGE_BYTES; }
+
+// Starts copying the tile of this turn, if there is one, as a group of its own.
+DEVICE void start_copy(const Batch& batch, const Work& work, int turn) {
+  if (turn < work.tiles()) copy_stage(stage_of(turn), batch, work, CacheTile<THREADS>(batch, work, turn));
+  commit_copies();
+}
+
 // Attends with 16 ROW_TEAMS rows. Takes the whole block, and leaves shared memory free.
 template <int ROW_TEAMS>
 DEVICE Softmax<WARP_DIM> attend(const Batch& batch, const Work& work) {
   constexpr int WARP_KEYS = KEYS / (WARPS / ROW_TEAMS);
   constexpr int STEP_KEYS = WARP_KEYS < MOST_STEP_KEYS ? WARP_KEYS : MOST_STEP_KEYS;
   const int tiles = work.tiles();
-  const auto stage_of = [](int turn) { return shared_base() + turn % STAGES * STAGE_BYTES; };
-  const auto start_copy = [&](int turn) {
-    if (turn < tiles) copy_stage(stage_of(turn), batch, work, CacheTile<THREADS>(batch, work, turn));
-    commit_copies();
-  };
-
   const int first_row = team() % ROW_TEAMS * 16;
   const int first_key = team() / ROW_TEAMS * WARP_KEYS;
   // A warp with no rows only copies. Column warps cannot stay out, since they meet at the block's barrier.
@@ -72,7 +74,7 @@ DEVICE Softmax<WARP_DIM> attend(const Batch& batch, const Work& work) {
     const int chunk = (i / 4 * COLUMN_WARPS + column_warp()) * 2 + i / 2 % 2;
     query[i] = chunk * 8 < KEY_DIM ? query_pair(reinterpret_cast<const u32*>(query_rows[i % 2]), chunk) : 0;
   }
-  _Pragma("unroll 1") for (int turn = 0; turn < STAGES; turn++) start_copy(turn);
+  _Pragma("unroll 1") for (int turn = 0; turn < STAGES; turn++) start_copy(batch, work, turn);
   prepare_query(query);
 
   for (int turn = 0; turn < tiles; turn++) {
@@ -89,7 +91,7 @@ DEVICE Softmax<WARP_DIM> attend(const Batch& batch, const Work& work) {
       add_values(softmax.out, scores, keys);
     }
     __syncthreads();
-    start_copy(turn + STAGES);
+    start_copy(batch, work, turn + STAGES);
   }
   order_columns(softmax.out);
   return softmax;

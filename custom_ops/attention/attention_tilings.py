@@ -1,6 +1,7 @@
 """How each attention kernel divides its work, and the shared memory that takes."""
 
 from functools import cache
+from math import gcd
 from typing import NamedTuple
 
 from autodeploy.custom_ops.attention.layer import Layer
@@ -9,19 +10,21 @@ from autodeploy.custom_ops.launch.vectors import ceil_div
 
 _PANEL_BYTES = 128  # of one row of a panel
 _BYTES_IN_FLIGHT = 132 * 1024  # of keys and values, for one block; more gains nothing
+_RESERVED_BYTES = 1024  # of shared memory, which CUDA takes for each block
 _THREADS_PER_SM = 256  # the mma.sync kernels' threads need so many registers that no more fit
 
 
 class Tiling(NamedTuple):
-    """The definitions of attention_mma.cuh."""
+    """The definitions of attention_mma.cuh and row_tile.cuh."""
 
     KEYS: int
     STAGES: int
     WARPS: int
+    USES_WGMMA: bool = False
 
     @property
     def rows(self) -> int:
-        return 16 * self.WARPS
+        return 64 if self.USES_WGMMA else 16 * self.WARPS
 
     def threads(self, layer: Layer) -> int:
         return 32 * self.WARPS * layer.column_warps
@@ -29,12 +32,14 @@ class Tiling(NamedTuple):
     def shared_memory(self, layer: Layer) -> int:
         stages = self.STAGES * self.KEYS * _staged_bytes(layer)
         scores = self.threads(layer) * min(self.KEYS, 32) // 2 * 4 if layer.column_warps > 1 else 0
-        partial_results = self.rows * layer.partial_floats * 4  # these take the stages' place in the end
-        return max(stages + scores, partial_results)
+        queries = self.rows * layer.key_panels * _PANEL_BYTES if self.USES_WGMMA else 0
+        partial_results = 16 * self.WARPS * layer.partial_floats * 4  # these take the stages' place in the end
+        return max(stages + max(scores, queries), partial_results)
 
     def resident_blocks(self, gpu: Gpu, layer: Layer) -> int:
         by_registers = min(2, max(1, _THREADS_PER_SM // self.threads(layer)))
-        return min(by_registers, gpu.shared_memory // self.shared_memory(layer)) * gpu.multiprocessors
+        by_memory = (gpu.shared_memory + _RESERVED_BYTES) // (self.shared_memory(layer) + _RESERVED_BYTES)
+        return min(by_registers, by_memory) * gpu.multiprocessors
 
 
 class Sharing(NamedTuple):
@@ -53,6 +58,7 @@ class WgmmaTiling(NamedTuple):
     STAGES: int
     QUERY_STAGES: int
     CONSUMERS: int
+    BOX_KEYS: int
 
     def rows(self, layer: Layer) -> int:
         return 64 if layer.column_warps > 1 else 64 * self.CONSUMERS
@@ -64,17 +70,22 @@ class WgmmaTiling(NamedTuple):
         return _PANEL_BYTES * (queries + tiles) + barriers
 
 
+def decode_tiling(gpu: Gpu, layer: Layer) -> Tiling:
+    return split_tiling(gpu, layer)._replace(USES_WGMMA=False)
+
+
 @cache
 def split_tiling(gpu: Gpu, layer: Layer) -> Tiling:
-    """For decode_attention and split_attention, whose warps may share out a tile's keys."""
+    """Its tiles have enough keys for the warps to share them out."""
     fewest_keys = 32 if layer.fp8_cache else 16  # for one warp
     if layer.column_warps > 1:
-        roomy = [Tiling(64, 3, 2)] if layer.fp8_cache else [Tiling(64, 2, 2), Tiling(32, 2, 2)]
-        tilings = [*roomy, Tiling(2 * fewest_keys, 2, 2), Tiling(fewest_keys, 2, 1)]
-        return next(tiling for tiling in tilings if tiling.shared_memory(layer) <= gpu.shared_memory)
-    keys = 4 * (32 if layer.widest_dim <= 64 else fewest_keys)
-    stages = min(3, min(gpu.shared_memory, _BYTES_IN_FLIGHT) // (keys * _staged_bytes(layer)))
-    return Tiling(keys, stages, 4)
+        shapes = [(64, 3 if layer.fp8_cache else 2, 2), (2 * fewest_keys, 2, 2), (fewest_keys, 2, 1)]
+    else:
+        keys = 4 * (32 if layer.widest_dim <= 64 else fewest_keys)
+        most_stages = min(3, _BYTES_IN_FLIGHT // (keys * _staged_bytes(layer)))
+        shapes = [(keys, stages, 4) for stages in range(most_stages, 0, -1)]
+    tilings = (Tiling(*shape, USES_WGMMA=gpu.capability == 90 and not layer.fp8_cache) for shape in shapes)
+    return next(tiling for tiling in tilings if tiling.shared_memory(layer) <= gpu.shared_memory)
 
 
 def decode_sharing(tiling: Tiling, layer: Layer, tokens: int) -> Sharing:
@@ -88,6 +99,8 @@ def decode_sharing(tiling: Tiling, layer: Layer, tokens: int) -> Sharing:
 
 
 def prefill_tiling(gpu: Gpu, layer: Layer) -> Tiling:
+    if split_tiling(gpu, layer).USES_WGMMA:
+        return split_tiling(gpu, layer)
     if layer.column_warps == 1:
         return Tiling(32 if layer.widest_dim > 128 else 64, 2, 4)
     tiling = Tiling(32, 2, 2)
@@ -105,8 +118,15 @@ def wgmma_tiling(gpu: Gpu, layer: Layer) -> WgmmaTiling:
     # producer needs them to widen FP8.
     consumers = 3 if narrow and not layer.fp8_cache else 2
     keys = 32 if layer.column_warps > 1 else 64 if layer.value_panels > 2 or layer.key_panels > 3 else 128
-    tiling = WgmmaTiling(keys, 4 if narrow else 2, 2, consumers)
+    tiling = WgmmaTiling(keys, 4 if narrow else 2, 2, consumers, _box_keys(layer, keys))
     return tiling if tiling.shared_memory(layer) <= gpu.shared_memory else tiling._replace(QUERY_STAGES=1)
+
+
+def _box_keys(layer: Layer, keys: int) -> int:
+    """A box is whole panels of at least 16 keys from one block, as they are stored."""
+    box_keys = gcd(layer.tokens_per_block, keys)
+    whole_panels = (layer.key_dim, layer.value_dim) == (64 * layer.key_panels, 64 * layer.value_panels)
+    return box_keys if whole_panels and box_keys >= 16 and not layer.fp8_cache else 0
 
 
 def _staged_bytes(layer: Layer) -> int:

@@ -50,6 +50,7 @@ def attend(
     causal: bool = True,
     chunk: int = 0,
     first_position: int = 0,
+    selected: Tensor | None = None,
 ) -> Tensor:
     """Attention in float32 for one sequence whose last tokens are the queries. Its keys start at `first_position`.
 
@@ -76,6 +77,10 @@ def attend(
             if chunk:
                 chunks = torch.arange(first, end, device=query.device) // chunk
                 visible &= chunks[own:, None] == chunks
+        if selected is not None:
+            # A -1 marks the extra column at the end, which is then cut off.
+            lists = selected[start : start + step].long() % (end + 1)
+            visible = query.new_zeros((len(piece), end + 1), dtype=torch.bool).scatter_(1, lists, True)[:, first:end]
         seen = slice(first - first_position, end - first_position)
         result[start : start + step] = _attend_piece(
             piece, key[:, seen], value[:, seen], visible, sinks, scale, softcap
@@ -137,6 +142,8 @@ def cached_attention(
     chunk: int = 0,
     value_dim: int = 0,
     plan: Tensor | None = None,
+    selected: Tensor | None = None,
+    slots: Tensor | None = None,
 ) -> Tensor:
     """Attend to a cache that already holds this step's keys and values (see write_kv for its layout).
 
@@ -150,11 +157,13 @@ def cached_attention(
     chunk: if not 0, the sequence is cut into chunks of this size, and a token sees only its own. Needs `causal`.
     value_dim: the size of a value, for a cache that has only one part.
     plan: the result of plan_attention, which never changes the result. Without it the kernels make their own.
+    selected: for sparse attention, the positions that each token sees, as select_keys gives them. There is then no
+        window or chunk, and `slots` must give each token's row of the table.
     """
     key_dim = query.shape[2]
     result = query.new_zeros(*query.shape[:2], value_dim or key_dim)
     spans = prefills.tolist() + decodes.tolist()
-    if query.is_cpu and not softcap and sinks is None:
+    if query.is_cpu and not softcap and sinks is None and selected is None:
         attend_single_tokens(result, query, cache, table, decodes, scale, window, chunk)
         spans = spans[: len(prefills)] + [span for span in spans[len(prefills) :] if span[2] > 1]
     for slot, row, count, length in spans:
@@ -162,7 +171,8 @@ def cached_attention(
             rows = slice(row, row + count)
             first = first_visible(length - count, window, chunk)
             key, value = keys_and_values(_read(cache, table[slot], first, length), key_dim, result.shape[2])
-            result[rows] = attend(query[rows], key, value, sinks, scale, window, softcap, causal, chunk, first)
+            masking = causal, chunk, first, None if selected is None else selected[rows]
+            result[rows] = attend(query[rows], key, value, sinks, scale, window, softcap, *masking)
     return result
 
 
@@ -182,5 +192,7 @@ def _(
         return torch_path(cached_attention, reason)(*tensors, **options)
     layer = Layer.of(query, cache, options["window"], options.get("chunk", 0), value_dim, options.get("causal", True))
     scoring = attention_kernels.Scoring(sinks, options["scale"], options["softcap"])
-    gpu = kernel.current_gpu()
-    return attention_kernels.run(gpu, layer, query, cache, table, decodes, prefills, scoring, options.get("plan"))
+    division = options.get("plan"), attention_kernels.Selection.of(options)
+    return attention_kernels.run(
+        kernel.current_gpu(), layer, query, cache, table, decodes, prefills, scoring, *division
+    )

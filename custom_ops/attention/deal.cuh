@@ -43,14 +43,18 @@ struct Share {
 };
 
 struct Located {
-  int index, first_item, items;  // `items` is 0 if there is no such item
+  Span span;
+  int first_item, items;  // `items` is 0 if there is no such item
 };
 
 // Lays the spans end to end, each `items_of(span)` long, and finds the one that holds `item`. Takes a whole warp.
-template <class Items>
+// Once the thread HAS_WAITED for its inputs, the spans may come from L1.
+template <bool HAS_WAITED, class Items>
 DEVICE Located locate(const Batch& batch, int item, Items items_of) {
   for (int base = 0, before = 0; base < batch.span_count; base += 32) {
-    const int items = base + lane() < batch.span_count ? items_of(load_fresh(batch.spans + base + lane())) : 0;
+    const Span* own = batch.spans + base + lane();
+    const Span span = base + lane() >= batch.span_count ? Span{} : HAS_WAITED ? *own : load_fresh(own);
+    const int items = items_of(span);
     int end = items;
     UNROLL for (int gap = 1; gap < 32; gap *= 2) {
       const int earlier = __shfl_up_sync(ALL_LANES, end, gap);
@@ -58,8 +62,9 @@ DEVICE Located locate(const Batch& batch, int item, Items items_of) {
     }
     end += before;
     if (const u32 beyond = __ballot_sync(ALL_LANES, end > item)) {
-      const int owner = __ffs(beyond) - 1;
-      return {base + owner, __shfl_sync(ALL_LANES, end - items, owner), __shfl_sync(ALL_LANES, items, owner)};
+      const auto owners = [&](int value) { return __shfl_sync(ALL_LANES, value, __ffs(beyond) - 1); };
+      const Span found = {owners(span.slot), owners(span.row), owners(span.count), owners(span.length)};
+      return {found, owners(end - items), owners(items)};
     }
     if (__all_sync(ALL_LANES, items == 0)) break;
     before = __shfl_sync(ALL_LANES, end, 31);
@@ -68,14 +73,27 @@ DEVICE Located locate(const Batch& batch, int item, Items items_of) {
 }
 
 // This block's prefill work in `round`, if any is left. A span's last rows see the most keys, so they go first, and
-// every other round deals in reverse, which evens out the blocks' totals.
-template <int ROWS>
+// every other round deals in reverse, which evens out the blocks' totals. A span's KV heads go in sets whose keys and
+// values stay in L2 while all their row tiles read them.
+template <int ROWS, bool HAS_WAITED>
 DEVICE bool deal_prefill(const Batch& batch, int round, Work& work) {
+  constexpr int KEYS_IN_L2 = (32 << 20) / (sizeof(cache_t) * (KEY_DIM + VALUE_DIM));
   const int turn = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
-  const int item = turn / KV_HEADS;
-  const Located found = locate(batch, item, [](Span span) { return ceil_div(span.count * GROUP, ROWS); });
+  const auto items_of = [](Span span) { return ceil_div(span.count * GROUP, ROWS) * KV_HEADS; };
+  const Located found = locate<HAS_WAITED>(batch, turn, items_of);
   if (!found.items) return false;
-  work = {load_fresh(batch.spans + found.index), turn % KV_HEADS, (found.first_item + found.items - 1 - item) * ROWS};
+  const u32 row_tiles = found.items / KV_HEADS;
+  const u32 item = turn - found.first_item;
+  u32 kv_head = item % KV_HEADS;
+  u32 later_tiles = item / KV_HEADS;
+  if (const u32 keys = min(found.span.length, batch.window); keys > KEYS_IN_L2 / KV_HEADS) {
+    const u32 full_set = max(1u, KEYS_IN_L2 / keys);
+    const u32 first_head = item / (row_tiles * full_set) * full_set;
+    const u32 heads = min(full_set, KV_HEADS - first_head);
+    kv_head = first_head + (item - first_head * row_tiles) % heads;
+    later_tiles = (item - first_head * row_tiles) / heads;
+  }
+  work = {found.span, int(kv_head), int(row_tiles - 1 - later_tiles) * ROWS};
   work.begin = batch.first_key(work.position(0));
   work.end = CAUSAL ? work.position(ROWS - 1) + 1 : min(work.position(ROWS - 1) + batch.window, work.span.length);
   return true;

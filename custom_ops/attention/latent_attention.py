@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from autodeploy.custom_ops.attention import latent_kernels
-from autodeploy.custom_ops.attention.attention_kernels import Scoring
+from autodeploy.custom_ops.attention.attention_kernels import Scoring, Selection
 from autodeploy.custom_ops.attention.cached_attention import cached_attention, unsupported
 from autodeploy.custom_ops.attention.layer import Layer
 from autodeploy.custom_ops.launch import kernel
@@ -19,8 +19,8 @@ def latent_unsupported(query: Tensor, cache: Tensor, weight: Tensor) -> str | No
     sizes = latent_kernels.Sizes.of(query, cache, weight)
     if reason := unsupported(latent_kernels.absorbed_example(query, cache), cache, sizes.RANK):
         return reason
-    if not sizes.OWN or not sizes.SHARED:
-        return "the latent attention kernels take keys with both a part of their own and a shared one"
+    if not sizes.OWN:
+        return "the latent attention kernels take keys that have a part of their own"
     if any(size % VECTOR or size > 256 for size in (query.shape[2], sizes.VALUE)):
         return (
             "the latent attention kernels take keys and values that are multiples of 8 up to 256, "
@@ -45,6 +45,8 @@ def latent_attention(
     backend: str,
     chunk: int = 0,
     plan: Tensor | None = None,
+    selected: Tensor | None = None,
+    slots: Tensor | None = None,
 ) -> Tensor:
     """cached_attention for a cache that holds each token's latent, followed by the part of its key that heads share.
 
@@ -58,7 +60,7 @@ def latent_attention(
     absorbed = torch.cat([_by_head(query[..., : sizes.OWN], to_key), query[..., sizes.OWN :]], 2)
     options = {"scale": scale, "window": window, "softcap": softcap, "chunk": chunk, "backend": backend}
     attend = references[cached_attention]
-    mixed = attend(absorbed, cache, table, decodes, prefills, sinks, **options, value_dim=sizes.RANK)
+    mixed = attend(absorbed, cache, table, decodes, prefills, sinks, **options, value_dim=sizes.RANK, selected=selected)
     return _by_head(mixed, to_value.mT).contiguous()
 
 
@@ -73,14 +75,15 @@ def _(query: Tensor, cache: Tensor, *args: Any, **kwargs: object) -> Tensor:
 
 @cuda(latent_attention)
 def _(*tensors: Any, **options: Any) -> Tensor:
-    query, cache, *_, weight = tensors
+    query, cache, table, decodes, prefills, sinks, weight = tensors
     if options["backend"] == "torch":
         return references[latent_attention](*tensors, **options)
     if reason := latent_unsupported(query, cache, weight):
         return torch_path(latent_attention, reason)(*tensors, **options)
-    _, _, table, decodes, prefills, sinks, _ = tensors
     absorbed = latent_kernels.absorbed_example(query, cache)
     layer = Layer.of(absorbed, cache, options["window"], options.get("chunk", 0), value_dim=weight.shape[2])
     scoring = Scoring(sinks, options["scale"], options["softcap"])
-    gpu = kernel.current_gpu()
-    return latent_kernels.run(gpu, layer, query, cache, table, decodes, prefills, weight, scoring, options.get("plan"))
+    division = options.get("plan"), Selection.of(options)
+    return latent_kernels.run(
+        kernel.current_gpu(), layer, query, cache, table, decodes, prefills, weight, scoring, *division
+    )

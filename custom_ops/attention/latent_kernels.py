@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from autodeploy.custom_ops.attention.attention_kernels import Launcher, Scoring
+from autodeploy.custom_ops.attention.attention_kernels import Launcher, Scoring, Selection
 from autodeploy.custom_ops.attention.kv_cache import check_cache, kept_with
 from autodeploy.custom_ops.attention.layer import NO_WINDOW, Layer
 from autodeploy.custom_ops.attention.plan_attention import Plan, make_plan, needs_plan
@@ -65,11 +65,12 @@ def run(
     weight: Tensor,
     scoring: Scoring,
     made_plan: Tensor | None = None,
+    selection: Selection | None = None,
 ) -> Tensor:
     """latent_attention for a case that the kernels cover. `layer` is that of the absorbed form."""
     check_cache(cache, table, decodes, prefills)
     sizes, query = Sizes.of(query, cache, weight), aligned(query)
-    if min(sizes) <= 0 or (weight.dtype, len(weight), cache.shape[3]) != (query.dtype, query.shape[1], 1):
+    if min(sizes) < 0 or (weight.dtype, len(weight), cache.shape[3]) != (query.dtype, query.shape[1], 1):
         raise ValueError(
             f"A weight of {weight.dtype} {tuple(weight.shape)} does not fit queries of {query.dtype} "
             f"{tuple(query.shape)} and a cache of {tuple(cache.shape)}."
@@ -94,7 +95,7 @@ def run(
 
     plan = None
     split = None
-    if needs_plan(layer, len(query), decodes, prefills):
+    if not selection and needs_plan(layer, len(query), decodes, prefills):
         plan = make_plan(gpu, layer, len(query), table, decodes, prefills, made_plan)
         # An expanded span's keys are numbered from its first, so its chunks would begin in the wrong places.
         if len(prefills) and gpu.capability == 90 and not layer.chunk:
@@ -102,7 +103,9 @@ def run(
     tokens = split.tokens if split else None
     absorbed = linear(_ABSORB, query.new_empty((*query.shape[:2], cache.shape[-1])), query, tokens)
     launcher = Launcher(gpu, layer, absorbed, cache, table, scoring)
-    if plan:
+    if selection:
+        launcher.sparse(selection)
+    elif plan:
         launcher.follow(plan, split.absorbed if split else plan.rest)
     else:
         launcher.decode(decodes)

@@ -92,7 +92,7 @@ class Layer(NamedTuple):
     @property
     def partial_floats(self) -> int:
         """Of a `PartialRow` (partials.cuh)."""
-        return self.padded_dim + 4
+        return self.padded_dim + 8
 
     def defines(self) -> dict[str, int]:
         return {

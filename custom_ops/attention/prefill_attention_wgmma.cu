@@ -3,16 +3,15 @@
 //
 // The first warpgroup copies queries, keys and values into shared memory. CONSUMERS more compute 64 rows each. They
 // take turns on the tensor cores, and each one's softmax overlaps its own product with the previous tile's values.
-// QUERY_STAGES is 2 where there is room to load the next rows' queries early.
+// QUERY_STAGES is 2 where there is room to load the next rows' queries early. BOX_KEYS is how many keys lie together in
+// the cache for TMA to copy at once, or 0 if it cannot.
+#include "attention/attention_wgmma.cuh"
 #include "attention/deal.cuh"
-#include "attention/softmax.cuh"
 #include "csrc/ring.cuh"
+#include "csrc/tma.cuh"
 
-// A warpgroup's registers cannot hold 64 rows that are wider than 256. Then the consumers have the same rows, and each
-// computes all their scores and its own columns of their results.
-constexpr bool SHARES_ROWS = COLUMN_WARPS > 1;
 constexpr int ROWS = SHARES_ROWS ? 64 : 64 * CONSUMERS;
-constexpr int OWN_PANELS = SHARES_ROWS ? VALUE_PANELS / CONSUMERS : VALUE_PANELS;
+constexpr int LAG = 8;  // of the softmax. Weights of up to 256 still fit in float16
 constexpr int QUERY_BYTES = ROWS * KEY_PANELS * 128;
 // The producer needs registers for a tile's addresses, and to widen FP8. The consumers get all that are left.
 constexpr int PRODUCER_REGISTERS = CONSUMERS == 3 ? 32 : FP8_CACHE ? 88 : 56;
@@ -38,6 +37,10 @@ struct Rings {
   }
 };
 
+struct CacheMaps {
+  const TensorMap &keys, &values;
+};
+
 // Gives the producer and the consumers the same pieces of work, in the same order.
 struct Dealer {
   const Plan* plan;
@@ -47,9 +50,10 @@ struct Dealer {
   DEVICE Dealer(const Plan* plan, int workers)
       : plan(plan), share(plan, WGMMA_LINE, blockIdx.x / KV_HEADS, blockIdx.x / KV_HEADS < workers) {}
 
+  template <bool HAS_WAITED>
   DEVICE bool next(const Batch& batch, Work& work) {
     work.kv_head = blockIdx.x % KV_HEADS;
-    return (round == 0 && share.next<false>(plan, work)) || deal_prefill<ROWS>(batch, round++, work);
+    return (round == 0 && share.next<false>(plan, work)) || deal_prefill<ROWS, HAS_WAITED>(batch, round++, work);
   }
 };
 
@@ -92,9 +96,9 @@ struct Passing {
   }
 };
 
-DEVICE void produce(const Batch& batch, const Rings& rings, Dealer dealer) {
+DEVICE void produce(const Batch& batch, const CacheMaps& maps, const Rings& rings, Dealer dealer) {
   Work work;
-  for (u32 piece = 0, use = 0; dealer.next(batch, work); piece++) {
+  for (u32 piece = 0, use = 0; dealer.next<false>(batch, work); piece++) {
     Passing passing;
     CacheTile<128> source(batch, work, 0);
     if (use == 0) wait_for_inputs();
@@ -111,12 +115,37 @@ DEVICE void produce(const Batch& batch, const Rings& rings, Dealer dealer) {
   }
 }
 #else
-DEVICE void produce(const Batch& batch, const Rings& rings, Dealer dealer) {
+constexpr int BOX_ROWS = BOX_KEYS ? BOX_KEYS : KEYS;
+constexpr int BOXES = KEYS / BOX_ROWS;  // in one panel of a tile
+
+// Starts copying a tile by TMA. Thread i copies box i % BOXES of panel i / BOXES, which starts at `row` of the cache.
+template <int PANELS, class Ring>
+DEVICE void fill_with_boxes(const Ring& ring, u32 use, const TensorMap& map, int kv_head, u32 row) {
+  static_assert(PANELS * BOXES <= 128);
+  const int panel = threadIdx.x / BOXES;
+  ring.drained(use).wait(use / STAGES - 1);
+  if (panel >= PANELS) return ring.filled(use).arrive();
+  expect_bytes(ring.filled(use), BOX_ROWS * 128);
+  const int byte = kv_head * HEAD_STRIDE * sizeof(cache_t) + panel * 128;
+  copy_box(ring.buffer(use) + threadIdx.x * BOX_ROWS * 128, map, row, byte, ring.filled(use));
+}
+
+DEVICE void produce(const Batch& batch, const CacheMaps& maps, const Rings& rings, Dealer dealer) {
   Work work;
-  for (u32 piece = 0, use = 0; dealer.next(batch, work); piece++) {
+  for (u32 piece = 0, use = 0; dealer.next<false>(batch, work); piece++) {
     for (int turn = 0; turn < work.tiles(); turn++, use++) {
+      const int key = work.key_in_turn(turn);
+      // A box that reached past the last key would bring stale values, and even a weight of zero does not cancel NaN.
+      if (BOX_KEYS && key + KEYS <= work.end && (!PAGED || key % BOX_ROWS == 0)) {
+        const u32 row = work.cache_row(batch, key + threadIdx.x % BOXES * BOX_ROWS);
+        if (use == 0) wait_for_inputs();
+        fill_with_boxes<KEY_PANELS>(rings.keys, use, maps.keys, work.kv_head, row);
+        if (turn == 0) copy_queries(batch, rings, work, piece);
+        fill_with_boxes<VALUE_PANELS>(rings.values, use, maps.values, work.kv_head, row);
+        continue;
+      }
       const CacheTile<128> source(batch, work, turn);
-      if (use == 0) wait_for_inputs();  // the consumers write no global memory before they get a tile
+      if (use == 0) wait_for_inputs();
       rings.keys.fill(use, [&](u32 target) { source.copy<KEY_DIM, KEY_PANELS>(target, work, batch.keys); });
       if (turn == 0) copy_queries(batch, rings, work, piece);
       rings.values.fill(use, [&](u32 target) { source.copy<VALUE_DIM, VALUE_PANELS>(target, work, batch.values); });
@@ -124,27 +153,6 @@ DEVICE void produce(const Batch& batch, const Rings& rings, Dealer dealer) {
   }
 }
 #endif
-
-DEVICE void start_scores(float (&scores)[KEYS / 2], u32 queries, u32 keys) {
-  const u64 a = describe(queries, 16);
-  const u64 b = describe(keys, 16);
-  wgmma_begin();
-  UNROLL for (int d = 0; d < ceil_div(KEY_DIM, 32) * 2; d++)
-    wgmma_transposed<KEYS>(scores, a + swizzled<ROWS>(0, 2 * d) / 16, b + swizzled<KEYS>(0, 2 * d) / 16, d > 0);
-  wgmma_commit();
-}
-
-DEVICE void start_values(float (&out)[OWN_PANELS * 32], const u32 (&weights)[KEYS / 4], u32 values) {
-  constexpr int WIDTH = OWN_PANELS % 2 ? 64 : 128;
-  const u64 b = describe(values, KEYS * 128);
-  pin(out);
-  wgmma_begin();
-  UNROLL for (int k = 0; k < KEYS / 16; k++) {
-    UNROLL for (int column = 0; column < OWN_PANELS * 64; column += WIDTH)
-      wgmma<WIDTH>(out + column / 2, weights + 4 * k, b + swizzled<KEYS>(16 * k, column / 8) / 16);
-  }
-  wgmma_commit();
-}
 
 DEVICE void await_turn(int consumer) { asm volatile("bar.sync %0, 256;" ::"r"(1 + consumer) : "memory"); }
 
@@ -159,15 +167,16 @@ DEVICE void consume(const Batch& batch, const Rings& rings, Dealer dealer, half_
   const int first_panel = SHARES_ROWS ? consumer * OWN_PANELS : 0;
   const auto own_values = [&](u32 use) { return rings.values.acquire(use) + first_panel * KEYS * 128; };
   if (consumer == CONSUMERS - 1) pass_turn(consumer);
+  wait_for_inputs();
   Work work;
-  for (u32 piece = 0, use = 0; dealer.next(batch, work); piece++, use++) {
-    Softmax<OWN_PANELS * 64> softmax(work, first_row);
+  for (u32 piece = 0, use = 0; dealer.next<true>(batch, work); piece++, use++) {
+    Softmax<OWN_PANELS * 64, LAG> softmax(work, first_row);
     float scores[KEYS / 2];
     u32 weights[KEYS / 4];
     const u32 queries = rings.queries.acquire(piece) + first_row / 64 * 64 * 128;
     const u32 first_keys = rings.keys.acquire(use);
     fence_copies();
-    start_scores(scores, queries, first_keys);
+    start_scores<ROWS>(scores, queries, first_keys);
     wgmma_wait<0>(scores);
     rings.keys.release(use);
     softmax.weigh(batch, scores, work.key_in_turn(0));
@@ -178,7 +187,7 @@ DEVICE void consume(const Batch& batch, const Rings& rings, Dealer dealer, half_
       const u32 values = own_values(use);
       fence_copies();
       await_turn(consumer);
-      start_scores(scores, queries, keys);
+      start_scores<ROWS>(scores, queries, keys);
       start_values(softmax.out, weights, values);
       pass_turn(consumer);
       wgmma_wait<1>(scores);
@@ -206,7 +215,8 @@ DEVICE void consume(const Batch& batch, const Rings& rings, Dealer dealer, half_
 
 // The first `workers` blocks of each KV head have a share of the plan.
 extern "C" __global__ void __launch_bounds__(128 + 128 * CONSUMERS, 1)
-    prefill_attention_wgmma(half_t* result, PartialRow* partials, const Plan* plan, int workers, const Batch batch) {
+    prefill_attention_wgmma(half_t* result, PartialRow* partials, const Plan* plan, int workers, const Batch batch,
+                            const __grid_constant__ TensorMap key_map, const __grid_constant__ TensorMap value_map) {
   start_next_kernel();
   const Rings rings(shared_base());
   if (threadIdx.x == 0) rings.init(128, 4 * CONSUMERS);
@@ -214,10 +224,8 @@ extern "C" __global__ void __launch_bounds__(128 + 128 * CONSUMERS, 1)
   if (!PAGED) wait_for_inputs();  // split_prefills makes the spans of keys that are not paged
   if (threadIdx.x < 128) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
-    produce(batch, rings, Dealer(plan, workers));
+    produce(batch, {key_map, value_map}, rings, Dealer(plan, workers));
     wait_for_all_copies();
-    // One waiting block keeps the kernels in order. The other idle ones make room for the next kernel at once.
-    if (blockIdx.x == 0) wait_for_inputs();
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
     consume(batch, rings, Dealer(plan, workers), result, partials);

@@ -3,7 +3,8 @@
 #pragma once
 #include "attention/partials.cuh"
 
-template <int COLUMNS>
+// `top` follows a row's highest score only once that leads by LAG powers of two, which saves most of the rescaling.
+template <int COLUMNS, int LAG = 0>
 struct Softmax {
   float out[COLUMNS / 2] = {};
   float top[2] = {LOWEST, LOWEST};
@@ -30,7 +31,7 @@ struct Softmax {
       float best = fmaxf(scores[2 * r], scores[2 * r + 1]);
       UNROLL for (int i = 4 + 2 * r; i < N; i += 4) best = fmaxf(best, fmaxf(scores[i], scores[i + 1]));
       UNROLL for (int bit = 1; bit < 4; bit *= 2) best = fmaxf(best, __shfl_xor_sync(ALL_LANES, best, bit));
-      best = fmaxf(top[r], best * unit);
+      best = best * unit > top[r] + LAG ? best * unit : top[r];
       shrink[r] = fast_exp2(top[r] - best);
       top[r] = best;
       sum[r] *= shrink[r];

@@ -50,7 +50,8 @@ def test_requests_that_share_prefixes_on_a_gpu(tiny, name):
     model_type, overrides = MODELS.get(name, (name, {}))
     folder, model = tiny(model_type, **overrides, max_position_embeddings=2048, initializer_range=0.05)
     sizes = {"max_seq_len": 2048, "max_batch_size": 16, "max_num_tokens": 256}
-    llm = deploy(folder, device="cuda", dtype="bfloat16", kv_cache_config={"max_tokens": 16384}, **sizes)
+    cache = {"max_tokens": 16384, "avg_seq_len": 16}  # so that a sliding pool has room to keep the histories
+    llm = deploy(folder, device="cuda", dtype="bfloat16", kv_cache_config=cache, **sizes)
     histories = [random_tokens(1100, seed=1), random_tokens(300, seed=2), []]
     llm.generate(histories[:2], SamplingParams(max_tokens=1), use_tqdm=False)
     prompts = [histories[n % 3] + random_tokens(3 + 9 * n, seed=10 + n) for n in range(12)]

@@ -23,6 +23,7 @@ from autodeploy.model.tracing.canonical import canonicalize, remove_dead_nodes
 from autodeploy.model.tracing.counting import count_by_positions, table_limit
 from autodeploy.model.tracing.experts import experts_as_ops
 from autodeploy.model.tracing.functional import functional
+from autodeploy.model.tracing.indexers import recognize_indexers
 from autodeploy.model.tracing.last_token import head_on_every_token
 from autodeploy.model.tracing.mixers import mixers_as_ops
 from autodeploy.model.tracing.obstacles import Obstacle, Obstacles
@@ -98,6 +99,8 @@ def export(model: Any, task: Task) -> Exported:
     graph = program.graph
     count_by_positions(graph)
     limit = min(filter(None, (limit, table_limit(graph, buffers))), default=None)
+    recognize_indexers(graph, obstacles)
+    remove_dead_nodes(graph)
     evaluated = _NotingReads(buffers)
     recognize_attention(graph, evaluated, limit, task is Task.GENERATE, obstacles)
     remove_dead_nodes(graph)

@@ -8,6 +8,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+import transformers
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 
@@ -34,7 +35,7 @@ _HARMLESS = {
 _library = torch.library.Library("autodeploy_tracing", "FRAGMENT")
 _library.define(
     "masked_attention(Tensor query, Tensor key, Tensor value, Tensor positions, Tensor? sinks, Tensor? mask, "
-    "bool causal, float scale, float softcap) -> Tensor"
+    "bool causal, float scale, float softcap, Tensor? selected) -> Tensor"
 )
 _library.impl(
     "masked_attention", lambda query, key, value, *_: query.new_empty(*query.shape[:2], value.shape[2]), "Meta"
@@ -83,17 +84,27 @@ def _attention(
     s_aux: Tensor | None = None,
     sliding_window: int | None = None,  # Eager attention, our reference, follows the mask alone.
     is_causal: bool | None = None,
+    indices: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
+    selected = None
+    if indices is not None and attention_mask is indices:  # See indexers.py.
+        selected = indices[0]
+        attention_mask = None
+    elif indices is not None:
+        _note(_unknown_indexer())
     if unknown := [name for name, given in others.items() if given is not None and name not in _HARMLESS]:
         remedy = "Our attention takes only a mask, a scale, a softcap and sinks."
         _note(Obstacle(f"Its attention takes {', '.join(unknown)}, which ours does not", remedy))
     if len(query) != 1:
         raise Obstacle("Its attention splits a sequence into a batch", "For chunked attention, use a mask.")
-    causal = attention_mask is None and _is_causal_without_a_mask(module, is_causal, sliding_window)
+    causal = attention_mask is None and (
+        selected is not None or _is_causal_without_a_mask(module, is_causal, sliding_window)
+    )
     heads = [tensor[0].transpose(0, 1) for tensor in (query, key, value)]
     scale = float(query.shape[-1] ** -0.5 if scaling is None else scaling)
-    result = masked_attention(*heads, traced_positions(), s_aux, attention_mask, causal, scale, float(softcap or 0))
+    scoring = attention_mask, causal, scale, float(softcap or 0), selected
+    result = masked_attention(*heads, traced_positions(), s_aux, *scoring)
     return result[None], None
 
 
@@ -106,6 +117,13 @@ def _is_causal_without_a_mask(module: torch.nn.Module, is_causal: bool | None, w
         _note(Obstacle("Its attention has no mask", remedy))
         return True
     return bool(stated)
+
+
+def _unknown_indexer() -> Obstacle:
+    reason = "Its sparse attention selects keys in a way that we cannot read"
+    if not hasattr(masking_utils, "build_attention_mask_from_topk"):
+        reason += f" in transformers {transformers.__version__}. Upgrade it to 5.27 or newer"
+    return Obstacle(reason, "Use `select_indexer_tokens` and `build_attention_mask_from_topk`, as DeepSeek-V3.2 does.")
 
 
 def _note(obstacle: Obstacle) -> None:

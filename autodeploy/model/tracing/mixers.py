@@ -1,4 +1,4 @@
-"""The functions that a modeling file calls, while it is traced, in place of its convolutions and recurrences.
+"""The functions that a modeling file calls, while it is traced, in place of its convolutions, scans and indexers.
 
 Their names and signatures are private to transformers. If one changes, the original is traced, and the model is
 refused for mixing tokens.
@@ -19,6 +19,7 @@ from transformers.activations import ACT2FN
 
 from autodeploy.custom_ops.recurrent.causal_conv import causal_conv
 from autodeploy.custom_ops.recurrent.scan import scan
+from autodeploy.model.tracing import indexers
 from autodeploy.model.tracing.hooks import traced_positions
 from autodeploy.model.tracing.obstacles import Obstacle
 
@@ -157,4 +158,5 @@ STAND_INS: dict[str, Callable[..., Any]] = {
     "chunk_kimi_delta_attention": _delta_rule,
     "mamba2_chunk_scan": _mamba2,
     "mamba_selective_scan": _mamba,
+    **indexers.STAND_INS,
 }

@@ -83,10 +83,12 @@ class _Finder:
         self._masks: dict[tuple[Node | None, bool], Reach] = {}
 
     def from_interface(self, node: Node) -> None:
-        *inputs, mask, causal, scale, softcap = node.args
+        *inputs, mask, causal, scale, softcap, selected = node.args
         reach = self._reach(node, mask, bool(causal))  # type: ignore[arg-type]
         node.target, node.args = attention, tuple(inputs)
         node.kwargs = _options(Scoring(reach, scale, softcap))  # type: ignore[arg-type]
+        if selected:
+            node.update_kwarg("selected", selected)
 
     def from_fused_call(self, node: Node) -> None:
         """F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale)"""

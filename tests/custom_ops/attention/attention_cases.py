@@ -84,8 +84,27 @@ class Batch:
             self.sequences.append((slice(row, row + count), visible.to(device), first))
             (decodes if count <= 1 + drafts else prefills).append((slot, row, count, length))
             row += count
+        self.spans = decodes + prefills
         padded = [torch.tensor(rows + [(0,) * 4] * (spans - len(rows))).int() for rows in (decodes, prefills)]
         self.cache, self.table, self.decodes, self.prefills = (t.to(device) for t in (cache, table, *padded))
+
+    def slots_and_positions(self):
+        """Of each token. Padding is at the start of the last slot."""
+        places = torch.tensor([len(self.table) - 1, 0]).repeat(len(self.query), 1).int()
+        for slot, row, count, length in self.spans:
+            places[row : row + count, 0] = slot
+            places[row : row + count, 1] = torch.arange(length - count, length)
+        return [column.contiguous().to(self.query.device) for column in places.T]
+
+    def select(self, width):
+        """Lets each token see only so many random keys."""
+        slots, _ = self.slots_and_positions()
+        selected = torch.full((len(slots), width), -1, dtype=torch.int32)
+        for _, row, count, length in self.spans:
+            for token, keys in enumerate(range(length - count + 1, length + 1), row):
+                selected[token, :keys] = torch.randperm(keys)[:width]
+        self.options |= {"selected": selected.to(slots.device), "slots": slots}
+        return self
 
     @property
     def tensors(self):
@@ -115,6 +134,8 @@ class Batch:
             if self.layer.chunk:
                 chunks = (first + positions) // self.layer.chunk
                 weights *= chunks[-len(query) :, None] == chunks
+            if "selected" in self.options:
+                weights *= (self.options["selected"][rows, :, None] == positions).any(1)
             total = weights.sum(-1, keepdim=True)
             if self.sinks is not None:
                 total += self.sinks.double().exp()[:, None, None]

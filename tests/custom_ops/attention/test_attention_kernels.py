@@ -148,7 +148,7 @@ def test_no_copy_is_assembled_into_an_illegal_instruction(gpu, launched, monkeyp
 def test_launches_do_not_depend_on_lengths(layer, gpu, launched, monkeypatch):
     pretend(monkeypatch, gpu)
     for sequences in ([(1, 1)], [(1, 4000)], [(64, 64)], [(1, 700)] * 4 + [(9, 300)] * 3):
-        Batch(layer, sequences, room=(64, 8, 4096, 4096)).run(path=CUDA_PATH)
+        Batch(layer, sequences, "meta", (64, 8, 4096, 4096)).run(path=CUDA_PATH)
     assert launched == launched[:4] * 4
     launched.clear()
     for length in (1, 4000):
@@ -359,6 +359,12 @@ def test_many_rounds_of_a_long_prompt(layer, names):
     batch = Batch(layer, [(1500, 1500), (700, 2000)], "cuda")
     with launching(*names):
         batch.check(batch.run())
+
+
+@pytest.mark.gpu
+def test_heads_go_in_sets_on_a_long_context():
+    batch = Batch(Layer(20, 20, 256), [(900, 4500), (130, 130)], "cuda")
+    batch.check(batch.run())
 
 
 @pytest.mark.gpu

@@ -46,6 +46,7 @@ CASES = [
     (replace(LATENT, heads=20, tokens_per_block=2176, dtype=torch.float16), 192, 256),
     (LATENTS[3], 8, 40),
     (LATENTS[4], 88, 24),
+    (Layer(16, 1, 512, value_dim=512), 256, 256),
 ]
 
 
@@ -111,8 +112,8 @@ def test_one_set_of_kernels_serves_every_batch_and_fits_in_shared_memory(gpu, la
 
 @pytest.mark.parametrize(
     ("case", "notice"),
-    [((LATENTS[3], 8, 44), "not 16 and 44"), ((Layer(4, 1, 32, value_dim=32), 8, 40), "a shared one")],
-    ids=["odd", "nothing shared"],
+    [((LATENTS[3], 8, 44), "not 16 and 44"), ((LATENTS[3], 0, 40), "a part of their own")],
+    ids=["odd", "nothing of their own"],
 )
 def test_other_sizes_take_the_torch_path(case, notice, monkeypatch, caplog):
     pretend(monkeypatch, H100)

@@ -1,0 +1,35 @@
+// Attention of each token to its own selection of keys, which an indexer has listed. The grid is (tokens, KV heads x
+// row tiles, parts). A token's key tiles are cut into those parts, and if there are several, merge_selected follows.
+#include "attention/piece.cuh"
+
+constexpr int ROW_TILES = ceil_div(GROUP, TILE_ROWS);
+
+// selected: [tokens, width] positions, followed by -1. partials: [tokens, parts, GROUP, KV_HEADS].
+extern "C" __global__ void __launch_bounds__(THREADS)
+    sparse_attention(half_t* result, PartialRow* partials, const int* selected, int width, const int* slots,
+                     const Batch batch) {
+  start_next_kernel();
+  const int token = blockIdx.x;
+  const int slot = slots[token];
+  const int* list = selected + i64(token) * width;
+  wait_for_inputs();
+
+  int* by_warp = reinterpret_cast<int*>(shared_memory);
+  int keys = 0;
+  for (int i = threadIdx.x; i < width; i += THREADS) keys += list[i] >= 0;
+  by_warp[threadIdx.x / 32] = __reduce_add_sync(ALL_LANES, keys);
+  __syncthreads();
+  keys = __reduce_add_sync(ALL_LANES, lane() < THREADS / 32 ? by_warp[lane()] : 0);
+  __syncthreads();
+
+  // The token is taken as the last of a sequence that is made of its selection.
+  const Span span = {slot, token, 1, keys};
+  Work work = {span, int(blockIdx.y / ROW_TILES), int(blockIdx.y % ROW_TILES * TILE_ROWS)};
+  const int part_keys = ceil_div(keys, KEYS * gridDim.z) * KEYS;
+  work.begin = min(keys, int(blockIdx.z) * part_keys);
+  work.end = min(keys, work.begin + part_keys);
+  work.selected = list;
+  if (gridDim.z > 1) work.first_partial = (token * gridDim.z + blockIdx.z) * GROUP + work.first_row;
+  attend_to_piece(batch, work, result, partials);
+  wait_for_all_copies();  // an empty part has not waited for its queries
+}

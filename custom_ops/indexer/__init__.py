@@ -1,0 +1,1 @@
+"""The indexer of sparse attention, which selects the keys that each token attends to."""
