@@ -26,7 +26,7 @@ class BlockDrafter(Drafter):
     def propose(self, current: Round, guess: Guess) -> Tensor:
         masks = self._idle_rows + current.drafts - 1
         block = F.pad(current.tokens[:, None], (0, masks), value=self._mask_token)
-        batch = current.batch(block, 0, current.counts + self._idle_rows)
+        batch = current.batch(block, 0, current.counts)
         # The states are put in the order of the drafts, so that each draft's rows lie together.
         states = self._parts["step"].run(batch).unflatten(0, block.shape)[:, self._idle_rows :].transpose(0, 1)
         states = states.contiguous()
@@ -35,8 +35,8 @@ class BlockDrafter(Drafter):
         for number, own in enumerate(logits):
             if correct := self._parts.get("correct"):
                 own = own + correct.run({"tokens": drafts[-1], "features": states[number]})
-            drafts.append(guess(self._vocabulary.spread(own), current.slots, current.starts + number))
+            drafts.append(guess(self._vocabulary.spread(own), current.slots, current.positions[number]))
         return torch.stack(drafts[1:], dim=1)
 
     def settle(self, current: Round, tokens: Tensor, taps: list[Tensor], accepted: Tensor) -> None:
-        self.follow(current.batch(tokens, 0, accepted + 1), taps)
+        self.follow(current.batch(tokens, 0, accepted), taps)

@@ -44,16 +44,16 @@ class ChainedDrafter(Drafter):
         state = self._carried.index_select(0, current.slots)
         drafts = [current.tokens]
         for number in range(current.drafts):
-            batch = current.batch(drafts[-1][:, None], number - 1, current.counts + 1 - number)
+            batch = current.batch(drafts[-1][:, None], number - 1, current.counts)
             state = self._parts["step"].run(batch | {"features": state})
             logits = self._parts["head"].run(batch | {"features": state})
-            drafts.append(guess(self._vocabulary.spread(logits), current.slots, current.starts + number))
+            drafts.append(guess(self._vocabulary.spread(logits), current.slots, current.positions[number]))
         return torch.stack(drafts[1:], dim=1)
 
     def settle(self, current: Round, tokens: Tensor, taps: list[Tensor], accepted: Tensor) -> None:
         """Replace the entries that came from the drafter's own states by those from the target's."""
-        states = self._states(current.batch(tokens, 0, accepted + 1), taps).unflatten(0, tokens.shape)
-        batch = current.batch(tokens[:, 1:], 0, accepted)
+        states = self._states(current.batch(tokens, 0, accepted), taps).unflatten(0, tokens.shape)
+        batch = current.batch(tokens[:, 1:], 0, accepted - 1)
         self._parts["write"].run(batch | {"features": states[:, :-1].flatten(0, 1)})
         last = accepted.clamp(min=0).long()[:, None, None]
         self._carried[current.slots] = states.take_along_dim(last, dim=1)[:, 0]

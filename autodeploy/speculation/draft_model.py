@@ -33,7 +33,7 @@ class ModelDrafter(Drafter):
         self._hidden(self._decode(current, tokens[:, -1], current.drafts))  # The last draft may have been accepted.
 
     def _decode(self, current: Round, tokens: Tensor, offset: int) -> Batch:
-        return current.batch(tokens[:, None], offset, current.counts + 1 - offset)
+        return current.batch(tokens[:, None], offset, current.counts)
 
     def _hidden(self, batch: Batch) -> Tensor:
         return self._model.run(batch | {"tokens": batch["tokens"].clamp(max=self._model.network.vocab_size - 1)})

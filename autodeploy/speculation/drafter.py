@@ -21,19 +21,29 @@ class Round:
     """
 
     slots: Tensor
-    starts: Tensor  # These are the positions of `tokens`.
+    positions: Tensor  # Row 0 has the positions of `tokens`, and row n those of the n-th drafts.
     counts: Tensor  # A sequence takes this many drafts. It is -1 for the entries that pad the batch.
     tokens: Tensor  # Each is its sequence's latest sample, which no model has seen yet.
-    drafts: int  # This is the largest count that the round allows.
     padding_slot: int
 
-    def batch(self, tokens: Tensor, offset: int, lengths: Tensor, as_prefills: bool = False) -> Batch:
-        """A span for each row of `tokens`, from `starts + offset` on. Tokens past its length are padding.
+    @property
+    def starts(self) -> Tensor:
+        return self.positions[0]
+
+    @property
+    def drafts(self) -> int:
+        """The largest count that the round allows."""
+        return len(self.positions) - 1
+
+    def batch(self, tokens: Tensor, offset: int, counts: Tensor, as_prefills: bool = False) -> Batch:
+        """A span for each row of `tokens`, from `starts + offset` up to and including `starts + counts` at most.
+
+        The tokens past that are padding.
 
         Attention is fastest with such spans among the decodes, but recurrent layers take only single tokens there.
         """
         width = tokens.shape[1]
-        slots, positions, spans = rectangle(self.slots, self.starts, lengths, offset, width, self.padding_slot)
+        slots, positions, spans = rectangle(self.slots, self.starts, counts, offset, width, self.padding_slot)
         batch = {"tokens": tokens.flatten(), "positions": positions, "slots": slots}
         if as_prefills:
             return batch | {"decodes": spans[:0], "prefills": spans}

@@ -29,4 +29,4 @@ class SuffixDrafter(Drafter):
         return continue_suffix(self._history, current.slots, current.starts, current.drafts)
 
     def settle(self, current: Round, tokens: Tensor, taps: list[Tensor], accepted: Tensor) -> None:
-        self.follow(current.batch(tokens, 0, accepted + 1), taps)
+        self.follow(current.batch(tokens, 0, accepted), taps)

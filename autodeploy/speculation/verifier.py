@@ -11,6 +11,7 @@ from torch import Tensor
 
 from autodeploy.configs.schema import Config
 from autodeploy.core.step import PENDING, Step
+from autodeploy.custom_ops.speculation.judge_drafts import NO_RATE, judge_drafts
 from autodeploy.runtime.batch import Shape
 from autodeploy.runtime.buckets import Buckets
 from autodeploy.runtime.inputs import GraphInputs
@@ -23,7 +24,6 @@ from autodeploy.speculation.drafter import Batch, Drafter, Round
 from autodeploy.speculation.rewind import StateRewind
 from autodeploy.speculation.rounds import RoundShape, RoundSizes
 
-_ROW_INPUTS = "tokens", "slots", "positions"
 _ON_DEVICE = -1  # In place of a start, this says that the round before has left the true one on the device.
 
 
@@ -49,9 +49,10 @@ class Verifier(Runner):
         self._rewind = rewind
         self._padding_slot = config.max_batch_size
         self._is_split = config.world_size > 1
-        self._synthetic_rates = config.speculative_config.synthetic_acceptance_rates
+        self._synthetic_rates = config.speculative_config.synthetic_acceptance_rates or []
         self._round_shape: RoundShape | None = None  # It is set from a round's launch until the next step's.
         self._masked = False
+        self._offsets = torch.arange(1 + sizes.most_drafts, dtype=torch.int32, device=device)[:, None]
         # A round's graph reads and writes these fixed addresses.
         self._spans = torch.zeros(3, sizes.most_sequences, dtype=torch.int32, device=device)  # slot, start, drafts
         self._next_starts = torch.zeros(config.max_batch_size + 1, dtype=torch.int32, device=device)
@@ -134,52 +135,42 @@ class Verifier(Runner):
         slots, starts, counts = self._spans[:, : shape.sequences]
         starts = torch.where(starts == _ON_DEVICE, self._next_starts.index_select(0, slots), starts)
         latest = self._sampler.last_tokens.index_select(0, slots)
-        current = Round(slots, starts, counts, latest, shape.drafts, self._padding_slot)
+        positions = starts + self._offsets[: 1 + shape.drafts]
+        current = Round(slots, positions, counts, latest, self._padding_slot)
 
         drafts = self._drafter.propose(current, self._sampler.guess)
         if self._is_split:
             dist.broadcast(drafts, 0)  # Ranks that verified different drafts would add up unrelated values.
         tokens = torch.cat([latest[:, None], drafts], dim=1)
 
-        batch = current.batch(tokens, 0, counts + 1, as_prefills=self._rewind is not None)
+        batch = current.batch(tokens, 0, counts, as_prefills=self._rewind is not None)
         if self._rewind:
             self._rewind.save(current)
         hidden, *taps = self._network.outputs(self._inputs.inputs(batch))
         rows = self._round_rows[: shape.rows].copy_(hidden)
-        gained = self._accept(current, batch, self._network.head(rows).unflatten(0, tokens.shape))
+        gained, accepted = self._accept(current, tokens, self._network.head(rows).unflatten(0, tokens.shape))
 
-        accepted = (gained != NO_TOKEN).sum(dim=1, dtype=torch.int32) - 1
         self._next_starts[slots] = starts + accepted + 1
         if self._rewind:
-            self._rewind.replay(batch, current.batch(tokens, 0, accepted + 1, as_prefills=True))
+            self._rewind.replay(batch, current.batch(tokens, 0, accepted, as_prefills=True))
         self._drafter.settle(current, tokens, taps, accepted)
         return gained
 
-    def _accept(self, current: Round, batch: Batch, logits: Tensor) -> Tensor:
-        """Sample one column after another. A sequence whose draft differed goes on in the padding slot.
+    def _accept(self, current: Round, tokens: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """The tokens that each sequence gains, and how many of them are drafts.
 
-        So the sampler sees only tokens that stand, in their order, and penalties need no rewinding.
+        One column is sampled after another, and a sequence whose draft differed goes on in the padding slot. So the
+        sampler sees only tokens that stand, in their order, and penalties need no rewinding.
         """
-        tokens, slots, positions = (batch[name].view(logits.shape[:2]).T.contiguous() for name in _ROW_INPUTS)
-        first = logits[:, 0].masked_fill(self._forbidden[: len(logits)], -torch.inf)
-        live_slots = [slots[0]]
-        samples = [self._sampler.sample(first, slots[0], positions[0])]
-        luck = _luck(current) if self._synthetic_rates else None
-        for column in range(1, 1 + current.drafts):
-            if self._synthetic_rates and luck is not None:
-                stands = luck < self._synthetic_rates[column - 1]
-                stands &= slots[column] != self._padding_slot
-                samples[-1] = torch.where(stands, tokens[column], samples[-1])
-            else:
-                stands = (samples[-1] == tokens[column]) & (live_slots[-1] != self._padding_slot)
-            live_slots.append(torch.where(stands, slots[column], self._padding_slot))
-            samples.append(self._sampler.sample(logits[:, column], live_slots[-1], positions[column]))
-        is_live = torch.stack(live_slots, dim=1) != self._padding_slot
-        return torch.where(is_live, torch.stack(samples, dim=1), NO_TOKEN)
-
-
-def _luck(current: Round) -> Tensor:
-    """A number from 0 to 1 for each sequence, which is the same on every rank."""
-    mixed = (current.starts.long() * 4096 + current.slots + 1) * 0x9E3779B1 % 2**32
-    mixed = (mixed ^ mixed >> 16) * 0x45D9F3B % 2**32
-    return (mixed ^ mixed >> 16) / 2**32
+        gained = torch.empty_like(tokens)
+        accepted = torch.empty_like(current.slots)
+        live_slots = current.slots
+        for column, positions in enumerate(current.positions):
+            own = logits[:, column]
+            if column == 0:  # A sequence with a mask has no drafts.
+                own = own.masked_fill(self._forbidden[: len(own)], -torch.inf)
+            samples = self._sampler.sample(own, live_slots, positions)
+            rate = self._synthetic_rates[column] if column < len(self._synthetic_rates) else NO_RATE
+            sequences = live_slots, tokens, current.starts, current.counts
+            live_slots = judge_drafts(samples, *sequences, gained, accepted, column, self._padding_slot, NO_TOKEN, rate)
+        return gained, accepted

@@ -12,14 +12,14 @@ _THREADS = 128
 
 @op()
 def rectangle(
-    slots: Tensor, starts: Tensor, lengths: Tensor, offset: int, width: int, padding_slot: int
+    slots: Tensor, starts: Tensor, counts: Tensor, offset: int, width: int, padding_slot: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each row's slot, each row's position, and the spans, as cached_attention takes them.
 
-    Span i starts at row `i * width` and at position `starts[i] + offset`. Its length is `lengths[i]`, held to between
-    0 and `width`. Its other rows are padding.
+    Span i starts at row `i * width` and at position `starts[i] + offset`. It ends after `width` rows, or with the
+    position `starts[i] + counts[i]`, and its other rows are padding. With a count below 0, all of them are.
     """
-    lengths = lengths.clamp(0, width)
+    lengths = (counts + 1 - offset).clamp(0, width) * (counts >= 0)
     columns = torch.arange(width, dtype=torch.int32, device=slots.device)
     is_real = columns < lengths[:, None]
     row_slots = torch.where(is_real, slots[:, None], padding_slot)
@@ -31,7 +31,7 @@ def rectangle(
 
 @fake(rectangle)
 def _results(
-    slots: Tensor, starts: Tensor, lengths: Tensor, offset: int, width: int, padding_slot: int
+    slots: Tensor, starts: Tensor, counts: Tensor, offset: int, width: int, padding_slot: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     rows = len(slots) * width
     return slots.new_empty(rows), slots.new_empty(rows), slots.new_empty(len(slots), 4)
@@ -39,10 +39,10 @@ def _results(
 
 @cuda(rectangle)
 def _(
-    slots: Tensor, starts: Tensor, lengths: Tensor, offset: int, width: int, padding_slot: int
+    slots: Tensor, starts: Tensor, counts: Tensor, offset: int, width: int, padding_slot: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    results = _results(slots, starts, lengths, offset, width, padding_slot)
-    inputs = slots.contiguous(), starts.contiguous(), lengths.contiguous()
+    results = _results(slots, starts, counts, offset, width, padding_slot)
+    inputs = slots.contiguous(), starts.contiguous(), counts.contiguous()
     grid = (ceil_div(len(slots) * width, _THREADS),)
     kernel("rectangle").launch(grid, _THREADS, *results, *inputs, len(slots), offset, width, padding_slot)
     return results

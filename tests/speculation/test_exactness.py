@@ -1,6 +1,7 @@
 """Speculation gives the tokens of plain decoding, with some drafts accepted and some rejected."""
 
 import pytest
+from transformers import AutoTokenizer
 
 from autodeploy import SamplingParams
 from tests.helpers import assert_matches, deploy, greedy, random_tokens, save_tiny
@@ -62,3 +63,35 @@ def test_every_method_keeps_the_tokens_under_reuse_preemption_and_overlap(target
     assert 0 < stats["accepted_tokens"] < stats["drafted_tokens"]
     assert stats["preemptions"] and stats["prefix_hit_tokens"]
     assert not any(pool["blocks_in_use"] for pool in stats["kv_pools"])
+
+
+def test_stop_strings_and_grammars_beside_drafts(tmp_path):
+    save_tiny(tmp_path, "llama", vocab_size=49_152, num_hidden_layers=1)
+    AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct").save_pretrained(tmp_path)
+    few_tokens = {"logit_bias": {81: 30, 82: 30}, "max_tokens": 30, "logprobs": 1}  # They spell a and b.
+    params = [
+        SamplingParams(seed=1, stop="bbab", **few_tokens),
+        SamplingParams(seed=2, structured_outputs={"regex": "(a{3}c){5}"}, **few_tokens),
+        SamplingParams(seed=3, **few_tokens),
+    ]
+
+    def outputs(**settings):
+        llm = deploy(tmp_path, skip_tokenizer_init=False, max_batch_size=4, **settings)
+        llm._deployment.engine.overlap = True
+        made = [result.outputs[0] for result in llm.generate(["abab"] * 3, params, use_tqdm=False)]
+        return [(each.text, each.token_ids, each.stop_reason, len(each.logprobs)) for each in made], llm.stats()
+
+    expected, _ = outputs()
+    speculated, stats = outputs(speculative_config={"method": "suffix", "adaptive": False})
+    assert speculated == expected
+    assert (expected[0][2], expected[1][0]) == ("bbab", "aaac" * 5)
+    assert stats["accepted_tokens"]
+
+
+def test_a_split_model_takes_drafts(tiny, drafters):
+    folder, _ = tiny("llama", vocab_size=VOCAB)
+    speculative = {"adaptive": False, **drafters["eagle3"]}
+    expected = tokens_of(deploy(folder, **SETTINGS))
+    with deploy(folder, world_size=2, speculative_config=speculative, **SETTINGS) as llm:
+        assert tokens_of(llm) == expected
+        assert llm.stats()["accepted_tokens"]

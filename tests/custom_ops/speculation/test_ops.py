@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from autodeploy.custom_ops.speculation.continue_suffix import LONGEST_MATCH, continue_suffix
+from autodeploy.custom_ops.speculation.judge_drafts import NO_RATE, judge_drafts
 from autodeploy.custom_ops.speculation.rectangle import rectangle
 
 
@@ -53,3 +54,22 @@ def test_the_kernels_equal_their_references():
     on_gpu = rectangle(slots.cuda(), ends.cuda(), lengths.cuda(), -1, 5, 40)
     for ours, expected in zip(on_gpu, rectangle(slots, ends, lengths, -1, 5, 40), strict=True):
         assert ours.cpu().equal(expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rate", [NO_RATE, 0.7])
+def test_the_judging_kernel_equals_its_reference(rate):
+    def judged(device):
+        torch.manual_seed(0)
+        tokens, samples = (torch.randint(2, (200, 4), dtype=torch.int32).to(device) for _ in range(2))
+        starts, counts = (torch.randint(most, (200,), dtype=torch.int32).to(device) for most in (2**21, 4))
+        live = torch.arange(200, dtype=torch.int32, device=device).clamp(max=180)
+        gained, accepted = torch.full_like(tokens, 99), torch.full_like(live, 99)
+        for column in range(4):
+            live = judge_drafts(
+                samples[:, column], live, tokens, starts, counts, gained, accepted, column, 180, -2, rate
+            )
+        return gained.tolist(), accepted.tolist()
+
+    assert judged("cuda") == judged("cpu")
+    assert set(judged("cpu")[1]) == {-1, 0, 1, 2, 3}
