@@ -20,6 +20,13 @@ CALLS = {
     "LLM.chat": "messages params use_tqdm tools",
     "LLM.encode": "prompts pooling normalize truncate_prompt_tokens",
     "LLM.score": "query documents truncate_prompt_tokens",
+    "LLM.embed": "prompts",
+    "LLM.classify": "prompts",
+    "LLM.get_tokenizer": "",
+    "LLM.update_weights": "source",
+    "LLM.sleep": "level",
+    "LLM.wake_up": "tags",
+    "LLM.reset_prefix_cache": "",
     "LLM.stats": "",
     "LLM.close": "",
     "AsyncLLM.__init__": "model config settings",
@@ -58,16 +65,16 @@ addmm_to_linear merge_linears fuse_activations fuse_norms fuse_rope fuse_residua
 tabulate_positions shard fuse_routing fuse_experts fuse_recurrent fuse_latent_rope quantize_fp8
 """
 FLAGS = {  # beside --config, --set and one for each setting
-    "generate": "chat input output json max-tokens temperature top-p top-k min-p repetition-penalty seed stop "
+    "generate": "chat input output json max-tokens temperature top-p top-k min-p repetition-penalty seed stop resume "
     "ignore-eos",
     "encode": "input pooling normalize no-normalize truncate-prompt-tokens json",
     "serve": "host port api-key served-model-name max-queue replicas",
     "config": "json",
     "plan": "memory json",
-    "check": "length json",
+    "check": "length registry junit json",
     "explain": "html memory json verify",
-    "eval": "task data limit num-fewshot registry json",
-    "bench": "concurrency batch requests input-len output-len temperature top-p seed json",
+    "eval": "task data limit num-fewshot registry record junit json",
+    "bench": "concurrency batch requests input-len output-len temperature top-p seed url request-rate dataset json",
 }
 ROUTES = {
     "GET": "/health /live /ready /version /metrics /v1/models /v1/models/{name}",

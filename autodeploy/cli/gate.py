@@ -63,7 +63,7 @@ class Gate:
         if not self._whole_registry:
             return [Subject(settings.name(self._target.argument), self._target)]
         entries = [entry for entry in registry.entries(settings.registry_file) if self._command in entry.test.gates]
-        return [Subject(entry.name, Target(entry.address(), settings)) for entry in entries]
+        return [Subject(each.name, Target(each.name if each.model else each.location(), settings)) for each in entries]
 
     def run(self, subject: Subject, judge: Callable[[], list[Case]], planned: list[str]) -> str | None:
         """Keeps the cases that `judge` gives. If it raises, the `planned` ones fail, and this gives the reason."""
