@@ -18,7 +18,8 @@ from autodeploy.engine.encoding.facts import Wanted, encode_outputs
 from autodeploy.engine.encoding.texts import Options, as_texts
 from autodeploy.engine.engine_client import EngineClient
 from autodeploy.engine.live.transport import GivenWeights, as_new_weights, on_disk
-from autodeploy.engine.request import Request, snapshot
+from autodeploy.engine.request import Request
+from autodeploy.engine.snapshots import as_it_stands
 from autodeploy.text.chat import Chat
 from autodeploy.text.prompts import PromptOrDict, as_list
 
@@ -150,7 +151,7 @@ class AsyncLLM:
         request = await run_in_thread(None, partial(prepare, *arguments))  # A long prompt would hold up other streams.
         async with aclosing(self._client.stream([request])) as updates:
             async for outputs in updates:
-                yield snapshot(outputs[0])
+                yield as_it_stands(outputs[0])
 
 
 def _as_it_is_now(params: SamplingParams | None) -> SamplingParams | None:

@@ -105,6 +105,7 @@ def _print_report(report: "Report", as_json: bool) -> None:
             (report.quantity.capitalize(), f"{report.compared:,}, in {report.dtype}"),
             (report.measure.capitalize(), _figures(report)),
             *_ledger_rows(report),
+            *report.chat_format.items(),
         ]
     )
 

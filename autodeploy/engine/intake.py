@@ -75,7 +75,11 @@ class Intake:
             return self._request(None, self._cut(token_ids(prompt, self.vocab_size), cut, params), params, cache_salt)
         if not prompt:
             raise RequestError("The prompt is empty. Give at least one token.")
-        tokens = self._encode_prompt(prompt, lambda text: self.encode(text, special_tokens), cut, params)
+        if cut:
+            prompt = self._part_to_keep(prompt, cut)
+        else:
+            self.check_length(prompt)
+        tokens = self._cut(token_ids(self.encode(prompt, special_tokens), self.vocab_size), cut, params)
         return self._request(prompt, tokens, params, cache_salt)
 
     def prepare_chat(
@@ -87,10 +91,12 @@ class Intake:
         max_tokens_must_fit: bool = True,  # If not, it is lowered to what the context has room for.
     ) -> Request:
         params = _checked(params)
-        prompt = self.chats.prompt(chat)
-        tokens = self._encode_prompt(
-            prompt.guarded, lambda text: replace(prompt, guarded=text).token_ids(), cut, params
-        )
+        prompt = self.chats.prompt(chat, None if cut else self.check_length)
+        if cut:
+            prompt = replace(prompt, guarded=self._part_to_keep(prompt.guarded, cut))
+        else:
+            self.check_length(prompt.text)
+        tokens = self._cut(token_ids(prompt.token_ids(), self.vocab_size), cut, params)
         if params.max_tokens and not max_tokens_must_fit:
             params = params.unchecked(max_tokens=max(min(params.max_tokens, self.max_seq_len - len(tokens)), 1))
         rules = prompt.format.rules(prompt, params)
@@ -121,15 +127,10 @@ class Intake:
             cause = f"The prompt's {len(text)} characters exceed max_seq_len."
             raise too_long(self.max_seq_len, self.max_seq_len + 1, f"{cause} {_SHORTEN}, {_RAISE}", exactly=False)
 
-    def _encode_prompt(
-        self, text: str, encode: Callable[[str], list[int]], cut: Cut | None, params: SamplingParams
-    ) -> list[int]:
-        if cut is None:
-            self.check_length(text)
-        else:
-            check_text(text)
-            text = leading_part(need_tokenizer(self.tokenizer, "A text prompt"), text, self.max_seq_len, cut.side)
-        return self._cut(token_ids(encode(text), self.vocab_size), cut, params)
+    def _part_to_keep(self, text: str, cut: Cut) -> str:
+        """It has at least the tokens that the cut leaves, and spares tokenizing the rest."""
+        check_text(text)
+        return leading_part(need_tokenizer(self.tokenizer, "A text prompt"), text, self.max_seq_len, cut.side)
 
     def _cut(self, tokens: list[int], cut: Cut | None, params: SamplingParams) -> list[int]:
         if cut is None:

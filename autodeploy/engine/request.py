@@ -85,7 +85,7 @@ class Request:
     def copy_output(self, earlier: RequestOutput | None = None) -> RequestOutput:
         """A copy that later tokens leave alone. An `earlier` copy is brought up to date, at the cost of what is new."""
         if earlier is None:
-            return snapshot(self.output)
+            return _copied(self.output)
         earlier.finished = self.output.finished
         earlier.num_cached_tokens = self.output.num_cached_tokens
         for copy, output in zip(earlier.outputs, self.output.outputs, strict=True):
@@ -99,7 +99,7 @@ class Request:
         return earlier
 
 
-def snapshot(whole: RequestOutput) -> RequestOutput:
+def _copied(whole: RequestOutput) -> RequestOutput:
     """A copy with lists of its own for all that grows with each token."""
     outputs = []
     for output in whole.outputs:

@@ -59,11 +59,16 @@ class _Progress:
         self.has_calls = False
         self.reader = ReplyReader(completion.rules) if completion.rules else None
         self._completion = completion
+        self._has_strict_tools = bool(completion.rules and any(tool.strict for tool in completion.rules.tools))
 
     @property
     def reasoning_tokens(self) -> int:
         # The last piece is not a token's.
         return min(self.reader.reasoning_tokens, self.tokens) if self.reader else 0
+
+    def may_check_a_call(self, tokens: int) -> bool:
+        """The end of a strict tool's call compiles its schema, which can be slow. No call has under three tokens."""
+        return self._has_strict_tools and self.reader is not None and (self.reader.is_in_call or tokens > 2)
 
     def read(self, output: CompletionOutput) -> list[Event]:
         completion = self._completion
@@ -178,8 +183,9 @@ class Answer(ABC):
         work = 0
         for number, prompt in outputs.items():
             for output, progress in zip(prompt.outputs, self._progress[number], strict=True):
-                work += (len(output.token_ids) - progress.tokens) * self._work_for_a_token
-                if prompt.prompt_logprobs and not progress.tokens:
+                tokens = len(output.token_ids) - progress.tokens
+                work += tokens * self._work_for_a_token
+                if (prompt.prompt_logprobs and not progress.tokens) or progress.may_check_a_call(tokens):
                     return True
         return work > _INLINE_WORK
 

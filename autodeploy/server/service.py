@@ -57,8 +57,8 @@ class Service:
         self.encoder = None if self.intake.generates else EncoderClient(engine)
         self.intake.grammars.vocabulary()  # now, rather than during a request
         if self.intake.generates and self.intake.tokenizer is not None:
-            for line in self.intake.chats.describe():
-                log.info("%s", line)
+            for subject, learned in self.intake.chats.describe().items():
+                log.info("%s: %s", subject, learned)
 
     def check_model(self, name: str | None) -> None:
         if name and name not in self.names:

@@ -1,5 +1,6 @@
 """/tokenize and /detokenize"""
 
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request
@@ -31,7 +32,7 @@ class DetokenizeBody(Body):
 
 def chat_tokens(intake: Intake, chat: Chat) -> list[int]:
     """Those that the chat would run, even if they are past the context."""
-    prompt = intake.chats.prompt(chat)
+    prompt = intake.chats.prompt(chat, partial(_check_size, intake))
     _check_size(intake, prompt.text)
     return prompt.token_ids()
 

@@ -4,7 +4,7 @@ import inspect
 import json
 import logging
 import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from reprlib import repr as brief
@@ -33,6 +33,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 log = logging.getLogger("autodeploy")
+
+CheckLength = Callable[[str], None]  # raises for a text that is far past the context
 
 _TRUSTED_ROLES = ("system", "developer", "assistant")
 
@@ -66,6 +68,7 @@ class ChatPrompt:
     format: "ChatFormat"
     guarded: str
     callable: list[Tool]
+    start: Start
 
     @property
     def text(self) -> str:
@@ -103,15 +106,21 @@ class ChatFormats:
                 self._formats[source] = ChatFormat(self._tokenizer, clean, self._config, self._ends)
             return self._formats[source]
 
-    def describe(self) -> list[str]:
+    def describe(self) -> dict[str, str]:
         """What has been learned, for people. It is empty for a model that cannot chat."""
         try:
-            return self.of(with_tools=False).describe()[:-1] + self.of(with_tools=True).describe()[-1:]
+            plain = self.of(with_tools=False)
+            with_tools = self.of(with_tools=True)
         except RequestError:
-            return []
+            return {}
+        return {
+            "Reasoning": plain.syntax.describe_reasoning(),
+            "Thinking is set by": plain.effort.describe(),
+            "Tool calls": with_tools.describe_calls(),
+        }
 
-    def prompt(self, chat: Chat) -> ChatPrompt:
-        return self.of(bool(chat.tools), chat.template).prompt(chat)
+    def prompt(self, chat: Chat, check_length: CheckLength | None = None) -> ChatPrompt:
+        return self.of(bool(chat.tools), chat.template).prompt(chat, check_length)
 
 
 class ChatFormat:
@@ -140,15 +149,22 @@ class ChatFormat:
         # A template may build a token's text from pieces, so its source does not have them all.
         self.controls = ControlTokens(tokenizer, markers, markers.special | markers.found_in(template.source + samples))
 
-    def describe(self) -> list[str]:
-        reasoning, calls = self.syntax.describe()
-        if self.syntax.calls and not self._shows_tools:
-            shown = "the system message lists the tools"
-            calls = f"{calls}; {shown}" if self.syntax.calls.is_printed else f"Tool calls: only forced ones; {shown}"
-        return [reasoning, self.effort.describe(), calls]
+    def describe_calls(self) -> str:
+        calls = self.syntax.calls
+        if calls is None:
+            return f"refused, since {self.syntax.refusal}"
+        example = markup.shown(calls.example())
+        if calls.is_printed:
+            return f"{example} ({'one' if calls.between is None else 'several'} a turn; read back exactly)"
+        if self._shows_tools:
+            return f"{example} (assumed, since the template prints no call)"
+        return "only forced ones, since the template has no place for tools"
 
-    def prompt(self, chat: Chat) -> ChatPrompt:
+    def prompt(self, chat: Chat, check_length: CheckLength | None = None) -> ChatPrompt:
         messages = read_messages(chat.messages)
+        if check_length:
+            # This comes before the work on each message. A template may drop some of the model's own text.
+            check_length("\n".join(message.text for message in messages if message.role != "assistant"))
         tools = read_tools(chat.tools)
         callable_tools = self._callable(tools, chat.tool_choice)
         variables = self._variables(chat)
@@ -171,7 +187,8 @@ class ChatFormat:
             if not definitions:
                 raise
             guarded = render(list(map(_filled_in, definitions)))
-        return ChatPrompt(chat, self, guarded, callable_tools)
+        start = start_after(guarded, self.syntax, chat.continue_final_message)
+        return ChatPrompt(chat, self, guarded, callable_tools, start)
 
     def constrain(self, prompt: ChatPrompt, params: SamplingParams) -> SamplingParams:
         """With the grammar that a forced call, a strict tool or a structured output needs."""
@@ -185,7 +202,7 @@ class ChatFormat:
             raise RequestError(message, "tool_choice")
         or_calls = bool(prompt.callable) and (not wanted or prompt.chat.format_allows_calls)
         schemas = {tool.name: self._schema(tool, choice) for tool in prompt.callable if or_calls}
-        start = start_after(prompt.guarded, self.syntax)
+        start = prompt.start
         if wanted and not self._config.parse_reasoning:
             start = Start.ANSWERING  # Reasoning would be part of the content, which would then not fit.
         grammar = ReplyGrammar(self.syntax, start, self.markers, self._stop_tokens, schemas, choice.several)
@@ -193,10 +210,13 @@ class ChatFormat:
             _try_schemas(strict)
             if self._holds_whole_reply(wanted, start):
                 return params
-        if wanted:
-            lark = grammar.structured(wanted, or_calls)
-        else:
-            lark = grammar.forced_calls() if choice.mode == "required" else grammar.text_or_calls()
+        try:
+            if wanted:
+                lark = grammar.structured(wanted, or_calls)
+            else:
+                lark = grammar.forced_calls() if choice.mode == "required" else grammar.text_or_calls()
+        except RecursionError:
+            raise RequestError("A tool's schema has too long a chain of references. Simplify it.", "tools") from None
         if params.min_tokens:
             raise RequestError("min_tokens cannot be set with a strict or forced tool. Leave it out.", "min_tokens")
         return params.unchecked(structured_outputs=StructuredOutputsParams(grammar=lark))
@@ -204,7 +224,7 @@ class ChatFormat:
     def rules(self, prompt: ChatPrompt, params: SamplingParams) -> ReplyRules:
         choice = prompt.chat.tool_choice
         return replace(
-            self._rules(prompt.guarded, prompt.callable),
+            self._rules(prompt.start, prompt.callable),
             hidden=self.markers.special if params.skip_special_tokens else (),
             keeps_end=not params.skip_special_tokens,
             several_calls=choice.several,
@@ -220,13 +240,13 @@ class ChatFormat:
         known = read_tools(tools)
         self._need_readable_calls(known)
         _try_schemas([tool for tool in known if tool.strict])
-        return read_message(self._rules(prompt, known), self.markers.mark(reply))
+        return read_message(self._rules(start_after(prompt, self.syntax), known), self.markers.mark(reply))
 
-    def _rules(self, prompt: str, tools: Sequence[Tool]) -> ReplyRules:
+    def _rules(self, start: Start, tools: Sequence[Tool]) -> ReplyRules:
         return ReplyRules(
             self.syntax,
             self._landmarks[bool(tools)],
-            start_after(prompt, self.syntax),
+            start,
             tools,
             hidden=self.markers.special,
             parse_reasoning=self._config.parse_reasoning,

@@ -35,6 +35,7 @@ class Report:
     quantity: str = "log-probabilities"
     used_tensors: int | None = None  # of the checkpoint's; None for random weights
     unused_tensors: dict[str, list[str]] = field(default_factory=dict)  # by reason
+    chat_format: dict[str, str] = field(default_factory=dict)  # what was learned from the chat template
 
     @property
     def passed(self) -> bool:
@@ -57,9 +58,11 @@ def check(llm: LLM, longest: int) -> Report:
     source, dtype = plan.source, plan.dtype
     fp8_cache = plan.config.kv_cache_config.dtype == "fp8"
     run = _generate(llm, longest) if source.task is Task.GENERATE else _encode(llm, source, longest)
+    intake = llm._deployment.intake
+    chat_format = intake.chats.describe() if intake.generates and intake.tokenizer is not None else {}
     llm.close()
     with running_on(source.device), torch.no_grad():
-        report = _judge(run, source, dtype, fp8_cache)
+        report = replace(_judge(run, source, dtype, fp8_cache), chat_format=chat_format)
     if ledger := source.ledger():
         return replace(report, used_tensors=len(ledger.used), unused_tensors=ledger.unused)
     return report

@@ -1,5 +1,6 @@
 """From messages to a prompt: repairs, and text that stays text."""
 
+import base64
 import json
 from functools import cache
 
@@ -9,8 +10,10 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, normalizers
 from transformers import AutoTokenizer, ByT5Tokenizer
 
-from autodeploy import RequestError
+from autodeploy import RequestError, SamplingParams
+from autodeploy.model.tokenizer import TokenizerSpec, load_tokenizer
 from autodeploy.text.chat import ToolChoice
+from autodeploy.text.conversation.template import Template
 from tests.text.templates import CASES, FOLDER, MESSY, MESSY_WORDS, QUESTION, TOOLS, Model, byte_tokenizer, model
 
 TURNS = "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{% endfor %}"
@@ -82,6 +85,35 @@ def test_a_call_that_was_cut_off_and_a_tool_without_description_are_taken():
 def test_a_message_that_no_repair_brings_into_the_prompt_is_refused():
     with pytest.raises(RequestError, match="would drop message 1, whose role is 'critic'"):
         model("qwen3").prompt([*QUESTION, {"role": "critic", "content": "No."}, *QUESTION])
+
+
+def test_a_long_conversation_takes_no_more_probes_than_a_short_one(monkeypatch):
+    chat = model("mistral_nemo")
+    lengths = []
+    render = Template.render
+    monkeypatch.setattr(Template, "render", lambda self, *given: lengths.append(len(given[0])) or render(self, *given))
+    assert chat.prompt(MESSY + MESSY[4:] * 30, tools=TOOLS).text.count("LIMA") == 31
+    assert max(lengths[:-1], default=0) < 30
+
+
+def test_a_tekken_tokenizer_has_its_template_and_takes_a_grammar(tmp_path):
+    """Where mistral-common is installed, transformers prefers a class of it that has neither."""
+    vocab = [
+        {"rank": byte, "token_bytes": base64.b64encode(bytes([byte])).decode(), "token_str": None}
+        for byte in range(256)
+    ]
+    names = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]"]
+    special = [{"rank": rank, "token_str": name, "is_control": True} for rank, name in enumerate(names)]
+    sizes = {"num_vocab_tokens": 256, "default_vocab_size": 261, "default_num_special_tokens": 5}
+    config = {"pattern": r"\s+|\S+", "version": "v7", **sizes}
+    (tmp_path / "tekken.json").write_text(json.dumps({"config": config, "vocab": vocab, "special_tokens": special}))
+    (tmp_path / "config.json").write_text('{"model_type": "mistral"}')
+    (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "</s>"}')
+    (tmp_path / "chat_template.jinja").write_text("[INST]{{ messages[0].content }}[/INST]")
+    tokenizer = load_tokenizer(TokenizerSpec("m", tmp_path))
+    chat = Model(tokenizer.chat_template, tokenizer=tokenizer)
+    assert chat.prompt([{"role": "user", "content": "a"}]).token_ids() == [3, 5 + ord("a"), 4]
+    assert chat.allows("b", SamplingParams(structured_outputs={"choice": ["b"]}))
 
 
 def test_a_template_that_picks_text_parts_gets_parts():

@@ -11,7 +11,7 @@ import pytest
 from autodeploy import RequestError, SamplingParams
 from autodeploy.text.chat import ToolChoice
 from autodeploy.text.grammar import masks
-from tests.text.templates import CASES, STRING, TOOLS, Model, model, summary, tool
+from tests.text.templates import CASES, QUESTION, STRING, TOOLS, Model, model, summary, tool
 from tests.text.test_syntax import MADE_UP
 
 REQUIRED = ToolChoice("required")
@@ -98,6 +98,12 @@ def test_under_auto_text_is_free_and_a_strict_call_is_held_to_its_schema(name, w
     reply = calls_only(chat, chat.turn(*CASES["reasoning and two calls"]))
     assert chat.allows(reply, **fields)
     assert not chat.allows(reply.replace("3", '"all"'), **fields)
+
+
+def test_a_model_may_think_again_after_a_result_that_opens_no_new_turn():
+    call = {"id": "1", "function": {"name": "get-time", "arguments": "{}"}}
+    messages = [*QUESTION, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "9"}]
+    assert model("gemma4").allows("<|channel>thought\nHm.<channel|>Nine.", messages=messages, tools=STRICT)
 
 
 def test_a_header_in_another_order_is_allowed():

@@ -91,7 +91,7 @@ def test_a_name_that_is_only_in_the_id_is_read_and_written_there():
 )
 def test_a_template_whose_calls_cannot_be_read_back_exactly_refuses_tools(source, cause):
     chat = Model(source)
-    assert cause in chat.format.describe()[-1]
+    assert cause in chat.format.describe_calls()
     for use in (lambda: chat.prompt(tools=TOOLS), lambda: chat.parse("", "")):
         with pytest.raises(RequestError, match=f"Tools are refused .*{cause}"):
             use()
@@ -99,12 +99,12 @@ def test_a_template_whose_calls_cannot_be_read_back_exactly_refuses_tools(source
 
 
 def test_what_is_learned_is_described():
-    assert model("qwen3").formats.describe() == [
-        "Reasoning: <think>...</think>",
-        "Thinking is set by: enable_thinking",
-        'Tool calls: <tool_call>\\n{"name": "NAME", "arguments": {"KEY": "VALUE"}}\\n</tool_call> '
+    assert model("qwen3").formats.describe() == {
+        "Reasoning": "<think>...</think>",
+        "Thinking is set by": "enable_thinking",
+        "Tool calls": '<tool_call>\\n{"name": "NAME", "arguments": {"KEY": "VALUE"}}\\n</tool_call> '
         "(several a turn; read back exactly)",
-    ]
+    }
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from itertools import groupby
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
@@ -22,8 +23,18 @@ def is_marker(content: str, special: bool) -> bool:
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     """Finds the longest of the texts, as a tokenizer does."""
-    longest_first = sorted(texts, key=len, reverse=True)
-    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+    return re.compile(_tree(sorted(texts)) or "(?!)")
+
+
+def _tree(texts: list[str]) -> str:
+    """Texts that start alike share a branch, so a thousand of them cost a search no more than a few."""
+    branches = [
+        re.escape(first) + _tree([text[1:] for text in group])
+        for first, group in groupby(filter(None, texts), key=lambda text: text[0])
+    ]
+    if len(branches) < 2 and "" not in texts:
+        return "".join(branches)
+    return f"(?:{'|'.join(branches)}){'?' if '' in texts else ''}" if branches else ""
 
 
 class Markers:

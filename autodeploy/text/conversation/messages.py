@@ -1,10 +1,11 @@
 """Read messages and tools in OpenAI's chat form. Every API and the offline interface come through here."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from reprlib import repr as brief
 from typing import Any
+
+from pydantic_core import from_json
 
 from autodeploy.errors import RequestError
 
@@ -111,8 +112,8 @@ def _read_arguments(given: object) -> Json:
     arguments = given
     if isinstance(given, str):
         try:
-            arguments = json.loads(given.strip() or "{}")
-        except (ValueError, RecursionError):
+            arguments = from_json(given.strip() or "{}")  # It limits the depth.
+        except (ValueError, TypeError):
             arguments = given
     if arguments is None:
         return {}

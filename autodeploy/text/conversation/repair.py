@@ -9,7 +9,8 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from itertools import takewhile
+from itertools import pairwise, takewhile
+from reprlib import repr as brief
 from typing import NamedTuple
 
 from autodeploy.core.abandon import stop_if_abandoned
@@ -22,7 +23,7 @@ Repair = Callable[[Messages], Messages]
 
 _SYSTEM = ("system", "developer")
 _LABEL = re.compile(r"Zat(\d+)(?:call\d+)?z")
-_CACHED_MESSAGES = 16  # A longer conversation seldom comes twice.
+_CACHED_MESSAGES = 256
 
 
 def with_results_in_order(messages: Messages) -> Messages:
@@ -186,6 +187,11 @@ class _Shape(NamedTuple):
     call_id: int | None
 
 
+class _Dropped(Exception):
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+
 class Repairs:
     def __init__(self, template: Template) -> None:
         self._template = template
@@ -198,8 +204,19 @@ class Repairs:
             messages = [replace(each, role="system") if each.role == "developer" else each for each in messages]
         messages = with_results_in_order(messages)
         flags = tuple((name, value) for name, value in variables.items() if isinstance(value, bool))
-        needed = self._cached if len(messages) <= _CACHED_MESSAGES else self._needed
-        for repair in needed(_shapes(messages), with_tools, flags):
+        places = _telling_places(messages)
+        needed = self._cached if len(places) <= _CACHED_MESSAGES else self._needed
+        try:
+            repairs = needed(_shapes([messages[place] for place in places]), with_tools, flags)
+        except _Dropped as dropped:
+            place = places[dropped.index]
+            cause = (
+                f"The model's chat template would drop message {place}, whose role is {brief(messages[place].role)}."
+            )
+            raise RequestError(
+                f"{cause} Leave it out, or give it a role that the template knows.", "messages"
+            ) from None
+        for repair in repairs:
             messages = repair(messages)
         return messages
 
@@ -238,10 +255,21 @@ class Repairs:
                     return made
                 tried.add(tuple(made))
         if missing:
-            role = shapes[missing[0]].role
-            message = f"The model's chat template would drop message {missing[0]}, whose role is {role!r}."
-            raise RequestError(f"{message} Leave it out, or give it a role that the template knows.", "messages")
+            raise _Dropped(missing[0])
         return []  # The template's own complaint says more than we can.
+
+
+def _telling_places(messages: Messages) -> list[int]:
+    """An agent's turns repeat a few shapes, and one of each shows all that a template does with them.
+
+    A turn runs from one assistant message to the next. The last is kept too, since templates treat it apart.
+    """
+    starts = [place for place, message in enumerate(messages) if not place or message.role == "assistant"]
+    turns = [range(start, end) for start, end in pairwise([*starts, len(messages)])]
+    firsts: dict[tuple[_Shape, ...], range] = {}
+    for turn in turns[:-1]:
+        firsts.setdefault(_shapes(messages[turn.start : turn.stop]), turn)
+    return [place for turn in (*firsts.values(), turns[-1]) for place in turn]
 
 
 def _shapes(messages: Messages) -> tuple[_Shape, ...]:

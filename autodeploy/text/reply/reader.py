@@ -79,6 +79,7 @@ class ReplyReader:
         self._reasoning = self._text
         if rules.parse_reasoning:
             self._reasoning = _Field(lambda text: self.events.append(Reasoning(text)), holds_space=True)
+        self.is_in_call = False
         self._is_thinking = False
         self._is_cut = False
         self._call_count = 0
@@ -216,6 +217,7 @@ class ReplyReader:
         patience: float = 0 if self.rules.calls_are_forced else PATIENCE
         draft = Draft(found.name, math.inf if self._is_thinking else patience, self._emit if is_wanted else _ignore)
         start = cursor.position
+        self.is_in_call = True
         cursor.keep()
         cursor.advance(found.length)
         cursor.starved = False
@@ -243,6 +245,7 @@ class ReplyReader:
             return True
         finally:
             cursor.release()
+            self.is_in_call = False
 
     def _read_calls_in_thinking(self, found: Found, form: CallForm) -> Waits[None]:
         cursor = self._cursor

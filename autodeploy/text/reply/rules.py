@@ -23,7 +23,8 @@ class Start(Enum):
     CONTINUING = auto()  # in the middle of a text
 
 
-def start_after(prompt: str, syntax: Syntax) -> Start:
+def start_after(prompt: str, syntax: Syntax, is_continued: bool = False) -> Start:
+    """`is_continued` says that the prompt ends inside a message of the model."""
     turn_start = markup.unmarked(syntax.turn_start).strip()
     _, found, turn = prompt.rpartition(turn_start) if turn_start else ("", "", prompt)
     if syntax.thinking:
@@ -31,9 +32,11 @@ def start_after(prompt: str, syntax: Syntax) -> Start:
         closer = markup.unmarked(syntax.thinking.closer).strip()
         if prompt.rstrip().endswith(opener) or (found and turn.rfind(opener) > turn.rfind(closer)):
             return Start.THINKING
-        if turn.rstrip().endswith(closer):
+        if turn.rstrip().endswith(closer) or (turn.strip() and closer.endswith(turn.strip())):
             return Start.ANSWERING
-    return Start.CONTINUING if found and turn.strip() else Start.OPEN
+    text_opener = markup.unmarked("".join(syntax.text_openers[:1])).strip()
+    is_in_text = is_continued or (text_opener and prompt.rstrip().endswith(text_opener))
+    return Start.CONTINUING if is_in_text else Start.OPEN
 
 
 class Role(Enum):

@@ -45,7 +45,7 @@ class Effort:
 
     def describe(self) -> str:
         names = dict.fromkeys([*self.on, *self.off, *self.levels])
-        return f"Thinking is set by: {', '.join(names) or 'nothing'}"
+        return ", ".join(names) or "nothing"
 
 
 def learn_effort(template: Template) -> Effort:

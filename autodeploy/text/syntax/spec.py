@@ -82,14 +82,6 @@ class Syntax:
     calls: CallSyntax | None = None
     refusal: str = ""  # why calls cannot be read
 
-    def describe(self) -> list[str]:
+    def describe_reasoning(self) -> str:
         thinking = self.thinking
-        reasoning = shown(f"{thinking.opener.strip()}...{thinking.closer.strip()}") if thinking else "none"
-        if self.calls is None:
-            calls = f"refused, since {self.refusal}"
-        elif self.calls.is_printed:
-            count = "one a turn" if self.calls.between is None else "several a turn"
-            calls = f"{shown(self.calls.example())} ({count}; read back exactly)"
-        else:
-            calls = f"{shown(self.calls.example())} (assumed, since the template prints no call)"
-        return [f"Reasoning: {reasoning}", f"Tool calls: {calls}"]
+        return shown(f"{thinking.opener.strip()}...{thinking.closer.strip()}") if thinking else "none"
