@@ -27,16 +27,16 @@ class Scoring(NamedTuple):
     softcap: float
 
 
-class Selection(NamedTuple):
+class Selected(NamedTuple):
     """The keys that each token attends to. See cached_attention."""
 
-    selected: Tensor
+    lists: Tensor
     slots: Tensor
 
     @staticmethod
-    def of(options: Mapping[str, Any]) -> "Selection | None":
+    def of(options: Mapping[str, Any]) -> "Selected | None":
         selected = options.get("selected")
-        return None if selected is None else Selection(selected.contiguous(), options["slots"])
+        return None if selected is None else Selected(selected.contiguous(), options["slots"])
 
 
 class _Batch(ctypes.Structure):
@@ -59,7 +59,7 @@ def run(
     prefills: Tensor,
     scoring: Scoring,
     plan: Tensor | None = None,
-    selection: Selection | None = None,
+    selection: Selected | None = None,
 ) -> Tensor:
     """cached_attention for a case that the kernels cover."""
     check_cache(cache, table, decodes, prefills)
@@ -162,19 +162,23 @@ class Launcher:
                 shared=tiling.shared_memory(layer),
             )
 
-    def sparse(self, selection: Selection) -> None:
+    def sparse(self, selection: Selected) -> None:
         """For every token, whichever span it is in."""
         assert self._table is not None
         check_cache(self._cache, self._table, *selection)
         layer = self._layer
-        tokens, width = selection.selected.shape
+        tokens, lists, width = selection.lists.shape
+        if lists not in (1, layer.kv_heads):
+            raise ValueError(
+                f"A selection must have one list, or one for each of {layer.kv_heads} KV heads, not {lists}."
+            )
         tiling = tilings.split_tiling(self._gpu, layer)
         row_tiles = layer.kv_heads * ceil_div(layer.group, tiling.rows)
         room = tiling.resident_blocks(self._gpu, layer) // (tokens * row_tiles)
         parts = max(1, min(room, ceil_div(width, tiling.KEYS), _MOST_SELECTED_PARTS))
         partials = self._partials(tokens * parts * layer.kv_heads * layer.group if parts > 1 else 0)
         batch = self._batch(selection.slots[:0])
-        arguments = self.result, partials, selection.selected, width, selection.slots, batch
+        arguments = self.result, partials, selection.lists, lists, width, selection.slots, batch
         kernels.kernel("sparse_attention", **self._defines, **tiling._asdict()).launch(
             (tokens, row_tiles, parts), tiling.threads(layer), *arguments, shared=tiling.shared_memory(layer)
         )

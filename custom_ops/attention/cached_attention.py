@@ -79,8 +79,9 @@ def attend(
                 visible &= chunks[own:, None] == chunks
         if selected is not None:
             # A -1 marks the extra column at the end, which is then cut off.
-            lists = selected[start : start + step].long() % (end + 1)
-            visible = query.new_zeros((len(piece), end + 1), dtype=torch.bool).scatter_(1, lists, True)[:, first:end]
+            lists = selected[start : start + step].transpose(0, 1).long() % (end + 1)
+            visible = query.new_zeros((*lists.shape[:2], end + 1), dtype=torch.bool).scatter_(2, lists, True)
+            visible = visible[..., first:end].squeeze(0)
         seen = slice(first - first_position, end - first_position)
         result[start : start + step] = _attend_piece(
             piece, key[:, seen], value[:, seen], visible, sinks, scale, softcap
@@ -97,12 +98,17 @@ def _attend_piece(
     scale: float,
     softcap: float,
 ) -> Tensor:
-    """`key` and `value` are [kv_heads, tokens, head_dim], and hold only tokens that some query sees."""
+    """`key` and `value` are [kv_heads, tokens, head_dim], and hold only tokens that some query sees.
+
+    `visible` is [queries, tokens], or has a first axis for the KV heads.
+    """
     count, heads, _ = query.shape
     kv_heads, length, _ = key.shape
     if not softcap and sinks is None:
         # One token's heads can stand in for tokens, which reads each KV head once.
         rows = query.reshape(kv_heads, heads // kv_heads, -1) if count == 1 else query.transpose(0, 1)
+        if visible is not None and visible.ndim == 3 and count > 1:
+            visible = visible.repeat_interleave(heads // kv_heads, 0)
         out = scaled_dot_product_attention(rows[None], key[None], value[None], visible, scale=scale, enable_gqa=True)
         return out.reshape(heads, count, -1).transpose(0, 1)
 
@@ -110,7 +116,7 @@ def _attend_piece(
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)
     if visible is not None:
-        scores.masked_fill_(~visible, -torch.inf)
+        scores.masked_fill_(~visible.unsqueeze(-3), -torch.inf)
     if sinks is not None:
         scores = torch.cat([scores, sinks.float().view(kv_heads, -1, 1, 1).expand(-1, -1, count, 1)], dim=-1)
     return torch.einsum("hgqk,hkd->qhgd", scores.softmax(-1)[..., :length], value).flatten(1, 2)
@@ -157,8 +163,8 @@ def cached_attention(
     chunk: if not 0, the sequence is cut into chunks of this size, and a token sees only its own. Needs `causal`.
     value_dim: the size of a value, for a cache that has only one part.
     plan: the result of plan_attention, which never changes the result. Without it the kernels make their own.
-    selected: for sparse attention, the positions that each token sees, as select_keys gives them. There is then no
-        window or chunk, and `slots` must give each token's row of the table.
+    selected: for sparse attention, select_keys' lists of the positions that each token sees: one, or one for each KV
+        head. There is then no window or chunk, and `slots` must give each token's row of the table.
     """
     key_dim = query.shape[2]
     result = query.new_zeros(*query.shape[:2], value_dim or key_dim)
@@ -192,7 +198,7 @@ def _(
         return torch_path(cached_attention, reason)(*tensors, **options)
     layer = Layer.of(query, cache, options["window"], options.get("chunk", 0), value_dim, options.get("causal", True))
     scoring = attention_kernels.Scoring(sinks, options["scale"], options["softcap"])
-    division = options.get("plan"), attention_kernels.Selection.of(options)
+    division = options.get("plan"), attention_kernels.Selected.of(options)
     return attention_kernels.run(
         kernel.current_gpu(), layer, query, cache, table, decodes, prefills, scoring, *division
     )

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from autodeploy.custom_ops.attention import latent_kernels
-from autodeploy.custom_ops.attention.attention_kernels import Scoring, Selection
+from autodeploy.custom_ops.attention.attention_kernels import Scoring, Selected
 from autodeploy.custom_ops.attention.cached_attention import cached_attention, unsupported
 from autodeploy.custom_ops.attention.layer import Layer
 from autodeploy.custom_ops.launch import kernel
@@ -83,7 +83,7 @@ def _(*tensors: Any, **options: Any) -> Tensor:
     absorbed = latent_kernels.absorbed_example(query, cache)
     layer = Layer.of(absorbed, cache, options["window"], options.get("chunk", 0), value_dim=weight.shape[2])
     scoring = Scoring(sinks, options["scale"], options["softcap"])
-    division = options.get("plan"), Selection.of(options)
+    division = options.get("plan"), Selected.of(options)
     return latent_kernels.run(
         kernel.current_gpu(), layer, query, cache, table, decodes, prefills, weight, scoring, *division
     )

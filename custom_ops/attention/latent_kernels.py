@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from autodeploy.custom_ops.attention.attention_kernels import Launcher, Scoring, Selection
+from autodeploy.custom_ops.attention.attention_kernels import Launcher, Scoring, Selected
 from autodeploy.custom_ops.attention.kv_cache import check_cache, kept_with
 from autodeploy.custom_ops.attention.layer import NO_WINDOW, Layer
 from autodeploy.custom_ops.attention.plan_attention import Plan, make_plan, needs_plan
@@ -65,7 +65,7 @@ def run(
     weight: Tensor,
     scoring: Scoring,
     made_plan: Tensor | None = None,
-    selection: Selection | None = None,
+    selection: Selected | None = None,
 ) -> Tensor:
     """latent_attention for a case that the kernels cover. `layer` is that of the absorbed form."""
     check_cache(cache, table, decodes, prefills)

@@ -4,14 +4,16 @@
 
 constexpr int ROW_TILES = ceil_div(GROUP, TILE_ROWS);
 
-// selected: [tokens, width] positions, followed by -1. partials: [tokens, parts, GROUP, KV_HEADS].
+// selected: [tokens, lists, width] positions, followed by -1. There is one list, or one for each KV head.
+// partials: [tokens, parts, GROUP, KV_HEADS].
 extern "C" __global__ void __launch_bounds__(THREADS)
-    sparse_attention(half_t* result, PartialRow* partials, const int* selected, int width, const int* slots,
-                     const Batch batch) {
+    sparse_attention(half_t* result, PartialRow* partials, const int* selected, int lists, int width,
+                     const int* slots, const Batch batch) {
   start_next_kernel();
   const int token = blockIdx.x;
   const int slot = slots[token];
-  const int* list = selected + i64(token) * width;
+  const int kv_head = blockIdx.y / ROW_TILES;
+  const int* list = selected + (i64(token) * lists + kv_head % lists) * width;
   wait_for_inputs();
 
   int* by_warp = reinterpret_cast<int*>(shared_memory);
@@ -24,7 +26,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
   // The token is taken as the last of a sequence that is made of its selection.
   const Span span = {slot, token, 1, keys};
-  Work work = {span, int(blockIdx.y / ROW_TILES), int(blockIdx.y % ROW_TILES * TILE_ROWS)};
+  Work work = {span, kv_head, int(blockIdx.y % ROW_TILES * TILE_ROWS)};
   const int part_keys = ceil_div(keys, KEYS * gridDim.z) * KEYS;
   work.begin = min(keys, int(blockIdx.z) * part_keys);
   work.end = min(keys, work.begin + part_keys);

@@ -1,12 +1,15 @@
 """Score each token's earlier keys, and list the best: over packed whole sequences, and over a paged cache."""
 
+import ctypes
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from autodeploy.custom_ops.attention.kv_cache import check_cache
 from autodeploy.custom_ops.attention.layer import pinned_length
+from autodeploy.custom_ops.indexer.selection import Selection
 from autodeploy.custom_ops.launch.kernel import kernel
 from autodeploy.custom_ops.launch.library import cuda, fake, op, torch_path
 from autodeploy.custom_ops.launch.vectors import aligned, ceil_div, obstacle
@@ -16,42 +19,51 @@ _MOST_SCORES = 1 << 26  # that the kernels hold at once. A longer step goes in s
 _MOST_DIM = 256
 _SCORING_WARPS = 8  # in a block
 _MOST_SCORING_WARPS = 1 << 14  # in a grid, since even an idle one takes time
-_SMALLEST_PART = 256  # mirrors score_keys.cu
-_SELECTING_THREADS = 1024
+_FEWEST_KEYS = 256  # that one warp scores
 
 
-def selection_width(budget: int, group_size: int) -> int:
-    """Of a token's list: its whole groups, and an unfinished one."""
-    return budget // group_size * group_size + group_size - 1
+class _Scoring(ctypes.Structure):
+    """`Scoring` of key_tiles.cuh."""
+
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("query", "weights", "cache", "table", "slots", "positions")),
+        *((name, ctypes.c_int) for name in ("table_stride", "score_stride", "tokens", "parts")),
+    )
 
 
 @op()
 def select_keys(
-    query: Tensor, key: Tensor, weights: Tensor, positions: Tensor, *, budget: int, group_size: int
+    query: Tensor,
+    key: Tensor,
+    weights: Tensor | None,
+    positions: Tensor,
+    *,
+    budget: int,
+    group_size: int,
+    local_groups: int = 0,
 ) -> Tensor:
-    """The positions that each token attends to: int32 [tokens, width], in order, and then -1.
+    """The positions that each token attends to: int32 [tokens, lists, width], in order, and then -1.
 
-    A sequence starts wherever `positions` is 0, and is cut into groups of `group_size` tokens. A group's key is that of
-    its last token, and its score is the sum over the heads of weight * relu(query . key). A token selects the best of
-    its complete groups, up to `budget` tokens, and all of its unfinished one. Of equal scores, the earlier wins.
+    A sequence starts wherever `positions` is 0, and is cut into groups of `group_size` tokens. A token selects the best
+    groups, up to `budget` tokens. Of equal scores, the earlier wins. There are two ways to score:
+
+    - With `weights`, a token has one list. A group's score is the sum over the heads of weight * relu(query . key), for
+      its last token's key. Only complete groups compete, and the unfinished one is selected on top of the budget.
+    - With `local_groups`, each head has a list. A group's score is its highest query . key. The token's own group and
+      those just before it, `local_groups` in all, are always selected, within the budget.
 
     query: [tokens, heads, dim]. key: [tokens, dim]. weights: float32 [tokens, heads].
     """
+    selection = Selection(budget, group_size, local_groups)
     starts = (positions == 0).nonzero().flatten().tolist()
     spans = [slice(*bounds) for bounds in pairwise([*starts, len(positions)])]
-    group_keys = [key[span][group_size - 1 :: group_size] for span in spans]
-    return torch.cat(
-        [
-            _select(query[span], keys, weights[span], positions[span], budget, group_size)
-            for span, keys in zip(spans, group_keys, strict=True)
-        ]
-    )
+    return torch.cat([_select(selection, query, key[span], weights, positions, span) for span in spans])
 
 
 @op()
 def cached_select_keys(
     query: Tensor,
-    weights: Tensor,
+    weights: Tensor | None,
     cache: Tensor,
     table: Tensor,
     slots: Tensor,
@@ -59,81 +71,99 @@ def cached_select_keys(
     *,
     budget: int,
     group_size: int,
+    local_groups: int = 0,
 ) -> Tensor:
     """select_keys for a cache [1, blocks, tokens_per_block, 1, dim] that already holds this step's keys."""
-    tokens_per_block = cache.shape[2]
-    result = positions.new_empty(len(query), selection_width(budget, group_size))
+    selection = Selection(budget, group_size, local_groups)
+    result = _empty_lists(query, selection)
     for slot in slots.unique().tolist():
         rows = (slots == slot).nonzero().flatten()
         length = int(positions[rows].max()) + 1
-        last_tokens = torch.arange(length // group_size, device=query.device) * group_size + group_size - 1
-        keys = cache[0, table[slot, last_tokens // tokens_per_block], last_tokens % tokens_per_block, 0]
-        result[rows] = _select(query[rows], keys, weights[rows], positions[rows], budget, group_size)
+        keys = cache[0, table[slot, : ceil_div(length, cache.shape[2])]].flatten(0, 2)[:length]
+        result[rows] = _select(selection, query, keys, weights, positions, rows)
     return result
 
 
-def _select(query: Tensor, keys: Tensor, weights: Tensor, positions: Tensor, budget: int, group_size: int) -> Tensor:
-    """For some tokens of one sequence, whose groups have these keys."""
-    kept = budget // group_size
-    columns = torch.arange(selection_width(budget, group_size), device=query.device)
-    lists = columns.repeat(len(query), 1)  # right for the tokens that keep all their candidates
-    candidates = (positions + 1) // group_size
-    choosing = (candidates > kept).nonzero().flatten()
-    if len(choosing):
-        keys = keys.float()
-        for rows in choosing.split(max(1, _MOST_PRODUCTS // (query.shape[1] * len(keys)))):
-            scores = torch.einsum("th,thk->tk", weights[rows], (query[rows].float() @ keys.T).relu_())
-            scores.masked_fill_(torch.arange(len(keys), device=query.device) >= candidates[rows, None], -torch.inf)
-            best = scores.argsort(dim=1, descending=True, stable=True)[:, :kept].sort().values
-            groups = torch.cat([best, candidates[rows, None]], 1)
-            lists[rows] = groups[:, columns // group_size] * group_size + columns % group_size
-    return lists.masked_fill_(lists > positions[:, None], -1).int()
+def _select(
+    selection: Selection, query: Tensor, keys: Tensor, weights: Tensor | None, positions: Tensor, rows: slice | Tensor
+) -> Tensor:
+    """The lists of these rows, which are tokens of the sequence that has `keys`."""
+    size = selection.group_size
+    query = query[rows]
+    positions = positions[rows]
+    columns = torch.arange(selection.width, device=query.device)
+    lists = _empty_lists(query, selection).copy_(columns)  # This is right for a token that keeps all its candidates.
+    candidates = selection.candidates(positions)
+    groups = keys[: len(keys) // size * size].unflatten(0, (len(keys) // size, size))
+    choosing = (candidates > selection.kept).nonzero().flatten()
+    step = max(1, _MOST_PRODUCTS // (query.shape[1] * len(keys)))
+    for start in range(0, len(choosing), step):
+        some = choosing[start : start + step]
+        if weights is None:
+            scores = torch.einsum("thd,gkd->thgk", query[some].float(), groups.float()).amax(3)
+        else:
+            scores = weights[rows][some, None] @ (query[some].float() @ groups[:, -1].float().T).relu_()
+        ends = candidates[some, None, None]
+        scores.masked_fill_(torch.arange(len(groups), device=query.device) >= ends, -torch.inf)
+        best = scores.argsort(dim=2, descending=True, stable=True)[..., : selection.kept].sort().values
+        kept_tokens = (best[..., None] * size + columns[:size]).flatten(2)
+        tail = ends * size + columns[: selection.longest_tail]
+        lists[some] = torch.cat([kept_tokens, tail.expand(-1, lists.shape[1], -1)], 2).int()
+    return lists.masked_fill_(lists > positions[:, None, None], -1)
+
+
+def _empty_lists(query: Tensor, selection: Selection) -> Tensor:
+    tokens, heads, _ = query.shape
+    return query.new_empty((tokens, heads if selection.by_head else 1, selection.width), dtype=torch.int32)
 
 
 @fake(select_keys)
 @fake(cached_select_keys)
-def _(query: Tensor, *args: object, budget: int, group_size: int) -> Tensor:
-    return query.new_empty((query.shape[0], selection_width(budget, group_size)), dtype=torch.int32)
+def _(query: Tensor, *args: object, **sizes: int) -> Tensor:
+    return _empty_lists(query, Selection(**sizes))
 
 
 @cuda(cached_select_keys)
-def _(
-    query: Tensor,
-    weights: Tensor,
-    cache: Tensor,
-    table: Tensor,
-    slots: Tensor,
-    positions: Tensor,
-    *,
-    budget: int,
-    group_size: int,
-) -> Tensor:
+def _(*tensors: Any, **sizes: int) -> Tensor:
+    query, weights, cache, table, slots, positions = tensors
     tokens, heads, dim = query.shape
     if reason := obstacle(query, dim, _MOST_DIM):
-        reference = torch_path(cached_select_keys, reason)
-        return reference(query, weights, cache, table, slots, positions, budget=budget, group_size=group_size)
+        return torch_path(cached_select_keys, reason)(*tensors, **sizes)
+    selection = Selection(**sizes)
     check_cache(cache, table, slots, positions)
-    if (cache.dtype, cache.shape[3:], weights.dtype) != (query.dtype, (1, dim), torch.float32):
-        raise ValueError(f"The indexer's cache must hold one {query.dtype} key of {dim}, and its weights be float32.")
+    if (cache.dtype, cache.shape[3:]) != (query.dtype, (1, dim)) or selection.by_head != (weights is None):
+        raise ValueError(f"An indexer needs a cache of one {query.dtype} key of {dim}, and weights or local groups.")
 
     query = aligned(query.contiguous())
-    weights = weights.contiguous()
+    weights = None if weights is None else weights.float().contiguous()
+    selected = _empty_lists(query, selection)
+    lists = selected.shape[1]
     tokens_per_block = cache.shape[2]
-    most_candidates = ceil_div(pinned_length(table, tokens_per_block, window=0), 4 * group_size) * 4
-    slab_tokens = max(1, min(tokens, _MOST_SCORES // most_candidates))
-    scores = weights.new_empty(slab_tokens, most_candidates)
-    selected = positions.new_empty(tokens, selection_width(budget, group_size))
+    # A multiple of four, since top_keys loads so many scores at once.
+    score_stride = 4 * ceil_div(pinned_length(table, tokens_per_block, window=0), 4 * selection.group_size)
+    slab_tokens = max(1, min(tokens, _MOST_SCORES // (lists * score_stride)))
+    scores = query.new_empty((slab_tokens, lists, score_stride), dtype=torch.float32)
 
-    selection = {"GROUP_SIZE": group_size, "KEPT": budget // group_size}
-    sizes = {"HEADS": heads, "DIM": dim, "TOKENS_PER_BLOCK": tokens_per_block, "WARPS": _SCORING_WARPS}
-    scoring = kernel("score_keys", BF16=query.dtype == torch.bfloat16, **selection, **sizes)
-    selecting = kernel("top_keys", **selection, THREADS=_SELECTING_THREADS, WIDTH=selected.shape[1])
+    smallest_part = ceil_div(_FEWEST_KEYS, selection.group_size) if selection.by_head else _FEWEST_KEYS
+    scorer = kernel(
+        "score_blocks" if selection.by_head else "score_keys",
+        **selection.defines(),
+        BF16=query.dtype == torch.bfloat16,
+        HEADS=heads,
+        DIM=dim,
+        TOKENS_PER_BLOCK=tokens_per_block,
+        WARPS=_SCORING_WARPS,
+        SMALLEST_PART=smallest_part,
+    )
+    threads = 256 if selection.by_head else 1024  # A head has few groups to choose from.
+    selector = kernel("top_keys", **selection.defines(), THREADS=threads)
     for start in range(0, tokens, slab_tokens):
         slab = slice(start, start + slab_tokens)
         count = len(positions[slab])
-        parts = max(1, min(ceil_div(most_candidates, _SMALLEST_PART), _MOST_SCORING_WARPS // count))
-        inputs = query[slab], weights[slab], cache, table, table.stride(0), slots[slab], positions[slab]
-        blocks = ceil_div(count * parts, _SCORING_WARPS)
-        scoring.launch((blocks,), 32 * _SCORING_WARPS, scores, most_candidates, *inputs, count, parts)
-        selecting.launch((count,), _SELECTING_THREADS, selected[slab], scores, most_candidates, positions[slab])
+        parts = max(1, min(ceil_div(score_stride, smallest_part), _MOST_SCORING_WARPS // count))
+        inputs = query[slab], None if weights is None else weights[slab], cache, table, slots[slab], positions[slab]
+        pointers = [None if tensor is None else tensor.data_ptr() for tensor in inputs]
+        scoring = _Scoring(*pointers, table.stride(0), score_stride, count, parts)
+        scorer.launch((ceil_div(count * parts, _SCORING_WARPS),), 32 * _SCORING_WARPS, scores, scoring)
+        selector.launch((count, lists), threads, selected[slab], scores, score_stride, positions[slab])
     return selected

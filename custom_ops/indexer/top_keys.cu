@@ -1,9 +1,10 @@
-// Selects each token's best candidates by their scores, and lists their tokens' positions in order. One block a token.
+// Selects each token's best candidates by their scores, and lists their tokens' positions in order.
+// The grid is (tokens, a token's lists).
 //
 // A radix select finds the lowest score that is kept, digit by digit from the top. Of the candidates that tie with it,
 // the earliest are kept.
 //
-// Definitions: THREADS in a block, and WIDTH positions in a token's list.
+// Definitions: THREADS in a block.
 #include "indexer/selection.cuh"
 
 constexpr int DIGIT_BITS = 11;
@@ -133,21 +134,21 @@ DEVICE void list_the_best(int* list, const Scores& scores) {
   });
 }
 
-// selected: [tokens, WIDTH]. scores: [tokens, score_stride], a multiple of RUN.
+// selected: [tokens, lists, WIDTH]. scores: [tokens, lists, score_stride], a multiple of RUN.
 extern "C" __global__ void __launch_bounds__(THREADS)
     top_keys(int* selected, const float* scores, int score_stride, const int* positions) {
   start_next_kernel();
-  const i64 token = blockIdx.x;
-  const int position = positions[token];
+  const i64 row = i64(blockIdx.x) * gridDim.y + blockIdx.y;
+  const int position = positions[blockIdx.x];
   const int candidates = candidates_of(position);
-  int* list = selected + token * WIDTH;
+  int* list = selected + row * WIDTH;
   wait_for_inputs();
-  // What is left of the list after the best is the unfinished group, or else all tokens, followed by -1.
+  // What is left of the list after the best is the tail, or else all tokens, followed by -1.
   const int listed = candidates > KEPT ? KEPT * GROUP_SIZE : 0;
   const int first_unlisted = candidates > KEPT ? candidates * GROUP_SIZE : 0;
   for (int i = listed + threadIdx.x; i < WIDTH; i += THREADS) {
     const int key = first_unlisted + i - listed;
     list[i] = key <= position ? key : -1;
   }
-  if (listed) list_the_best(list, Scores(scores + token * score_stride, candidates));
+  if (listed) list_the_best(list, Scores(scores + row * score_stride, candidates));
 }

@@ -35,7 +35,16 @@ BY_GROUPS = {
     "indexer_budget": 9,
     "indexer_compress_ratio": 3,
 }
+BY_BLOCKS = {
+    "num_hidden_layers": 1,
+    "layer_types": ["indexed_attention"],
+    "mlp_layer_types": ["dense"],
+    "index_n_heads": 2,
+    "index_block_size": 4,
+    "index_topk_blocks": 3,
+}
 MODELS = {
+    "minimax_m3_vl_text": BY_BLOCKS,
     "deepseek_v32": BY_TOKENS,
     "glm_moe_dsa": {**BY_TOKENS, "indexer_types": ["full", "shared"]},
     "qwen4_text": BY_GROUPS,
@@ -46,7 +55,7 @@ PROMPTS = [random_tokens(length, seed=length) for length in (40, 5, 27)]
 def made_dense(model):
     dense = copy.deepcopy(model)
     for module in dense.modules():
-        for budget in {"index_topk", "token_budget"} & vars(module).keys():
+        for budget in {"index_topk", "token_budget", "topk_blocks"} & vars(module).keys():
             setattr(module, budget, 60)
     return dense
 
@@ -75,7 +84,8 @@ def test_a_window_is_refused(tiny):
 @pytest.mark.gpu
 @pytest.mark.parametrize("model_type", MODELS)
 def test_on_a_gpu(tiny, model_type):
-    budgets = {name: 192 for name in MODELS[model_type] if name in ("index_topk", "indexer_budget")}
+    larger = {"index_topk": 192, "indexer_budget": 192, "index_block_size": 64}
+    budgets = {name: size for name, size in larger.items() if name in MODELS[model_type]}
     folder, model = tiny(model_type, **MODELS[model_type] | budgets, max_position_embeddings=1024)
     sizes = {"max_seq_len": 1024, "max_batch_size": 4, "max_num_tokens": 256}
     llm = deploy(folder, device="cuda", dtype="bfloat16", kv_cache_config={"max_tokens": 4096}, **sizes)

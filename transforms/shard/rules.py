@@ -75,7 +75,11 @@ def _groups(heads: Part, source: Node) -> Part | None:
 @_RULES.of(attention)
 def _attention(node: Node, heads: Part) -> Local | None:
     shared = heads.axis == 1 and _groups(heads, argument(node, "key"))
-    return changed(node, query=heads, key=shared, value=shared, sinks=heads.on(0)) if shared else None
+    if not shared:
+        return None
+    selected = argument(node, "selected")
+    lists = {"selected": shared} if selected and value(selected).shape[1] > 1 else {}
+    return changed(node, query=heads, key=shared, value=shared, sinks=heads.on(0), **lists)
 
 
 @_RULES.of(scan)

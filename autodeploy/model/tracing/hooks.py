@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from unittest.mock import patch
 
@@ -47,6 +47,7 @@ masked_attention = torch.ops.autodeploy_tracing.masked_attention.default
 class _Recording:
     positions: Tensor
     obstacles: Obstacles
+    selections: list[Tensor] = field(default_factory=list)
 
 
 _recording: ContextVar[_Recording] = ContextVar("recording")
@@ -68,6 +69,16 @@ def traced_positions() -> Tensor:
     return _recording.get().positions
 
 
+def as_selection(lists: Tensor) -> Tensor:
+    """Tell the attention's hook that these are `select_keys`' lists, with a first axis for the batch."""
+    _recording.get().selections.append(lists)
+    return lists
+
+
+def _is_selection(indices: Tensor) -> bool:
+    return any(indices is lists for lists in _recording.get().selections)
+
+
 def _mask(**arguments: Any) -> Tensor:
     """Eager attention's mask, made of plain ops so that it can be evaluated."""
     return masking_utils.eager_mask(**arguments | {"use_vmap": False, "allow_is_bidirectional_skip": False})
@@ -85,14 +96,17 @@ def _attention(
     sliding_window: int | None = None,  # Eager attention, our reference, follows the mask alone.
     is_causal: bool | None = None,
     indices: Tensor | None = None,
+    block_indices: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     selected = None
-    if indices is not None and attention_mask is indices:  # See indexers.py.
-        selected = indices[0]
-        attention_mask = None
-    elif indices is not None:
-        _note(_unknown_indexer())
+    if (given := block_indices if indices is None else indices) is not None:
+        # A stand-in of indexers.py gives no mask, or its selection again.
+        if _is_selection(given) and (attention_mask is None or attention_mask is given):
+            selected = given[0] if given.ndim == 4 else given[0, :, None]
+            attention_mask = None
+        else:
+            _note(_unknown_indexer())
     if unknown := [name for name, given in others.items() if given is not None and name not in _HARMLESS]:
         remedy = "Our attention takes only a mask, a scale, a softcap and sinks."
         _note(Obstacle(f"Its attention takes {', '.join(unknown)}, which ours does not", remedy))

@@ -3,18 +3,27 @@
 transformers spells indexers with a few functions that its modeling files share. While a model is traced, stand-ins
 mark where its scores are selected from. The scores have an entry for each pair of tokens, so they are then read as a
 weighted sum of rectified products, which the op computes without holding them all.
+
+An indexer that selects by blocks has no such functions. Its own code runs only as far as its queries and keys.
 """
 
+import inspect
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partialmethod
 from typing import Any
+from unittest.mock import patch
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.fx import Graph, Node
 from torch.nn.functional import pad
+from torch.overrides import TorchFunctionMode
 
-from autodeploy.custom_ops.indexer.select_keys import select_keys, selection_width
+from autodeploy.custom_ops.indexer.select_keys import select_keys
+from autodeploy.custom_ops.indexer.selection import Selection
 from autodeploy.model.tracing.axes import family, graph_input, value_inputs
+from autodeploy.model.tracing.hooks import as_selection, traced_positions
 from autodeploy.model.tracing.obstacles import Obstacle, Obstacles
 from autodeploy.transforms.graph import TOKENS, argument, call, is_call, reshape, value
 
@@ -28,7 +37,7 @@ _library.define("best_scores(Tensor scores, int budget, int group_size) -> Tenso
 _library.define("rolling_groups(Tensor groups) -> Tensor")
 _library.impl(
     "best_scores",
-    lambda scores, *sizes: scores.new_empty((*scores.shape[:-1], selection_width(*sizes)), dtype=torch.int32),
+    lambda scores, *sizes: scores.new_empty((*scores.shape[:-1], Selection(*sizes).width), dtype=torch.int32),
     "Meta",
 )
 _library.impl("rolling_groups", torch.empty_like, "Meta")
@@ -52,7 +61,7 @@ def _groups(
 
 
 def _select_tokens(scores: Tensor, attention_mask: Tensor, budget: int, **_: Any) -> Tensor:
-    return _best_scores(scores, budget, 1)
+    return as_selection(_best_scores(scores, budget, 1))
 
 
 def _select_groups(
@@ -62,7 +71,7 @@ def _select_groups(
         raise Obstacle(
             "Its indexer leaves a sequence's first tokens with no key", "Always select the unfinished group."
         )
-    return _best_scores(scores, budget, group_size)
+    return as_selection(_best_scores(scores, budget, group_size))
 
 
 def _mask(config: object, topk_indices: Tensor, query_states: Tensor, kv_length: int) -> Tensor:
@@ -77,6 +86,51 @@ STAND_INS: dict[str, Callable[..., Any]] = {
     "select_compression_indices": _select_groups,
     "build_attention_mask_from_topk": _mask,
 }
+
+
+class _Operands(Exception):
+    """Carries the queries and the transposed keys out of an indexer."""
+
+
+class _StopAtScores(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.matmul:
+            raise _Operands(*args)
+        return func(*args, **(kwargs or {}))
+
+
+def block_indexer_swaps(model: nn.Module) -> list[AbstractContextManager[Any]]:
+    """Patches for the indexers that pool their scores by blocks, and hand those to transformers' top-k."""
+    kinds = {
+        type(part)
+        for part in model.modules()
+        if type(part).__module__.startswith("transformers.")
+        and {"block_size", "topk_blocks", "local_blocks"} <= vars(part).keys()
+        and "select_topk_indices" in inspect.unwrap(type(part).forward).__code__.co_names
+    }
+    return [patch.object(kind, "forward", partialmethod(_select_blocks, kind.forward)) for kind in kinds]
+
+
+def _select_blocks(indexer: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+    try:
+        with _StopAtScores():
+            forward(indexer, *args, **kwargs)
+    except _Operands as operands:
+        query, key = operands.args  # [1, heads, tokens, dim] and [1, 1, dim, tokens]
+    else:
+        raise _unrecognized()
+    if query.ndim != 4 or key.shape[1] != 1 or not 0 < indexer.local_blocks <= indexer.topk_blocks:
+        raise Obstacle("Its indexer may leave a token's own block out", "Use one key a token, and a local block.")
+    lists = select_keys(
+        query[0].transpose(0, 1),
+        key[0, 0].T,
+        None,
+        traced_positions(),
+        budget=indexer.topk_blocks * indexer.block_size,
+        group_size=indexer.block_size,
+        local_groups=indexer.local_blocks,
+    )
+    return as_selection(lists[None]), None
 
 
 def recognize_indexers(graph: Graph, obstacles: Obstacles) -> None:

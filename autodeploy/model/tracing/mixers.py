@@ -32,7 +32,7 @@ def mixers_as_ops(model: Any) -> Iterator[None]:
     }
     swaps = [patch.object(file, name, ours) for file in files for name, ours in STAND_INS.items() if name in vars(file)]
     with ExitStack() as stack:
-        for swap in swaps:
+        for swap in (*swaps, *indexers.block_indexer_swaps(model)):
             stack.enter_context(swap)
         if swaps:
             stack.enter_context(_SkipIdleSplits())

@@ -96,13 +96,13 @@ class Batch:
             places[row : row + count, 1] = torch.arange(length - count, length)
         return [column.contiguous().to(self.query.device) for column in places.T]
 
-    def select(self, width):
+    def select(self, width, lists=1):
         """Lets each token see only so many random keys."""
         slots, _ = self.slots_and_positions()
-        selected = torch.full((len(slots), width), -1, dtype=torch.int32)
+        selected = torch.full((len(slots), lists, width), -1, dtype=torch.int32)
         for _, row, count, length in self.spans:
             for token, keys in enumerate(range(length - count + 1, length + 1), row):
-                selected[token, :keys] = torch.randperm(keys)[:width]
+                selected[token, :, :keys] = torch.rand(lists, keys).argsort()[:, :width]
         self.options |= {"selected": selected.to(slots.device), "slots": slots}
         return self
 
@@ -135,7 +135,8 @@ class Batch:
                 chunks = (first + positions) // self.layer.chunk
                 weights *= chunks[-len(query) :, None] == chunks
             if "selected" in self.options:
-                weights *= (self.options["selected"][rows, :, None] == positions).any(1)
+                seen = (self.options["selected"][rows, ..., None] == positions).any(2).transpose(0, 1)
+                weights *= seen.repeat_interleave(len(weights) // len(seen), 0)
             total = weights.sum(-1, keepdim=True)
             if self.sinks is not None:
                 total += self.sinks.double().exp()[:, None, None]

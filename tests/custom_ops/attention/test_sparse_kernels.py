@@ -27,10 +27,14 @@ FEW = [(1, 3000), (1, 1)]
 MANY = [*FEW, (300, 700), (2, 65)]
 
 
-@given(st.lists(st.tuples(st.integers(1, 9), st.integers(0, 20)), min_size=1, max_size=3), st.booleans())
-def test_reference_sees_only_the_selection(spans, sinks):
+@given(
+    st.lists(st.tuples(st.integers(1, 9), st.integers(0, 20)), min_size=1, max_size=3),
+    st.booleans(),
+    st.sampled_from([1, 2]),
+)
+def test_reference_sees_only_the_selection(spans, sinks, lists):
     layer = Layer(4, 2, 8, sinks=torch.float32 if sinks else None, tokens_per_block=4, dtype=torch.float32)
-    batch = Batch(layer, [(count, count + past) for count, past in spans]).select(5)
+    batch = Batch(layer, [(count, count + past) for count, past in spans]).select(5, lists)
     batch.check(batch.run())
 
 
@@ -48,7 +52,7 @@ def test_compiles(monkeypatch):
     "layer", [COMMON[0], replace(UNUSUAL, window=0), Layer(48, 2, 256), LATENT, LATENTS[1], FP8_LAYERS[4]], ids=str
 )
 def test_kernels(layer, names):
-    few = Batch(layer, FEW, "cuda").select(515)
+    few = Batch(layer, FEW, "cuda").select(515, layer.kv_heads)
     with launching("sparse_attention", "merge_selected"):
         few.check(few.run())
     many = Batch(layer, MANY, "cuda").select(200)

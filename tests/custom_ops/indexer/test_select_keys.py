@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from autodeploy.custom_ops.indexer import select_keys as module
-from autodeploy.custom_ops.indexer.select_keys import cached_select_keys, select_keys, selection_width
+from autodeploy.custom_ops.indexer.select_keys import cached_select_keys, select_keys
 from autodeploy.custom_ops.launch import kernel
 from autodeploy.custom_ops.launch.dry_run import describe
 from autodeploy.custom_ops.launch.gpus import CARDS
@@ -20,35 +20,49 @@ def arguments(heads, dim, sequences, device="cpu", room=None, seed=0, **layer):
     return batch.query.round(), weights, batch.cache.round(), batch.table, *batch.slots_and_positions()
 
 
-def textbook(query, key, weights, budget, group_size):
+def by_weighted_heads(query, key, weights, budget, size):
+    """For the last of these tokens."""
+    complete = len(key) // size
+    scores = [float(weights @ (query @ key[(group + 1) * size - 1]).relu()) for group in range(complete)]
+    return [[*sorted(range(complete), key=lambda group: -scores[group])[: budget // size], complete]]
+
+
+def by_each_head(query, key, budget, size, local_groups):
     lists = []
-    for position, (heads, weight) in enumerate(zip(query, weights, strict=True)):
-        complete = (position + 1) // group_size
-        scores = [float(weight @ (heads @ key[(group + 1) * group_size - 1]).relu()) for group in range(complete)]
-        best = sorted(range(complete), key=lambda group: -scores[group])[: budget // group_size]
-        seen = [key for key in range(position + 1) if key // group_size in (*best, complete)]
-        lists.append(seen + [-1] * (selection_width(budget, group_size) - len(seen)))
+    for head in query:
+        scores = [float((group @ head).max()) for group in key.split(size)]
+        scores[-local_groups:] = [torch.inf] * len(scores[-local_groups:])
+        lists.append(sorted(range(len(scores)), key=lambda group: -scores[group])[: budget // size])
     return lists
 
 
-@given(st.lists(st.integers(1, 14), min_size=1, max_size=3), st.integers(3, 7), st.integers(1, 3))
-def test_both_references_select_as_the_textbook_does(lengths, budget, group_size):
-    sizes = {"budget": budget, "group_size": group_size}
+@given(st.lists(st.integers(1, 16), min_size=1, max_size=3), st.integers(6, 9), st.integers(1, 3), st.integers(0, 2))
+def test_both_references_select_as_the_textbook_does(lengths, budget, size, local_groups):
+    sizes = {"budget": budget, "group_size": size, "local_groups": local_groups}
     args = arguments(3, 8, [(length, length) for length in lengths], tokens_per_block=4, dtype=torch.float32)
     query, weights, cache, table, slots, positions = args
     key = cache[0, table[slots, positions // 4], positions % 4, 0]
-    pieces = zip(query.split(lengths), key.split(lengths), weights.split(lengths), strict=True)
-    expected = [row for piece in pieces for row in textbook(*piece, **sizes)]
-    assert select_keys(query, key, weights, positions, **sizes).tolist() == expected
-    assert cached_select_keys(*args, **sizes).tolist() == expected
+    given_weights = None if local_groups else weights
+    selected = select_keys(query, key, given_weights, positions, **sizes)
+    assert torch.equal(selected, cached_select_keys(query, given_weights, *args[2:], **sizes))
+    for token, position in enumerate(positions.tolist()):
+        seen = query[token], key[token - position : token + 1]
+        if local_groups:
+            chosen = by_each_head(*seen, budget, size, local_groups)
+        else:
+            chosen = by_weighted_heads(*seen, weights[token], budget, size)
+        lists = [[each for each in range(position + 1) if each // size in groups] for groups in chosen]
+        assert selected[token].tolist() == [each + [-1] * (selected.shape[2] - len(each)) for each in lists]
 
 
 def test_compiles(monkeypatch):
     start, cubins = kernel._start_compiling, {}
     monkeypatch.setattr(kernel, "_start_compiling", lambda k, arch: cubins.setdefault(k.name, start(k, arch)))
     with kernel.planning_for(CARDS["A100"].gpu):
-        cuda_paths[cached_select_keys](*arguments(20, 72, [(3, 9)], "meta"), budget=4, group_size=2)
-    assert list(cubins) == ["score_keys", "top_keys"]
+        query, weights, *rest = arguments(20, 72, [(3, 9)], "meta")
+        cuda_paths[cached_select_keys](query, weights, *rest, budget=4, group_size=2)
+        cuda_paths[cached_select_keys](query, None, *rest, budget=4, group_size=2, local_groups=1)
+    assert list(cubins) == ["score_keys", "top_keys", "score_blocks"]
     assert all(cubin.result() for cubin in cubins.values())
 
 
@@ -79,6 +93,16 @@ def test_kernels(heads, dim, budget, group_size, layer, monkeypatch):
     with launching(*["score_keys", "top_keys"] * 2):
         selected = cached_select_keys(*args, budget=budget, group_size=group_size)
     assert torch.equal(selected, references[cached_select_keys](*args, budget=budget, group_size=group_size))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("heads", "dim", "sizes"), [(4, 128, (2048, 128, 1)), (11, 40, (100, 20, 2))])
+def test_kernels_by_blocks(heads, dim, sizes):
+    query, _, *rest = arguments(heads, dim, [(1, 20000), (1, 1), (300, 2200), (40, 40), (7, 9000)], "cuda")
+    options = dict(zip(("budget", "group_size", "local_groups"), sizes, strict=True))
+    with launching("score_blocks", "top_keys"):
+        selected = cached_select_keys(query, None, *rest, **options)
+    assert torch.equal(selected, references[cached_select_keys](query, None, *rest, **options))
 
 
 @pytest.mark.gpu
