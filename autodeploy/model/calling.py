@@ -26,10 +26,20 @@ def call_model(model: nn.Module, tokens: Tensor, **optional: Any) -> Tensor:
     mask = parameters.get("attention_mask")
     if mask and mask.default is mask.empty:
         keywords["attention_mask"] = torch.ones_like(tokens)
-    if is_own_code(model):
-        tokens = tokens.long()  # Its author has only ever seen int64.
-    result = model(input_ids=tokens, **keywords) if "input_ids" in parameters else model(tokens, **keywords)
-    return _main_tensor(result)
+    if is_own_code(model):  # Its author has only ever seen int64.
+        tokens = tokens.long()
+        keywords = {name: item.long() if isinstance(item, Tensor) else item for name, item in keywords.items()}
+
+    def call(given: dict[str, Any]) -> object:
+        return model(input_ids=tokens, **given) if "input_ids" in parameters else model(tokens, **given)
+
+    try:
+        return _main_tensor(call(keywords))
+    except TypeError as error:
+        # A wrapper may hand its **kwargs on to a model that takes none.
+        if not takes_any or "unexpected keyword argument" not in str(error):
+            raise
+    return _main_tensor(call({name: item for name, item in keywords.items() if name in parameters}))
 
 
 def _main_tensor(result: object) -> Tensor:

@@ -37,6 +37,8 @@ def canonicalize(graph: Graph, keep: Collection[Node] = ()) -> None:
             continue
         elif family in _COPIES or (family in _IDLE_IF_SAME_SHAPE and _like_its_input(node)) or _times_one(node):
             node.replace_all_uses_with(node.args[0])
+        elif family == aten.cat and (only := _appends_to_nothing(node)):
+            node.replace_all_uses_with(only)
         elif family in _CASTS:
             node.target, node.args, node.kwargs = aten.to.dtype, (node.args[0], value(node).dtype), {}
         elif family in _RESHAPES and node.target != aten.view.dtype:
@@ -61,6 +63,12 @@ def _like_its_input(node: Node) -> bool:
 
 def _times_one(node: Node) -> bool:
     return node.target == aten.mul.Tensor and bool(node.args[1] == 1) and _like_its_input(node)
+
+
+def _appends_to_nothing(cat: Node) -> Node | None:
+    """The x in `torch.cat([torch.tensor([]), x], dim)`, which is how a model starts a cache of its own."""
+    pieces = [piece for piece in argument(cat, "tensors") if value(piece).shape != (0,)]
+    return pieces[0] if len(pieces) == 1 and value(pieces[0]).dtype == value(cat).dtype else None
 
 
 def _fill_without_a_template(node: Node, fill: int | None) -> None:

@@ -1,6 +1,7 @@
 """Run torch.export on a model, with the tokens of many sequences packed into one row, and check what it gives."""
 
 import io
+import re
 import traceback
 from collections.abc import Callable
 from contextlib import redirect_stderr
@@ -27,6 +28,7 @@ from autodeploy.model.tracing.indexers import recognize_indexers
 from autodeploy.model.tracing.last_token import head_on_every_token
 from autodeploy.model.tracing.mixers import mixers_as_ops
 from autodeploy.model.tracing.obstacles import Obstacle, Obstacles
+from autodeploy.model.tracing.pieces import Piece, join
 from autodeploy.model.tracing.shifts import recognize_shifts
 from autodeploy.model.tracing.spelled_attention import recognize_attention
 from autodeploy.model.tracing.token_wise import check_token_wise
@@ -81,42 +83,73 @@ class _Packed(nn.Module):
         return result[0] if result.ndim == 3 else result
 
 
+class _ExportError(Exception):
+    """Tracing gave no graph. Its cause is the model's own error, if there was one."""
+
+    def __init__(self, obstacles: Obstacles) -> None:
+        self.obstacles = obstacles
+
+
 def export(model: Any, task: Task) -> Exported:
+    def trace_at(length: int) -> Piece | Exception:
+        try:
+            return _trace_piece(model, task, length)
+        except _ExportError as error:
+            return error.__cause__ if isinstance(error.__cause__, AssertionError) else error
+
+    editable = is_own_code(model)
+    try:
+        piece = _trace_piece(model, task, lengths.EXAMPLE_TOKENS)
+    except _ExportError as error:
+        # A toy model's context may be shorter than the usual example.
+        retried = trace_at(lengths.SHORT_EXAMPLE_TOKENS) if editable and error.__cause__ else None
+        if not isinstance(retried, Piece) or not retried.longest or retried.longest >= lengths.EXAMPLE_TOKENS:
+            raise _refusal(model, error.obstacles) from error.__cause__
+        piece = retried
+    # Some of transformers' models reconfigure themselves for a length, so those are traced only once.
+    piece = join(piece, trace_at if editable else None)
+    if piece.obstacles:
+        raise _refusal(model, piece.obstacles)
+    return Exported(piece.graph, piece.constants, piece.longest, sorted(piece.evaluated))
+
+
+def _trace_piece(model: Any, task: Task, example: int) -> Piece:
     obstacles = Obstacles()
     with lengths.recording_branches(obstacles) as branches:
         try:
-            program = _run_export(model, task, obstacles)
+            program = _run_export(model, task, example, obstacles)
         except Exception as error:
-            _explain_failure(error, branches, obstacles)
-            raise _refusal(model, obstacles) from error
-    limit = lengths.longest_length(program)
-    lengths.check_branches(branches, limit, obstacles)
+            _explain_failure(error, branches, example, obstacles)
+            raise _ExportError(obstacles) from error
+    shortest = lengths.shortest_length(branches, example)
+    longest = lengths.longest_length(program)
+    lengths.check_branches(branches, example, longest, obstacles)
     constants: dict[str, Any] = {name.removeprefix("model."): tensor for name, tensor in program.constants.items()}
     buffers = constants | dict(model.named_buffers(remove_duplicate=False))
     if not _unlift(program, model, obstacles):
-        raise _refusal(model, obstacles)
+        raise _ExportError(obstacles)
 
     graph = program.graph
     count_by_positions(graph)
-    limit = min(filter(None, (limit, table_limit(graph, buffers))), default=None)
+    longest = min(filter(None, (longest, table_limit(graph, buffers))), default=None)
     recognize_indexers(graph, obstacles)
     remove_dead_nodes(graph)
     evaluated = _NotingReads(buffers)
-    recognize_attention(graph, evaluated, limit, task is Task.GENERATE, obstacles)
+    recognize_attention(graph, evaluated, longest, task is Task.GENERATE, obstacles)
     remove_dead_nodes(graph)
     if task is Task.GENERATE:
         head_on_every_token(graph, buffers)
-    recognize_shifts(graph)
+    recognize_shifts(graph, evaluated)
     remove_dead_nodes(graph)
     check_token_wise(graph, obstacles)
-    if obstacles:
-        raise _refusal(model, obstacles)
-    return Exported(graph, constants, limit, sorted(evaluated.read))
+    below = lengths.failing(branches, shortest - 1) if shortest > 2 else None
+    above = lengths.failing(branches, longest + 1) if longest else None
+    return Piece(graph, constants, evaluated.read, obstacles, shortest, longest, below, above)
 
 
-def _run_export(model: Any, task: Task, obstacles: Obstacles) -> ExportedProgram:
+def _run_export(model: Any, task: Task, length: int, obstacles: Obstacles) -> ExportedProgram:
     typed = task is not Task.GENERATE and getattr(model.config, "type_vocab_size", 0) > 1
-    example = tuple(torch.arange(lengths.EXAMPLE_TOKENS, dtype=torch.int32) for _ in range(3 if typed else 2))
+    example = tuple(torch.arange(length, dtype=torch.int32) for _ in range(3 if typed else 2))
     any_length = tuple({0: torch.export.Dim.DYNAMIC} for _ in example)
     for module in model.modules():
         if hasattr(getattr(module, "config", None), "_attn_implementation"):
@@ -127,15 +160,18 @@ def _run_export(model: Any, task: Task, obstacles: Obstacles) -> ExportedProgram
         return functional(torch.export.export(packed, example, dynamic_shapes=any_length, strict=False))
 
 
-def _explain_failure(error: Exception, branches: list[lengths.Branch], obstacles: Obstacles) -> None:
+def _explain_failure(error: Exception, branches: list[lengths.Branch], example: int, obstacles: Obstacles) -> None:
     source = obstacles.source("".join(traceback.format_exception(error)))
     first_line = str(error).strip().partition("\n")[0].rstrip(".")
     if isinstance(error, Obstacle):
         obstacles.add(error, source)
     elif "Constraints violated" in first_line:
-        if not lengths.check_branches(branches, lengths.EXAMPLE_TOKENS + 1, obstacles):
+        if not lengths.check_branches(branches, example, example + 1, obstacles):
             remedy = "Take the length from the input's shape, and do not turn it into a Python int."
             obstacles.add(Obstacle("Its graph holds for only one number of tokens", remedy), source)
+    elif isinstance(error, TypeError) and (missing := re.search(r"forward\(\) missing .*: (.*)", first_line)):
+        remedy = "Give its other arguments defaults."
+        obstacles.add(Obstacle(f"It cannot run from token ids alone, since it needs {missing[1]}", remedy), source)
     elif "data-dependent" in first_line:
         obstacles.add(Obstacle("Its control flow depends on the values of its tensors", _BY_VALUE_REMEDY), source)
     else:

@@ -16,6 +16,7 @@ from autodeploy.model.tracing.obstacles import Obstacle, Obstacles
 from autodeploy.transforms.graph import TOKENS
 
 EXAMPLE_TOKENS = 13  # An example of 1 would fix the length. The graph still runs on 1.
+SHORT_EXAMPLE_TOKENS = 5
 _TRIED = (*range(2, 34), *(2**power + step for power in range(6, 20) for step in (-1, 0, 1)), 100, 1000, 10_000)
 
 
@@ -69,17 +70,34 @@ def longest_length(program: ExportedProgram) -> int | None:
     return min(limits, default=None)
 
 
-def check_branches(branches: list[Branch], longest: int | None, obstacles: Obstacles) -> bool:
-    """Add an obstacle for each branch that some length up to `longest` would not take. Returns whether there is one."""
-    tried = [length for length in _TRIED if length <= (longest or length)]
+def failing(branches: list[Branch], length: int) -> Branch | None:
+    """The first test that would go the other way for this length."""
+    return next((branch for branch in branches if not _substitute(branch.condition, length)), None)
+
+
+def shortest_length(branches: list[Branch], example: int) -> int:
+    """Down to where the example's path is taken."""
+    if example > EXAMPLE_TOKENS:
+        return example  # Such an example is chosen just past the end of another path.
+    return next((length + 1 for length in range(example - 1, 1, -1) if failing(branches, length)), 2)
+
+
+def check_branches(branches: list[Branch], example: int, longest: int | None, obstacles: Obstacles) -> bool:
+    """Add an obstacle for each test that goes both ways from `example` to `longest`. Returns whether there is one."""
+    tried = [length for length in (example + 1, *_TRIED) if example < length <= (longest or length)]
     found = False
-    for condition, source in dict.fromkeys(branches):
-        if failed := next((length for length in tried if not _substitute(condition, length)), None):
-            reason = f"It takes another path for {failed} tokens than for {EXAMPLE_TOKENS}"
-            remedy = "Take one path for all lengths, with no loop over the tokens. An upper limit is fine."
-            obstacles.add(Obstacle(reason, remedy), source)
+    for branch in dict.fromkeys(branches):
+        if failed := next((length for length in tried if failing([branch], length)), None):
+            obstacles.add(branch_obstacle(example, failed), branch.source)
             found = True
     return found
+
+
+def branch_obstacle(one: int, other: int) -> Obstacle:
+    return Obstacle(
+        f"It takes another path for {one} tokens than for {other}",
+        "Compute the same thing for all lengths, with no loop over the tokens. An upper limit is fine.",
+    )
 
 
 def concrete(example: Any) -> Any:
@@ -112,7 +130,7 @@ def _is_even(size: sympy.Expr) -> bool:
 def _caps(size: sympy.Expr) -> dict[sympy.Expr, int]:
     """Each `min(length, n)` in a size, with its n. Within the context, that is the length."""
     found = [term for term in size.atoms(Min, sympy.Min) if len(term.args) == 2 and term.args[0].is_Integer]
-    return {term: int(term.args[0]) for term in found if term.args[1].is_Symbol and term.args[0] > EXAMPLE_TOKENS}
+    return {term: int(term.args[0]) for term in found if term.args[1].is_Symbol and term.args[0] > SHORT_EXAMPLE_TOKENS}
 
 
 @cache

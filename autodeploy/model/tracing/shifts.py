@@ -5,15 +5,17 @@ described as a `_Span` of a tensor that has one entry for each token. Once a spa
 reads no later token, it is a delay of that tensor. Spans that never get there are left for the gate to refuse.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from autodeploy.custom_ops.recurrent.causal_conv import causal_conv
 from autodeploy.model.tracing.axes import NEAR, family, graph_input, long_axes, permutation, permute, tensors
+from autodeploy.model.tracing.evaluate import Evaluator, NotComputableError
 from autodeploy.model.tracing.token_wise import is_elementwise
 from autodeploy.transforms.graph import TOKENS, argument, call, constants, is_call, reshape, value
 
@@ -32,13 +34,13 @@ class _NotAShiftError(Exception):
     pass
 
 
-def recognize_shifts(graph: Graph) -> None:
-    finder = _Finder(graph)
+def recognize_shifts(graph: Graph, buffers: Mapping[str, Tensor]) -> None:
+    finder = _Finder(graph, buffers)
     for node in list(graph.nodes):
         if node.op == "call_function" and tensors(node) and len(long_axes(tensors(node)[0])) == 1:
             try:
                 finder.visit(node)
-            except _NotAShiftError:
+            except (_NotAShiftError, RuntimeError):  # torch raises that for an op that is tied to its input's length.
                 continue
 
 
@@ -65,7 +67,8 @@ def _is_along_tokens(node: Node, dim: int) -> bool:
 
 
 class _Finder:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, buffers: Mapping[str, Tensor]) -> None:
+        self._buffers = buffers
         self._positions = graph_input(graph, "positions")
         self._tokens = graph_input(graph, "tokens")
         self._constant = constants(graph)
@@ -79,6 +82,7 @@ class _Finder:
             "concat": self._cat,
             "slice_scatter": self._scatter,
             "select_scatter": self._scatter,
+            "roll": self._roll,
             "conv1d": self._convolution,
             "unfold": self._unfold,
         }
@@ -138,14 +142,20 @@ class _Finder:
         """torch.cat([head, x[:, :-k]], 1)"""
         if not _is_along_tokens(node, argument(node, "dim")):
             return None
-        pieces = argument(node, "tensors")
-        if len(pieces) != 2 or long_axes(value(pieces[0])) or value(pieces[1]).dtype != value(node).dtype:
+        *heads, rest = argument(node, "tensors")
+        if (
+            any(long_axes(value(head)) or not value(head).numel() for head in heads)
+            or value(rest).dtype != value(node).dtype
+        ):
             raise _NotAShiftError
-        head, span = pieces[0], self._span(pieces[1])
-        count = value(head).shape[_axis(node)]
-        if _is_zero(head):
-            return self._prepend_zeros(node, span, count)
-        return self._prepend(node, span, count, self._head(node, head))
+        span = self._span(rest)
+        for head in reversed(heads):
+            count = value(head).shape[_axis(node)]
+            if _is_zero(head):
+                span = self._prepend_zeros(node, span, count)
+            else:
+                span = self._prepend(node, span, count, self._head(node, head, count))
+        return span
 
     def _scatter(self, node: Node) -> _Span | None:
         """shifted[:, k:] = x[:, :-k], or shifted[:, :k] = 0"""
@@ -164,13 +174,41 @@ class _Finder:
         if start:
             raise _NotAShiftError
         count = value(written).shape[_axis(node)] if is_slice else 1
-        head = self._head(node, written, has_axis=is_slice)
+        head = self._head(node, written, count if is_slice else None)
         # x.roll(k, 1) brings the last tokens to the front, which is harmless where those are overwritten.
         if is_call(base, aten.roll.default) and len(dims := argument(base, "dims")) == 1:
             [steps] = argument(base, "shifts")
             if _is_along_tokens(base, dims[0]) and 0 < _fixed(steps) <= count:
                 base = self._delay(node, base.all_input_nodes[0], steps)
         return _Span(self._first_tokens_from(node, head, count, base))
+
+    def _roll(self, node: Node) -> _Span | None:
+        """x.roll(k, 1) * (torch.arange(tokens) >= k)[:, None], or the same with `where` or `masked_fill`"""
+        dims = argument(node, "dims")
+        if len(dims) != 1 or not _is_along_tokens(node, dims[0]):
+            return None
+        steps = _fixed(argument(node, "shifts")[0])
+        if steps < 1 or _surplus(node) or not all(self._drops_first(user, node, steps) for user in node.users):
+            raise _NotAShiftError
+        whole, offset, known = self._span(node.all_input_nodes[0])
+        return _Span(whole, offset - steps, known + steps)
+
+    def _drops_first(self, user: Node, rolled: Node, count: int) -> bool:
+        """Whether the op's result ignores the first entries of `rolled`, by a mask that is made from positions."""
+        if is_call(user, aten.mul.Tensor) and len(user.all_input_nodes) == 2:
+            [mask], dropped = set(user.all_input_nodes) - {rolled}, False
+        elif family(user) == "masked_fill" and user.args[0] is rolled:
+            mask, dropped = argument(user, "mask"), True
+        elif family(user) == "where" and user.args[1:].count(rolled) == 1:
+            mask, dropped = user.all_input_nodes[0], user.args[2] is rolled
+        else:
+            return False
+        try:
+            lengths = (count + 1, 2 * count + 7)
+            masks = [Evaluator(self._buffers, length).whole(mask).movedim(_axis(mask), 0) for length in lengths]
+        except NotComputableError:
+            return False
+        return all((each[:count].bool() == dropped).all() for each in masks)
 
     def _convolution(self, node: Node) -> _Span | None:
         """F.conv1d(x, weight, bias, padding=padding, dilation=dilation, groups=groups)"""
@@ -258,8 +296,12 @@ class _Finder:
             return span
         return _Span(self._delay(before, span.whole, -span.offset), 0, span.known)
 
-    def _head(self, before: Node, head: Node, has_axis: bool = True) -> Node:
-        """A tensor that starts with `head`, which is a constant or is made from the first tokens."""
+    def _head(self, before: Node, head: Node, count: int | None) -> Node:
+        """A tensor that starts with `head`, which is a constant or is made from the first tokens.
+
+        `head` broadcasts to `count` entries. With None it is one entry, and has no token axis.
+        """
+        has_axis = count is not None
         axis = _axis(before)
         if head in self._constant:
             if not has_axis and value(head).ndim > value(before).ndim - 1 - axis:
@@ -272,10 +314,10 @@ class _Finder:
         if family(head) in ("copy", "fill"):
             written = head.args[1]
             if isinstance(written, Node):
-                return self._head(before, written, has_axis)
+                return self._head(before, written, count)
             return call(before, aten.full_like.default, before.args[0], written)
         if is_elementwise(head):
-            args, kwargs = map_arg((head.args, head.kwargs), lambda source: self._head(before, source, has_axis))
+            args, kwargs = map_arg((head.args, head.kwargs), lambda source: self._head(before, source, count))
             assert callable(head.target)
             return call(before, head.target, *args, **kwargs)
         if family(head) == ("slice" if has_axis else "select"):
@@ -286,7 +328,7 @@ class _Finder:
             if from_start and is_plain and is_aligned and _is_along_tokens(source, argument(head, "dim")):
                 span = self._span(source)
                 # x[:, :1] may broadcast over several entries, which would then all be the first token's.
-                if span.offset == 0 and (not has_axis or value(head).shape[axis] == _head_length(before)):
+                if span.offset == 0 and (not has_axis or value(head).shape[axis] == count):
                     return span.whole
         raise _NotAShiftError
 
@@ -322,12 +364,6 @@ class _Finder:
         rows = reshape(before, moved, (TOKENS, channels))
         delayed = call(before, causal_conv, rows, filters, None, self._positions, dilation=count, silu=False)
         return permute(before, reshape(before, delayed, value(moved).shape), order)
-
-
-def _head_length(node: Node) -> int:
-    """How many entries a `cat` or a `slice_scatter` puts first."""
-    head = argument(node, "tensors")[0] if family(node) in ("cat", "concat") else node.args[1]
-    return value(head).shape[_axis(node)]  # type: ignore[arg-type]
 
 
 def _grouped_linear(before: Node, x: Node, weight: Node, bias: Node | None, groups: int) -> Node:

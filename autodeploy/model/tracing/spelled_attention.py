@@ -44,8 +44,11 @@ def recognize_attention(
     graph: Graph, buffers: Mapping[str, Tensor], limit: int | None, generates: bool, obstacles: Obstacles
 ) -> None:
     """`limit` is the longest sequence that the graph holds for."""
-    for node in [node for node in graph.nodes if family(node) == "baddbmm" and is_square(node)]:
-        _split_baddbmm(node)
+    for node in [node for node in graph.nodes if is_square(node)]:
+        if family(node) == "baddbmm":
+            _split_baddbmm(node)
+        elif family(node) == "index_put":
+            _write_by_where(node)
     finder = _Finder(graph, buffers, limit, generates, obstacles)
     for node in list(graph.nodes):
         try:
@@ -55,8 +58,8 @@ def recognize_attention(
                 finder.from_fused_call(node)
             elif is_square(node) and (softmax := _read_softmax(node)):
                 finder.from_softmax(node, *softmax)
-        except Obstacle as obstacle:
-            obstacles.add(obstacle, node.meta.get("source"))
+        except (Obstacle, RuntimeError, IndexError) as error:  # torch raises those for shapes that are not heads.
+            obstacles.add(error if isinstance(error, Obstacle) else _unrecognized(), node.meta.get("source"))
             _cut_out(node)
 
 
@@ -84,6 +87,8 @@ class _Finder:
 
     def from_interface(self, node: Node) -> None:
         *inputs, mask, causal, scale, softcap, selected = node.args
+        if any(len(value(heads)) != TOKENS for heads in inputs[:3]):  # type: ignore[arg-type]
+            raise _other_keys()
         reach = self._reach(node, mask, bool(causal))  # type: ignore[arg-type]
         node.target, node.args = attention, tuple(inputs)
         node.kwargs = _options(Scoring(reach, scale, softcap))  # type: ignore[arg-type]
@@ -250,7 +255,11 @@ def _heads(
         query_shape, key_shape, value_shape = (value(each).shape for each in heads)
         if key_shape[1] == value_shape[1] and query_shape[-1] == key_shape[-1]:
             return heads
-    raise Obstacle(
+    raise _other_keys()
+
+
+def _other_keys() -> Obstacle:
+    return Obstacle(
         "Its attention does not have one query, one key and one value for each token",
         "Attend over the sequence's own tokens only, with no extra keys and no blocks.",
     )
@@ -310,7 +319,9 @@ def _find_mixing(softmax: Node, axes: tuple[int, int]) -> tuple[Node, Operand, O
         [user] = users
         if product := read_product(user):
             break
-        if not (_regroups_heads(user, axes) or (family(user) == "to" and value(user).is_floating_point())):
+        # A token always sees itself, so no weight is NaN.
+        is_idle = family(user) in ("to", "nan_to_num") and value(user).is_floating_point()
+        if not is_idle and not _regroups_heads(user, axes):
             raise Obstacle(f"{user.target} changes its attention's weights after the softmax", _USUAL_FORM)
         weights = user
     own, values = product[:2] if product.left.node is weights else (product.right, product.left)
@@ -334,6 +345,16 @@ def _split_baddbmm(node: Node) -> None:
     if beta := argument(node, "beta"):
         result = call(node, aten.add.Tensor, result, call(node, aten.mul.Tensor, bias, beta))
     _replace(node, result)
+
+
+def _write_by_where(node: Node) -> None:
+    """scores[:, :, hidden] = -inf"""
+    scores, indices, written = (argument(node, name) for name in ("self", "indices", "values"))
+    mask = indices[-1]
+    covers_the_last_axes = len(indices) - 1 + value(mask).ndim == value(node).ndim and not any(indices[:-1])
+    is_plain = value(mask).dtype == torch.bool and value(written).ndim == 0 and not argument(node, "accumulate")
+    if covers_the_last_axes and is_plain:
+        _replace(node, call(node, aten.where.self, mask, written, scores))
 
 
 def _replace(old: Node, new: Node) -> None:

@@ -228,6 +228,24 @@ def test_a_long_window_is_found_without_building_its_mask():
     assert (argument(node, "window"), limit) == (100_001, None)
 
 
+def windowed_once_it_matters(window, long_path=lambda y: y):
+    def forward(self, x, ids, T):
+        if window >= T:
+            return join_heads(F.scaled_dot_product_attention(*self.heads(x), is_causal=True))
+        mask = (distance(T) >= 0) & (distance(T) < window)
+        return long_path(join_heads(F.scaled_dot_product_attention(*self.heads(x), attn_mask=mask)))
+
+    return layer(forward)
+
+
+def test_paths_for_short_and_long_sequences_are_joined_if_they_agree():
+    nodes, limit = exported_matches(Layers(windowed_once_it_matters(6), windowed_once_it_matters(15)))
+    assert ([argument(node, "window") for node in nodes], limit) == ([6, 15], None)
+    assert export(Layers(windowed_once_it_matters(15, torch.neg)), Task.GENERATE).limit == 15
+    with pytest.raises(UnsupportedModelError, match="another path for 6 tokens than for 7"):
+        export(Layers(windowed_once_it_matters(6, torch.neg)), Task.GENERATE)
+
+
 def written_into(shifted, place, entries):
     shifted[:, place] = entries
     return shifted
@@ -241,10 +259,11 @@ def test_positions_shifts_and_causal_convolutions_in_their_many_spellings():
         lambda self, x, ids, T: self.linear(x + 0.1 * F.pad(x, (0, 0, 1, -1))),
         lambda self, x, ids, T: F.pad(x[:, :-3], (0, 0, 3, 0)),
         lambda self, x, ids, T: F.pad(x[:, 1:], (0, 0, 1, 0)),
-        lambda self, x, ids, T: torch.cat([self.start, x], 1)[:, :T],
+        lambda self, x, ids, T: torch.cat([self.start, x[:, :1], x], 1)[:, :T],
         lambda self, x, ids, T: torch.cat([x[:, :1], x[:, 1:] + self.linear(x[:, 1:]).sigmoid() * x[:, :-1]], 1),
         lambda self, x, ids, T: written_into(torch.zeros_like(x), slice(2, None), x[:, :-2]),
         lambda self, x, ids, T: written_into(x.roll(1, 1), 0, 0),
+        lambda self, x, ids, T: x.roll(2, 1) * (torch.arange(T) > 1)[:, None],
         lambda self, x, ids, T: self.embed(F.pad(ids, (1, -1), value=9)),
         lambda self, x, ids, T: self.depthwise(F.pad(x, (0, 0, 4, 0)).mT).mT,
         lambda self, x, ids, T: self.dense(torch.cat([x.new_zeros(1, WIDTH, 2), x.mT], 2))[..., :-1].mT,
@@ -286,13 +305,13 @@ ATTENTION_NEAR_MISSES = {
 OTHER_NEAR_MISSES = {
     "conv1d.default mixes tokens": lambda self, x, ids, T: self.centred(x.mT).mT,
     "pad.default mixes tokens": lambda self, x, ids, T: F.pad(x, (0, 0, -1, 1)),
-    "roll.default mixes tokens": lambda self, x, ids, T: x.roll(1, 1),
+    "roll.default mixes tokens": lambda self, x, ids, T: x.roll(2, 1) * (torch.arange(T) > 0)[:, None],
     "index.Tensor mixes tokens": lambda self, x, ids, T: x[:, (torch.arange(T) - 16).clamp(min=0)],
     "cumsum.default mixes tokens": lambda self, x, ids, T: x.cumsum(1),
     "slice.Tensor mixes tokens": lambda self, x, ids, T: x[:, -1:],
     "depends on the length": lambda self, x, ids, T: x / T,
     "deals one token's values out": lambda self, x, ids, T: x.mT.reshape(x.shape),
-    "another path for 2 tokens": lambda self, x, ids, T: x if T > 4 else -x,
+    "another path for 13 tokens": lambda self, x, ids, T: x if T % 2 else -x,
 }
 
 
