@@ -15,6 +15,8 @@ from autodeploy.engine.engine import Engine, StepRunner
 from autodeploy.engine.in_process import run_requests
 from autodeploy.engine.intake import Intake, ModelFacts
 from autodeploy.errors import UnsupportedModelError
+from autodeploy.model.formats.fp8_reference import rounded_arguments
+from autodeploy.model.formats.quantized_model import QuantizedModel
 from autodeploy.model.source import Source
 from autodeploy.model.tracing.obstacles import at
 from autodeploy.scheduling.settings import schedulers
@@ -27,7 +29,7 @@ _SMALL_STEP = 3  # two prompts then advance by one token and by two: decode and 
 # Of the log-probabilities' own spread. Half precision rounds differently in each batch, and experts amplify that.
 # With FP8, the least difference can move a value to the next code. Unrelated results would be 0.95 apart.
 _FLOAT32_BOUND, _HALF_BOUND, _FP8_BOUND = 0.01, 0.25, 0.5
-# FP8 takes cached steps as far from the unrounded model as it takes a whole pass. A fault takes them further.
+# Each pass is about as far from the unrounded model as any other rounding to FP8 is. A fault takes it further.
 _ERROR_RATIO, _TOP = 2.5, 20
 
 _Scores = dict[tuple[int, int], float]  # log-probabilities, by the row of the logits and the token
@@ -41,32 +43,48 @@ def self_test(plan: Plan, runner: StepRunner, config: Config) -> None:
     other, prompt = ([rng.randrange(plan.program.vocab_size) for _ in range(length)] for _ in range(2))
     runs = ([prompt], config.max_num_tokens), ([other, prompt], min(_SMALL_STEP, config.max_num_tokens))
     whole, stepwise = (torch.tensor(list(_score(plan, runner, config, *run).values())) for run in runs)
-    difference, spread = (whole - stepwise).abs().median(), whole.std()
+    if any(not len(scores) or scores.isnan().any() for scores in (whole, stepwise)):
+        if plan.program.dtype == torch.float16:
+            return  # It overflows on some inputs only, and that is reported to the request that meets it.
+        raise _failure(plan, "its results are not numbers. Check its weights with `autodeploy check`")
+    difference = (whole - stepwise).abs().median()
+    spread = whole.std()
     bound = _FLOAT32_BOUND if plan.program.dtype == torch.float32 else _HALF_BOUND
-    fp8_weights, fp8_cache = bool(plan.program.fp8_weights), config.kv_cache_config.dtype == "fp8"
-    # A result that is not finite compares false. It is reported to the request that meets it.
+    fp8_weights = bool(plan.program.fp8_weights)
+    fp8_cache = config.kv_cache_config.dtype == "fp8"
     if not difference > (_HALF_BOUND if fp8_weights else _FP8_BOUND if fp8_cache else bound) * spread:
         return
 
     recorder = _Recorder(plan.source)
     logits, alone = recorder.record([prompt])
-    only_rounding = False
-    if fp8_weights:  # deep random models amplify its rounding past any bound, so each model is its own yardstick
-        top = min(_TOP, plan.program.vocab_size)
-        whole_error, stepwise_error = (_error(_score(plan, runner, config, *run, top), logits) for run in runs)
-        only_rounding = not stepwise_error > _ERROR_RATIO * whole_error
-        if only_rounding and difference <= _FP8_BOUND * spread:
+    if culprit := _first_difference(alone, recorder.record([other, prompt])[1], bound):
+        place = at(culprit.meta["source"])
+        raise _failure(plan, f"{culprit.target} mixes one sequence into the next{place}. Run it with transformers")
+    if fp8_weights:
+        # A deep model can amplify FP8's rounding past any bound, so an independent rounding of it is the yardstick.
+        scores = [_score(plan, runner, config, *run, min(_TOP, plan.program.vocab_size)) for run in runs]
+        rounded = _Recorder(plan.source, rounds=True, fp8_cache=fp8_cache).record([prompt])[0].log_softmax(-1).cpu()
+        explained = _error({place: rounded[place].item() for place in scores[0]}, logits)
+        whole_error, stepwise_error = (_error(each, logits) for each in scores)
+        log.debug(
+            "Self-test: FP8 explains an error of %.3g. The passes have %.3g and %.3g.",
+            explained,
+            whole_error,
+            stepwise_error,
+        )
+        if whole_error > _ERROR_RATIO * explained:
+            raise _failure(
+                plan, "its FP8 layers are further off than rounding explains. Set transforms.quantize_fp8 to false"
+            )
+        if stepwise_error <= _ERROR_RATIO * min(explained, whole_error):
             return
-    culprit = _first_difference(alone, recorder.record([other, prompt])[1], bound)
-    if only_rounding and not culprit:
-        log.warning("FP8's rounding moves this model's results so far that the start-up self-test can miss a fault.")
-        return
-    cause = (
-        f"{culprit.target} mixes one sequence into the next{at(culprit.meta['source'])}. Run it with transformers"
-        if culprit
-        else "cached steps do not give what one whole pass gives. Find the cause with `autodeploy explain --verify`"
+    raise _failure(
+        plan, "cached steps do not give what one whole pass gives. Find the cause with `autodeploy explain --verify`"
     )
-    raise UnsupportedModelError(f"{plan.source.files.name} fails the start-up self-test: {cause}.")
+
+
+def _failure(plan: Plan, cause: str) -> UnsupportedModelError:
+    return UnsupportedModelError(f"{plan.source.files.name} fails the start-up self-test: {cause}.")
 
 
 def _score(
@@ -96,15 +114,21 @@ def _error(scores: _Scores, logits: Tensor) -> float:
 
 
 class _Recorder(Interpreter):
-    """Runs the traced graph, which has no cache and no FP8, with one weight in memory at a time."""
+    """Runs the traced graph, which has no cache, with one weight in memory at a time. It has FP8 if it `rounds`."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, rounds: bool = False, fp8_cache: bool = False) -> None:
         super().__init__(torch.nn.Module(), graph=source.trace.graph(source.device))
         self._read, self._device = source.weights([]), source.device
+        self._quantized = source.quantized if rounds else QuantizedModel()
+        self._fp8_cache = fp8_cache
         self._values: dict[Node, Tensor] = {}
 
     def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
         return lambda: self._read(target)
+
+    def fetch_args_kwargs_from_env(self, node: Node) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        args, kwargs = super().fetch_args_kwargs_from_env(node)
+        return tuple(rounded_arguments(node, args, self._quantized, self._fp8_cache)), kwargs
 
     def run_node(self, node: Node) -> Any:
         lazy = {source: self.env[source] for source in node.all_input_nodes if source.op == "get_attr"}
