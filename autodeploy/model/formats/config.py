@@ -12,7 +12,7 @@ from typing import Any
 
 from autodeploy.errors import CheckpointError, UnsupportedModelError
 from autodeploy.model.files import ModelFiles
-from autodeploy.model.formats.fp4 import ModelOptNvfp4, Mxfp4, Mxfp4Blocks, Nvfp4
+from autodeploy.model.formats.fp4 import ModelOptNvfp4, Mxfp4, Mxfp4BesideFp8, Mxfp4Blocks, Nvfp4
 from autodeploy.model.formats.fp8 import Fp8
 from autodeploy.model.formats.integers import Awq, Gptq, PackQuantized
 from autodeploy.model.formats.weight_format import Activations, WeightFormat
@@ -70,10 +70,14 @@ def parse_quantization(settings: object, model: Json) -> Quantization:
 def _fp8(settings: Json, model: Json) -> Quantization:
     """The method of DeepSeek, Qwen, MiniMax and Mistral."""
     _require("fp8", settings, fmt=_E4M3_NAMES, scale_fmt=(None, "float", "ue8m0"))
-    _require("fp8", model | settings, expert_dtype=(None, "fp8"), activation_scheme=(None, "dynamic", "static"))
+    _require("fp8", model | settings, expert_dtype=(None, "fp8", "fp4"), activation_scheme=(None, "dynamic", "static"))
     static = settings.get("activation_scheme") == "static"
     stored = Fp8(_block(settings.get("weight_block_size")), activations="static fp8" if static else "fp8")
-    return Quantization(_unless_skipped(stored, settings))
+    dense = _unless_skipped(stored, settings)
+    if (model | settings).get("expert_dtype") != "fp4":
+        return Quantization(dense)
+    experts = _unless_skipped(Mxfp4BesideFp8(activations="fp8"), settings)
+    return Quantization(lambda module: experts(module) if ".experts." in module else dense(module))
 
 
 def _fbgemm_fp8(settings: Json, model: Json) -> Quantization:

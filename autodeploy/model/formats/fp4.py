@@ -6,6 +6,7 @@ from typing import ClassVar
 import torch
 
 from autodeploy.custom_ops.quantized.scheme import Parts, Scheme
+from autodeploy.model.formats.fp8 import SCALE_KEYS
 from autodeploy.model.formats.weight_format import FLOATS, Tensors, WeightFormat
 
 _NVFP4_GROUP = 16
@@ -74,11 +75,21 @@ class Mxfp4(WeightFormat):
     def unpack(self, tensors: Tensors) -> tuple[Parts, Scheme]:
         codes = self._codes(tensors)
         scheme = self.scheme(codes.shape[-2], 2 * codes.shape[-1])
-        scales = tensors.scales("scales", [torch.uint8, torch.float8_e8m0fnu], (*codes.shape[:-1], scheme.groups))
+        scales = tensors.scales(
+            "scales", [torch.uint8, torch.float8_e8m0fnu, *FLOATS], (*codes.shape[:-1], scheme.groups)
+        )
         return Parts(codes, scales), scheme
 
     def _codes(self, tensors: Tensors) -> torch.Tensor:
         return tensors.matrix("codes", [torch.uint8, torch.int8]).view(torch.uint8)
+
+
+@dataclass(frozen=True)
+class Mxfp4BesideFp8(Mxfp4):
+    """As an FP8 checkpoint with `expert_dtype: fp4` has its experts, under the keys of FP8."""
+
+    def required(self) -> dict[str, str]:
+        return {"codes": "{weight}", "scales": SCALE_KEYS}
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,9 @@ from autodeploy.custom_ops.launch.vectors import ceil_div
 from autodeploy.custom_ops.quantized.scheme import SHARING_ROWS, Parts, Scheme
 from autodeploy.model.formats.weight_format import FLOATS, Tensors, WeightFormat
 
+# Despite its name, the first multiplies the codes as the others do.
+SCALE_KEYS = "{weight}_scale_inv|{weight}_scale|{module}.scale|{module}.qscale_weight"
+
 
 @dataclass(frozen=True)
 class Fp8(WeightFormat):
@@ -19,13 +22,13 @@ class Fp8(WeightFormat):
         return f"FP8 in blocks of {self.block[0]} x {self.block[1]}" if self.block else "FP8"
 
     def required(self) -> dict[str, str]:
-        # Despite its name, the first multiplies the codes as the second does.
-        return {"codes": "{weight}", "scales": "{weight}_scale_inv|{weight}_scale"}
+        return {"codes": "{weight}", "scales": SCALE_KEYS}
 
     def optional(self) -> dict[str, str]:
         return {
             "zeros": "{weight}_zero_point",
-            "input scale": "{module}.input_scale|{module}.activation_scale|{weight}_activation_scale",
+            "input scale": "{module}.input_scale|{module}.activation_scale|{module}.qscale_act",
+            "experts' input scale": "{weight}_activation_scale",
             "input zero": "{module}.input_zero_point",
             "input bound": "{module}.input_scale_ub",
         }

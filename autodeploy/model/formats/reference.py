@@ -5,6 +5,7 @@ spells out each value's formula, and leaves the names to transformers.
 """
 
 import copy
+import itertools
 from typing import Any
 
 import torch
@@ -18,7 +19,8 @@ from autodeploy.model.files import ModelFiles
 
 Stored = dict[str, Tensor]
 
-_NOT_WEIGHTS = "input_scale", "input_global_scale", "input_zero_point", "activation_scale", "g_idx", "_ub"
+_NOT_WEIGHTS = "input_scale", "input_global_scale", "input_zero_point", "activation_scale", "qscale_act", "g_idx"
+_OTHER_SCALES = {"_scale_inv": "", ".scale": ".weight", ".qscale_weight": ".weight"}
 
 
 def expanded_model(auto_class: Any, config: PreTrainedConfig, files: ModelFiles, options: dict[str, Any]) -> Any:
@@ -31,6 +33,10 @@ def expanded_model(auto_class: Any, config: PreTrainedConfig, files: ModelFiles,
     has_conv1d = any(isinstance(module, Conv1D) for module in skeleton.modules())
 
     stored = {key: tensor for path in files.weights() for key, tensor in load_file(path).items()}
+    for (ending, own), key in itertools.product(_OTHER_SCALES.items(), list(stored)):
+        name = key.removesuffix(ending) + own
+        if key.endswith(ending) and name in stored and stored[name].itemsize == 1:
+            stored[f"{name}_scale"] = stored.pop(key)
     plain = {}
     for key in sorted(stored):
         if key.endswith(".qweight"):
@@ -42,7 +48,7 @@ def expanded_model(auto_class: Any, config: PreTrainedConfig, files: ModelFiles,
             name = key.removesuffix("_packed")
             expand = _fp4 if stored[key].dtype == torch.uint8 else _packed_integers
             plain[name] = expand(stored.pop(key), stored, name).to(options["dtype"])
-        elif f"{key}_scale_2" in stored:
+        elif f"{key}_scale" in stored and not stored[key].is_floating_point():
             plain[key] = _fp4(stored.pop(key), stored, key).to(options["dtype"])
         elif key in stored and stored[key].dtype == torch.float8_e4m3fn and "_scale" not in key:
             plain[key] = _fp8(stored, key, settings).to(options["dtype"])
@@ -106,7 +112,7 @@ def _fp4(pairs: Tensor, stored: Stored, name: str) -> Tensor:
 def _fp8(stored: Stored, name: str, settings: dict[str, Any]) -> Tensor:
     weight = stored.pop(name).float()
     stored.pop(f"{name}_zero_point", None)
-    scales = _as_floats(stored.pop(f"{name}_scale_inv" if f"{name}_scale_inv" in stored else f"{name}_scale"))
+    scales = _as_floats(stored.pop(f"{name}_scale"))
     if scales.ndim == weight.ndim + 2:
         scales = scales.squeeze((-3, -1))
     scales = scales.reshape(*scales.shape, *[1] * (weight.ndim - scales.ndim))

@@ -19,10 +19,10 @@ _SIGNS = {
     ".weight_scale_2": ".weight",
     "proj_packed": "proj",
     "proj_blocks": "proj",
-    "proj_scales": "proj",
-    "proj_scale": "proj",
     "_scale_inv": "",
 }
+# A model's own parameters may end in these too. They count only where the config's format has such a key and codes.
+_DOUBTFUL_SIGNS = {"proj_scale": "proj", ".scale": ".weight", ".qscale_weight": ".weight"}
 
 
 @dataclass(frozen=True)
@@ -44,13 +44,18 @@ class StoredWeight:
 
 def stored_weights(keys: Collection[str], quantization: Quantization | None) -> dict[str, StoredWeight]:
     """By the key that each would have if it were not quantised."""
-    signs = {
-        key.removesuffix(ending) + plain: key
-        for key in keys
-        for ending, plain in _SIGNS.items()
-        if key.endswith(ending)
-    }
-    return {weight: _stored_weight(weight, sign, keys, quantization) for weight, sign in signs.items()}
+    found = {}
+    for weight, sign in _with_signs(keys, _DOUBTFUL_SIGNS).items():
+        stored = _stored_weight(weight, sign, keys, quantization)
+        if not stored.fault and sign in stored.keys.values():
+            found[weight] = stored
+    for weight, sign in _with_signs(keys, _SIGNS).items():
+        found[weight] = _stored_weight(weight, sign, keys, quantization)
+    return found
+
+
+def _with_signs(keys: Collection[str], signs: dict[str, str]) -> dict[str, str]:
+    return {key.removesuffix(end) + plain: key for key in keys for end, plain in signs.items() if key.endswith(end)}
 
 
 def plain_keys(keys: Collection[str], stored: dict[str, StoredWeight]) -> set[str]:

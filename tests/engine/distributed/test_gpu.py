@@ -5,6 +5,7 @@ import torch
 
 from autodeploy.tools.check import check as check_command
 from tests.helpers import assert_as_accurate, deploy, gpu_references, greedy, random_tokens, save_model
+from tests.model.formats.test_formats import WRITERS
 from tests.tiny import tiny_config
 
 pytestmark = pytest.mark.gpu
@@ -53,6 +54,16 @@ def test_two_ranks_on_gloo_in_fp8(ranks, tmp_path, caplog, model_type):
     print(report := check_command(llm, 200))
     assert report.passed
     assert "torch path" not in caplog.text
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3_moe"])
+def test_two_ranks_on_gloo_in_four_bits(ranks, tmp_path, caplog, model_type):
+    ranks(2, "cuda:0", "gloo")
+    WRITERS["w4a16 asymmetric"](tmp_path, model_type, head_dim=64)
+    limits = LIMITS | {"max_num_tokens": 32}
+    llm = deploy(tmp_path, device="cuda", dtype="bfloat16", world_size=2, cuda_graph_config=None, **limits)
+    assert check_command(llm, 40).passed
+    assert "dequantised" not in caplog.text
 
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen3_moe"])

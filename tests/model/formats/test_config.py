@@ -18,7 +18,7 @@ def compressed(weights=FLOAT8, inputs=None, **fields):
     [
         ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
-        ({"quant_method": "fp8", "expert_dtype": "fp4"}, "fp4"),
+        ({"quant_method": "fp8", "expert_dtype": "int4"}, "int4"),
         (GPTQ | {"desc_act": True}, "activation order by group"),
         (GPTQ | {"bits": 3}, "bits is 3"),
         (GPTQ | {"dynamic": {"+:.*mlp.*": {"bits": 2}}}, "bits is 2"),

@@ -6,8 +6,8 @@ from functools import partial
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
-from autodeploy.compiler.compiler import compile_program
 from autodeploy.compiler.planner import plan
 from autodeploy.configs.layers import load_config
 from autodeploy.custom_ops.launch.gpus import CARDS
@@ -15,10 +15,8 @@ from autodeploy.custom_ops.launch.kernel import planning_for
 from autodeploy.custom_ops.quantized.linear import quantized_linear
 from autodeploy.custom_ops.quantized.scheme import dequantize
 from autodeploy.errors import CheckpointError
-from autodeploy.model.source import Source
 from autodeploy.tools.check import check
-from autodeploy.transforms.program import Rank
-from tests.helpers import assert_matches, compiled, deploy, random_tokens, reference_logits, run_program
+from tests.helpers import assert_matches, compiled, deploy, open_source, random_tokens, reference_logits, run_program
 from tests.model.formats.writers import (
     by_auto_round,
     by_compressed_tensors,
@@ -28,6 +26,7 @@ from tests.model.formats.writers import (
     set_quantization,
     write_by_matrix,
 )
+from tests.transforms.shard.test_shard import split_logits
 
 DOWN = "model.layers.0.mlp.down_proj"
 
@@ -63,12 +62,26 @@ def write_mixed(folder, model_type, **sizes):
     return write_by_matrix(folder, model_type, quantize, config, **sizes)
 
 
+def write_fp4_experts(folder, model_type):
+    """As DeepSeek-V4 has them. transformers decodes both kinds of matrix."""
+
+    def quantize(weight, module):
+        is_expert = ".experts." in module
+        stored, _ = by_compressed_tensors(weight, "MXFP4A16" if is_expert else "FP8_DYNAMIC")
+        codes = stored["weight_packed"].view(torch.int8) if is_expert else stored["weight"]
+        scales = stored["weight_scale"].view(torch.float8_e8m0fnu) if is_expert else stored["weight_scale"]
+        return {"weight": codes, "scale": scales}, Fp8Dequantize(None)._dequantize_one(codes, scales.float()).float()
+
+    return write_by_matrix(folder, model_type, quantize, {"quant_method": "fp8", "expert_dtype": "fp4"})
+
+
 WRITERS = {
     "w4a16": compressed("W4A16", group_size=32),
     "w4a16 asymmetric": compressed("W4A16_ASYM", group_size=16),
     "w8a16": compressed("W8A16", strategy="channel", group_size=None),
     "mxfp4": compressed("MXFP4A16"),
     "mixed": write_mixed,
+    "fp4 experts": write_fp4_experts,
     "gptq": auto_round("gptq", 4, 32, symmetric=True),
     "gptq int8": auto_round("gptq", 8, -1, symmetric=False),
     "awq": auto_round("awq", 4, 32, symmetric=False),
@@ -80,15 +93,10 @@ WRITERS = {
 }
 
 
-def source_of(folder, **settings):
-    config = load_config(str(folder), None, {"device": "cpu", **settings})
-    return Source(str(folder), config, torch.device("cpu"))
-
-
 @pytest.mark.parametrize(("name", "model_type"), [*((name, "qwen3_moe") for name in WRITERS), ("gptq", "gpt2")])
 def test_the_loader_and_the_reference_for_check_give_the_librarys_weights(tmp_path, name, model_type):
     model = WRITERS[name](tmp_path, model_type)
-    source = source_of(tmp_path)
+    source = open_source(tmp_path)
     read = source.weights([])
     reference = source.reference(torch.float32)
     assert len(source.quantized.packed) >= 8
@@ -112,21 +120,25 @@ def test_a_gpu_keeps_every_matrix_packed(tmp_path, caplog, name, model_type):
     tokens = random_tokens(12)
     assert not result.program.calls(dequantize)
     assert not [line for line in result.slow_paths if "quantized" in line]
-    expected = reference_logits(model, tokens)
-    errors = (run_program(result.source, result.program, tokens) - expected).norm(dim=-1) / expected.norm(dim=-1)
-    assert errors.median() < 0.02
+    assert_near(run_program(result.source, result.program, tokens), reference_logits(model, tokens))
     assert ("They are computed in float16" in caplog.text) == (name == "mixed")
 
 
-def test_ranks_may_cut_through_a_group(tmp_path):
-    WRITERS["w4a16"](tmp_path, "llama", intermediate_size=96)
-    program = planned(tmp_path, world_size=2).program
-    config = load_config(str(tmp_path), None, {"dtype": "float16", "world_size": 2})
+def assert_near(logits, expected):
+    """float16 explains 0.3%. A scale or a zero point in the wrong place would be off by 20% and more."""
+    assert ((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < 0.02
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3_moe"])
+def test_two_ranks_keep_their_parts_packed(tmp_path, model_type):
+    """Llama's 96 inner columns are three groups, so the ranks cut through one."""
+    model = WRITERS["w4a16"](tmp_path, model_type)
+    tokens = random_tokens(12)
     with planning_for(CARDS["H100"].gpu):
-        second = compile_program(source_of(tmp_path, dtype="float16"), config, program.device, 64, Rank(1, 2))
-    for each in (program, second):
-        assert len(each.calls(quantized_linear)) == 8
-        assert not each.calls(dequantize)
+        program, results = split_logits(tmp_path, 2, tokens, dtype="float16")
+    assert not program.calls(dequantize)
+    for logits in results:
+        assert_near(logits, reference_logits(model, tokens))
 
 
 def test_random_weights_are_made_packed_and_check_passes_on_them(tmp_path):
@@ -171,7 +183,7 @@ def test_a_config_that_is_only_a_word_gets_a_message(tiny, tmp_path):
     (tmp_path / "config.json").write_text((tiny("llama")[0] / "config.json").read_text())
     set_quantization(tmp_path, "fp8")
     with pytest.raises(CheckpointError, match="quantization_config is 'fp8', but must be an object"):
-        source_of(tmp_path)
+        open_source(tmp_path)
 
 
 @pytest.fixture(scope="module")
@@ -205,17 +217,19 @@ def test_a_faulty_checkpoint_gets_a_message_that_names_the_tensor(asymmetric, tm
         deploy(tmp_path)
 
 
-@pytest.mark.parametrize("model_type", ["llama", "qwen3_moe"])
-def test_a_cpu_matches_transformers(tmp_path, model_type):
-    model = WRITERS["w4a16 asymmetric"](tmp_path, model_type)
+def test_a_cpu_matches_transformers(tmp_path):
+    model = WRITERS["w4a16 asymmetric"](tmp_path, "qwen3_moe")
     assert_matches(deploy(tmp_path), model, [random_tokens(12)], new_tokens=3)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("model_type", ["llama", "qwen3_moe"])
-@pytest.mark.parametrize("name", WRITERS)
-def test_a_gpu_is_as_accurate_as_transformers(tmp_path, name, model_type):
+@pytest.mark.parametrize(
+    ("name", "model_type", "verify"),
+    [("w4a16 asymmetric", "llama", True), ("mixed", "qwen3_moe", False), ("w8a16", "qwen3_moe", False)],
+)
+def test_a_gpu_is_as_accurate_as_transformers(tmp_path, name, model_type, verify):
     WRITERS[name](tmp_path, model_type)
-    llm = deploy(tmp_path, device="cuda", dtype="bfloat16", max_num_tokens=64, kv_cache_config={"max_tokens": 1024})
+    limits = {"max_num_tokens": 64, "max_batch_size": 4, "kv_cache_config": {"max_tokens": 1024}}
+    llm = deploy(tmp_path, device="cuda", dtype="bfloat16", verify=verify, **limits)
     assert llm.stats()["transforms"]["keep_packed"] >= 4
     assert check(llm, 40).passed

@@ -7,16 +7,25 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, CompressedTensorsConfig, FineGrainedFP8Config
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    CompressedTensorsConfig,
+    FineGrainedFP8Config,
+)
 
 from autodeploy.custom_ops.linear.fp8_mlp import fp8_mlp
 from autodeploy.errors import CheckpointError
+from autodeploy.model.checkpoint import Checkpoint
+from autodeploy.model.formats.config import parse_quantization
 from autodeploy.model.formats.fp8 import Fp8
+from autodeploy.model.formats.packed_weights import packed_by_keys
 from autodeploy.model.formats.weight_format import Tensors
 from autodeploy.model.load import load
 from autodeploy.tools.check import check
-from tests.helpers import assert_matches, compiled, deploy, random_tokens
+from tests.helpers import assert_matches, compiled, deploy, random_tokens, save_model
 from tests.model.formats.writers import save_tensors, set_quantization, write_blocks, write_compressed
+from tests.tiny import tiny_config
 
 FP8 = torch.float8_e4m3fn
 DOWN = "model.layers.0.mlp.down_proj.weight"
@@ -118,3 +127,22 @@ def test_a_checkpoint_computes_in_fp8_on_a_gpu(tmp_path, write, model_type):
     llm = deploy(tmp_path, device="cuda", dtype="bfloat16", kv_cache_config={"max_tokens": 1024})
     assert llm.stats()["transforms"]["quantize_fp8"] >= 4
     assert check(llm, 40).passed
+
+
+def test_experts_that_transformers_transposes_keep_their_codes(tmp_path):
+    """Qwen3-VL stores its experts with a column for each output."""
+    model = save_model(tmp_path, tiny_config("qwen3_vl_moe"), auto_class=AutoModelForImageTextToText)
+    stored = load_file(tmp_path / "model.safetensors")
+    expected = {}
+    for name, weight in model.named_parameters():
+        if name.endswith("experts.down_proj"):
+            codes = weight.mT.to(FP8)
+            scales = torch.rand(len(codes), codes.shape[1] // 16, codes.shape[2] // 16)
+            stored |= {name: codes, f"{name}_scale_inv": scales}
+            expected[name] = (codes.float() * scales.repeat_interleave(16, 1).repeat_interleave(16, 2)).mT
+    save_tensors(tmp_path, stored)
+    quantization = parse_quantization({"quant_method": "fp8", "weight_block_size": [16, 16]}, {})
+    packed = packed_by_keys(model, quantization, stored)
+    checkpoint = Checkpoint(model, [tmp_path / "model.safetensors"], torch.device("cpu"), quantization, packed)
+    assert packed.keys() == expected.keys() != set()
+    assert all(torch.equal(checkpoint.read(name), weight) for name, weight in expected.items())

@@ -110,7 +110,8 @@ def write_by_matrix(folder, model_type, quantize, config, **sizes):
 
     `quantize` takes a matrix and its module's name, and may give None to leave it out.
     """
-    save_tiny(folder, model_type, num_hidden_layers=2, **sizes)
+    experts = {"num_experts": 4, "num_experts_per_tok": 2} if "moe" in model_type else {}
+    save_tiny(folder, model_type, num_hidden_layers=2, **experts, **sizes)
     plain = load_file(folder / "model.safetensors")
     stored = {}
     for key, tensor in plain.items():
