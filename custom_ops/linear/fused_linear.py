@@ -53,6 +53,7 @@ class Layout(NamedTuple):
 
 
 LAYOUTS = Layout(2, 8, 8), Layout(1, 16, 6)  # the first that has room for x
+_SMALL_LAYOUTS = Layout(2, 8, 3), Layout(1, 8, 6)  # These are for the cards that have 99 KB of shared memory.
 
 
 @op()
@@ -126,7 +127,8 @@ def _pitch(width: int) -> int:
 
 
 def _layout(rows: int, width: int) -> Layout | None:
-    return next((layout for layout in LAYOUTS if layout.fits(rows, width)), None)
+    layouts = LAYOUTS if current_gpu().shared_memory > 100 * 1024 else _SMALL_LAYOUTS
+    return next((layout for layout in layouts if layout.fits(rows, width)), None)
 
 
 def _launch(

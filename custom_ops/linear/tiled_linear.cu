@@ -54,27 +54,59 @@ DEVICE void produce(const Linear& linear, const TensorMap& x, const TensorMap& w
   }
 }
 
+// A warpgroup starts to add a stage's product to `sums`.
+DEVICE void start_product(Sums& sums, int warp, Stage stage) {
+  const u64 a = describe(stage.weights() + warp / 4 * 64 * PANEL, 16);
+  const u64 b = describe(stage.tokens(), 16);
+  stage.filled().wait(stage.round);
+  pin(sums);
+  wgmma_begin();
+  UNROLL for (int chunk = 0; chunk < PANEL / 16; chunk += 2) add_product<TOKENS>(sums, a + chunk, b + chunk);
+  wgmma_commit();
+}
+
 // A warpgroup multiplies all panels of a tile.
-DEVICE void multiply(const Linear& linear, Sums& sums, int warp, Stage& stage, BlockScales& scales) {
+DEVICE void multiply(const Linear& linear, Sums& sums, int warp, Stage& stage) {
   const int panels = own_panels(linear);
   Barrier last;
-  if (BLOCK_SCALES) scales.advance(0);
 #pragma unroll 1
   for (int panel = 0; panel < panels; ++panel, stage.advance(linear.stages)) {
-    const u64 a = describe(stage.weights() + warp / 4 * 64 * PANEL, 16), b = describe(stage.tokens(), 16);
-    stage.filled().wait(stage.round);
-    pin(sums);
-    wgmma_begin();
-    UNROLL for (int chunk = 0; chunk < PANEL / 16; chunk += 2) add_product<TOKENS>(sums, a + chunk, b + chunk);
-    wgmma_commit();
-    const float2 factors = BLOCK_SCALES ? scales.advance(panel + 1) : float2{};
+    start_product(sums, warp, stage);
     wgmma_wait<LAG>(sums);
     if (lane() == 0 && panel >= LAG) (LAG ? last : stage.drained()).arrive();
-    if (BLOCK_SCALES) rescale(sums, factors);
     last = stage.drained();
   }
   wgmma_wait<0>(sums);
   if (LAG && lane() == 0 && panels) last.arrive();
+}
+
+// The same with BLOCK_SCALES. It goes one panel past the last for each set of sums, to convert that to plain numbers.
+DEVICE void multiply_blocks(const Linear& linear, Sums& sums, int warp, Stage& stage, BlockScales& scales) {
+  const int panels = own_panels(linear);
+  Sums odd_sums = {};
+#pragma unroll 1
+  for (int run = 0; run < panels + SETS; run += 32) {
+    scales.start_run(run);
+    float2 factors[2] = {scales.conversion(run), scales.conversion(run + 1)};
+#pragma unroll 1
+    for (int panel = run; panel < min(run + 32, panels + SETS); panel += SETS) {
+      rescale(sums, factors[0]);
+      if (LAG) rescale(odd_sums, factors[1]);
+      Stage first = stage;
+      const auto add_panels = [&](int count) {
+        UNROLL for (int set = 0; set < count; ++set, stage.advance(linear.stages))
+          start_product(set ? odd_sums : sums, warp, stage);
+        UNROLL for (int set = 0; set < SETS; ++set) factors[set] = scales.conversion(panel + SETS + set);
+        wgmma_wait<0>(sums);
+        if (LAG) pin(odd_sums);
+        UNROLL for (int set = 0; set < count; ++set, first.advance(linear.stages))
+          if (lane() == 0) first.drained().arrive();
+      };
+      if (panel + SETS <= panels) add_panels(SETS);
+      else if (LAG && panel < panels) add_panels(1);
+    }
+  }
+  if (LAG) UNROLL for (int i = 0; i < TOKENS / 2; ++i) sums[i] += odd_sums[i];
 }
 
 // With 128 registers, two warpgroups can start beside the norm before them. With 168 they just fit alone.
@@ -103,7 +135,8 @@ tiled_linear(const __grid_constant__ TensorMap x, const __grid_constant__ Tensor
     wait_for_inputs();
     results.fetch_token_scales();
     Sums sums = {};
-    multiply(linear, sums, warp, stage, scales);
+    if (BLOCK_SCALES) multiply_blocks(linear, sums, warp, stage, scales);
+    else multiply(linear, sums, warp, stage);
     results.store(sums, out);
   }
 }

@@ -67,8 +67,8 @@ class Tiling(NamedTuple):
             "CONSUMERS": self.consumers,
             "SPLIT": self.split,
             # Tall tiles leave a short ring, and half precision, which waits for memory, cannot spare a stage of that.
-            # Sums cannot be rescaled while a product is still being added to them.
-            "LAG": (bool(scales) or self.tokens <= 128) and not in_blocks,
+            # With block scales it takes twice the registers.
+            "LAG": self.tokens <= 64 if in_blocks else bool(scales) or self.tokens <= 128,
             "ROW_SCALES": bool(scales) and not in_blocks,
             "BLOCK_SCALES": in_blocks,
             "ACTIVATION": ACTIVATION_NUMBERS[activation],

@@ -16,6 +16,7 @@ from autodeploy.custom_ops.quantized.slabs import SLAB_COLUMNS, SlabLayout
 
 FEW_ROWS = 8  # This is the most that slab_linear.cu takes.
 
+_FEW_ROWS_ON_HOPPER = 4  # Beyond this, every block reading all of x costs more than tiles do.
 _MOST_MMA_ROWS = 256
 _MOST_WGMMA_ROWS = 1024
 _RESERVED_BYTES = 2048  # A block's static shared memory and the driver's take up to this.
@@ -78,7 +79,7 @@ class Streaming(NamedTuple):
 
     blocks: int  # So many share an SM.
     warps: int
-    most_stages: int = _MOST_STAGES
+    most_stages: int = 5  # A longer ring only delays the reading of x.
 
     def stages(self, layer: SlabLayer, rows: int) -> int:
         room = current_gpu().shared_memory // self.blocks - _RESERVED_BYTES - self._bytes_beside_rings(layer, rows)
@@ -115,7 +116,8 @@ STREAMINGS = Streaming(2, 8), Streaming(1, 16), Streaming(1, 8)
 def streaming_for(layer: SlabLayer, rows: int) -> Streaming | None:
     """The first that has room for x."""
     fitting = (option for option in STREAMINGS if option.stages(layer, rows) >= _LEAST_STAGES)
-    return next(fitting, None) if rows <= FEW_ROWS else None
+    most_rows = _FEW_ROWS_ON_HOPPER if current_gpu().capability == 90 else FEW_ROWS
+    return next(fitting, None) if rows <= most_rows else None
 
 
 class WgmmaTiling(NamedTuple):
@@ -125,7 +127,6 @@ class WgmmaTiling(NamedTuple):
     consumers: int
     split: int
     blocks: int  # So many share an SM.
-    most_slabs: int = _MOST_STAGES
 
     def launch(self, out: Tensor, x: Tensor, layer: SlabLayer) -> None:
         """x: [rows, width]."""
@@ -134,7 +135,7 @@ class WgmmaTiling(NamedTuple):
         room = current_gpu().shared_memory // self.blocks - _RESERVED_BYTES
         x_stage = 2 * self.tokens * PANEL
         slab_stage = 4 * self.consumers * layer.slab_bytes
-        slab_stages = max(2, min(self.most_slabs, (room - _LEAST_STAGES * x_stage) // slab_stage))
+        slab_stages = max(2, min(_MOST_STAGES, (room - _LEAST_STAGES * x_stage) // slab_stage))
         stages = min(_MOST_STAGES, (room - slab_stages * slab_stage) // x_stage)
         # The ring is free at the end. A cluster adds up its sums there, and the results are staged behind those.
         staging = 4 * self.tokens * channels if self.split > 1 else 0
@@ -197,19 +198,27 @@ class MmaTiling(NamedTuple):
         )
 
 
+# The first of these that the GPU can run at once is taken, or else the last.
+_SHORT_TILINGS = WgmmaTiling(64, 1, 4, 3), WgmmaTiling(64, 1, 2, 3), WgmmaTiling(64, 1, 1, 3), WgmmaTiling(64, 2, 1, 2)
+_TALL_TILINGS = WgmmaTiling(128, 2, 2, 1), WgmmaTiling(128, 2, 1, 1), WgmmaTiling(256, 2, 1, 1)
+
+
 def tiling_for(layer: SlabLayer, rows: int) -> WgmmaTiling | MmaTiling | None:
     """`rows` is a power of two. None where it is faster to widen the matrix first."""
     gpu = current_gpu()
-    channel_tiles = ceil_div(layer.layout.strips, 8)
+    strips = layer.layout.strips
+    rows = max(16, rows)
     most_parts = max(1, layer.layout.slabs // 4)  # A shorter part saves less than adding up costs.
     if gpu.capability != 90 or layer.outputs % VECTOR:
-        tokens = min(max(16, rows), 64)
-        parts = 2 * gpu.multiprocessors // (channel_tiles * ceil_div(rows, tokens))
+        tokens = min(rows, 64)
+        parts = 2 * gpu.multiprocessors // (ceil_div(strips, _MMA_WARPS) * rows // tokens)
         return MmaTiling(tokens, max(1, min(parts, most_parts))) if rows <= _MOST_MMA_ROWS else None
-    tokens = min(max(16, rows), 256)
-    blocks = 2 if tokens <= 64 else 1
-    tiles = channel_tiles * ceil_div(rows, tokens)
-    # A cluster must lie in one group of SMs, so those of four cannot fill the GPU.
-    fitting = (split for split, share in ((4, 0.75), (2, 1)) if tiles * split <= share * blocks * gpu.multiprocessors)
-    split = next((split for split in fitting if split <= most_parts), 1)
-    return WgmmaTiling(tokens, 2, split, blocks) if rows <= _MOST_WGMMA_ROWS else None
+    if rows > _MOST_WGMMA_ROWS:
+        return None
+    for option in _SHORT_TILINGS if rows <= 64 else _TALL_TILINGS:
+        tiling = option._replace(tokens=min(option.tokens, rows))
+        blocks = ceil_div(strips, 4 * tiling.consumers) * rows // tiling.tokens * tiling.split
+        # A cluster must lie in one group of SMs, so clusters need room to spare.
+        if tiling.split <= most_parts and blocks <= min(2, tiling.blocks) * gpu.multiprocessors:
+            break
+    return tiling

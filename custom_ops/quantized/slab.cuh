@@ -11,6 +11,8 @@
 //   ROW_SCALES  whether the kernel must multiply each row's sums by a further scale
 //   SMALL_SCALES
 //               whether the scales are powers of two up to 1, which can take in the codes' missing bias
+//   SHRUNK_SCALES
+//               whether the scales are e4m3 and count for 1 / 128 of their value, so that they can do the same
 #pragma once
 #include "csrc/mma.cuh"
 
@@ -65,7 +67,7 @@ DEVICE u32 shift_left(u32 bits, int places) { return places >= 0 ? bits << place
 
 DEVICE float scale_to_float(u32 bits) {
   if (SCALE == E8M0_SCALES) return __uint_as_float(bits << 23);
-  if (SCALE == E4M3_SCALES) return __uint_as_float((bits & 0x80) << 24 | (bits & 0x7f) << 20) * 0x1p120f;
+  if (SCALE == E4M3_SCALES) return __uint_as_float(bits << 20) * 0x1p120f;
   if (SCALE == BF16_SCALES) return __uint_as_float(bits << 16);
   if (SCALE == FP32_SCALES) return __uint_as_float(bits);
   float value;
@@ -102,7 +104,8 @@ struct Slab {
   }
 
   // The operand for the 16 columns of `step`, which must be known at compile time.
-  DEVICE void widen(int step, u32 (&a)[4]) const {
+  // Unless it is `with_scales`, the caller multiplies each group's sums by `scale`.
+  DEVICE void widen(int step, u32 (&a)[4], bool with_scales = true) const {
     UNROLL for (int i = 0; i < 4; ++i) {
       const int row = i % 2;
       const int group = (16 * step + 8 * (i / 2)) / GROUP;
@@ -111,9 +114,15 @@ struct Slab {
       const int bit = CODE_BITS == 4 ? 4 * i : 8 * row;
       if (CODE == INT4_CODES || CODE == INT8_CODES) a[i] = integers(word >> bit, ZEROS ? zeros.at[group][row] : MIDDLE);
       else a[i] = floats(CODE == E2M1_CODES ? spread_e2m1(word, i) : spread_e4m3(word, bit));
-      if (SCALE != NO_SCALES) a[i] = scaled(a[i], scales.at[group][row]);
+      if (SHRUNK_SCALES) a[i] = multiply_pairs(a[i], __byte_perm(shrunk_scales(group), 0, row ? 0x3232 : 0x1010));
+      else if (SCALE != NO_SCALES && with_scales) a[i] = scaled(a[i], scales.at[group][row]);
     }
   }
+
+  // With few tokens, it takes fewer instructions to scale the sums of a group than its weights.
+  static constexpr bool SCALES_SUMS = SCALE != NO_SCALES && GROUP >= 32 && CODE != E2M1_CODES;
+
+  DEVICE float scale(int group, int row) const { return scale_to_float(scales.at[group][row]) * (LENDS ? 256.f : 1.f); }
 
  private:
   static constexpr u32 MIDDLE = 1 << (CODE_BITS - 1);
@@ -156,7 +165,15 @@ struct Slab {
   // A power of two corrects the bias of the exponents.
   DEVICE static u32 floats(u32 spread) {
     constexpr u32 CORRECTION = twice(BF16 ? (127 + MISSING_BIAS) << 7 : (15 + MISSING_BIAS) << 10);
-    return LENDS || SCALE_CORRECTS ? spread : multiply_pairs(spread, CORRECTION);
+    return LENDS || SCALE_CORRECTS || SHRUNK_SCALES ? spread : multiply_pairs(spread, CORRECTION);
+  }
+
+  // Those of both rows, times 1 / 128 and the codes' missing bias. No bfloat16 is large enough to do that at once.
+  DEVICE u32 shrunk_scales(int group) const {
+    const u32 bytes = reinterpret_cast<const unsigned short*>(scales.at)[group];
+    const u32 spread = __byte_perm(bytes, 0, 0x4140) << (BF16 ? 4 : 7);
+    if (!BF16) return multiply_pairs(spread, twice((15 + 15) << 10));
+    return multiply_pairs(multiply_pairs(spread, twice((127 + 120) << 7)), twice((127 + 119) << 7));
   }
 
   DEVICE static u32 scaled(u32 values, u32 scale_bits) {

@@ -55,6 +55,25 @@ DEVICE void load_x(half_t* x, const NormArguments& args, int rows, int pitch) {
   __syncthreads();
 }
 
+// `x` is where the lane's row has the slab's first column.
+DEVICE void add_slab(float (&sums)[4], const Slab& slab, u32 x) {
+  // Runs of columns have sums of their own. Then an mma need not wait for the last, and a group can be scaled.
+  constexpr int RUN = Slab::SCALES_SUMS && GROUP < 64 ? GROUP : 64;
+  UNROLL for (int first = 0; first < SLAB_COLUMNS; first += RUN) {
+    float own[4] = {};
+    UNROLL for (int column = first; column < first + RUN; column += 32) {
+      u32 tokens[4];
+      load_matrices<false>(tokens, x + 2 * column);
+      UNROLL for (int half = 0; half < 2; ++half) {
+        u32 weights[4];
+        slab.widen(column / 16 + half, weights, !Slab::SCALES_SUMS);
+        mma(own, weights, tokens + 2 * half);
+      }
+    }
+    UNROLL for (int i = 0; i < 4; ++i) sums[i] += own[i] * (Slab::SCALES_SUMS ? slab.scale(first / GROUP, i / 2) : 1.f);
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) slab_linear(
     NormArguments args, const char* slabs, const __grid_constant__ Ending ending, int rows) {
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
@@ -77,21 +96,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) slab_linear(
   int buffer = 0;
   for (int strip = blockIdx.x; strip < strips; strip += gridDim.x, buffer ^= 1) {
     const PairResults results(ending, strip, threadIdx.x % 8, token < rows);
-    float sums[2][4] = {};  // Even and odd steps have their own, so that an mma need not wait for the last.
+    float sums[4] = {};
 #pragma unroll 1
     for (int index = warp; index < slabs_in_strip; index += WARPS) {
       wait_for_copies<STAGES - 1>();
       __syncwarp();
       const Slab slab(shared.rings[warp] + stage);
-      UNROLL for (int step = 0; step < SLAB_STEPS; step += 2) {
-        u32 tokens[4];
-        load_matrices<false>(tokens, x_address + 2 * (index * SLAB_COLUMNS + 16 * step));
-        UNROLL for (int odd = 0; odd < 2; ++odd) {
-          u32 weights[4];
-          slab.widen(step + odd, weights);
-          mma(sums[odd], weights, tokens + 2 * odd);
-        }
-      }
+      add_slab(sums, slab, x_address + 2 * index * SLAB_COLUMNS);
       __syncwarp();
       reader.read_into(ring + stage);
       stage = stage + SLAB_BYTES == RING_BYTES ? 0 : stage + SLAB_BYTES;
@@ -99,7 +110,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) slab_linear(
 
     UNROLL for (int i = 0; i < 2; ++i)
       if (const int own = lane() % 4 * 2 + i; own < rows)
-        shared.sums[buffer][warp][8 * own + lane() / 4] = {sums[0][i] + sums[1][i], sums[0][i + 2] + sums[1][i + 2]};
+        shared.sums[buffer][warp][8 * own + lane() / 4] = {sums[i], sums[i + 2]};
     __syncthreads();
     if (!results.writes) continue;
     float2 total = {};

@@ -51,7 +51,7 @@ DEVICE void produce(const Linear& linear, Tile tile, const TensorMap& x) {
   }
 }
 
-// A warp's slabs. It copies them itself: TMA takes longer to start a copy of this size than a warp takes to use it.
+// A warp's slabs, which it copies itself.
 struct Strip {
   const char* next;
   int left;

@@ -23,6 +23,7 @@ _SMALLEST_GROUP = 8  # A register holds two of eight neighbouring columns.
 _CODE_NUMBERS = {"int4": 0, "int8": 1, "e2m1": 2, "e4m3": 3}
 _SMALLEST_SCALE = 2.0**-126
 _FLOAT32_EXPONENT = 0x7F800000
+_SHRINKING = 128
 _CHUNK_BYTES = 1 << 24
 
 
@@ -89,6 +90,10 @@ class SlabLayout:
     def has_row_scales(self) -> bool:
         return self.scheme.row_scale or not self.has_scales or self.has_small_scales
 
+    def shrinks_scales(self, slabs: Tensor) -> bool:
+        """NVFP4's scales count for 1 / 128 of their value, which saves the same multiplication. Row scales make up."""
+        return self.has_scales and self.scheme.row_scale and (self.scheme.code, slabs.dtype) == ("e2m1", torch.int8)
+
     def parts(self, rows: Tensor) -> Parts:
         """Those of some packed rows, with the scales that the slabs and the row scales hold."""
         parts = Parts.of(rows, self.scheme)
@@ -124,6 +129,7 @@ class SlabLayout:
             "ZEROS": self.scheme.zeros,
             "ROW_SCALES": self.has_row_scales,
             "SMALL_SCALES": self.has_small_scales and slabs.dtype == _SCALE_TYPES[0].tag,
+            "SHRUNK_SCALES": self.shrinks_scales(slabs),
         }
 
     def row_order(self, device: torch.device) -> Tensor:
@@ -142,6 +148,7 @@ class SlabLayout:
         scheme = replace(self.scheme, columns=self.slabs * SLAB_COLUMNS, group=self.group)
         if self.has_scales:
             scales = _from_threads(reinterpret(scales, _SCALE_TYPES[_SCALE_NUMBERS[slabs.dtype]].dtype).float())
+            scales = scales / _SHRINKING if self.shrinks_scales(slabs) else scales
         else:
             scales = torch.ones(1, scheme.groups, device=slabs.device)
         if scheme.code == "e2m1":
@@ -173,7 +180,7 @@ def arrange(packed: Tensor, scheme: str, gated: bool) -> tuple[Tensor, Tensor]:
         result.copy_(_strips(layout.parts(rows[chosen.flatten()]), layout, kind))
 
     if layout.has_row_scales:
-        row_scales.fill_(1)
+        row_scales.fill_(_SHRINKING if layout.shrinks_scales(slabs) else 1)
         for chunk, result in row_chunks(packed, row_scales[..., None]):
             parts = layout.parts(chunk)
             if not layout.has_scales:
@@ -204,7 +211,9 @@ def _exact_scale_type(packed: Tensor, layout: SlabLayout) -> _ScaleType:
 
     def is_exact(kind: _ScaleType) -> bool:
         chunks = (layout.parts(rows).scales for [rows] in row_chunks(packed))
-        return bool(torch.stack([(scales.to(kind.dtype).float() == scales).all() for scales in chunks]).all())
+        # The kernels take a byte of scale to have no sign.
+        stored = ((scales, scales.abs() if kind.tag.itemsize == 1 else scales) for scales in chunks)
+        return bool(torch.stack([(held.to(kind.dtype).float() == scales).all() for scales, held in stored]).all())
 
     expected = _expected_scale_type(layout.scheme)
     return next(filter(is_exact, (expected, *_SCALE_TYPES)), _SCALE_TYPES[-1]) if layout.has_scales else expected
@@ -220,7 +229,8 @@ def _strips(parts: Parts, layout: SlabLayout, kind: _ScaleType) -> Tensor:
     fragments = _to_fragments(codes, scheme.bits)
     fields = [_move_bits(fragments, _E2M1_PLACES) if scheme.code == "e2m1" else fragments]
     if layout.has_scales:
-        fields.append(reinterpret(_to_threads(parts.scales[:, groups], layout.slabs).to(kind.dtype), torch.uint8))
+        scales = parts.scales[:, groups] + 0.0  # This turns a negative zero into a positive one.
+        fields.append(reinterpret(_to_threads(scales, layout.slabs).to(kind.dtype), torch.uint8))
     if parts.zeros is not None:
         fields.append(_to_threads(parts.zeros[:, groups], layout.slabs))
     return torch.cat(fields, -1)

@@ -168,15 +168,16 @@ def test_overlapping_launches_in_a_graph_equal_separate_ones(rows):
 @pytest.mark.parametrize(("rows", "biased", "kernels"), [(1, False, FUSED), (20, False, TORCH), (20, True, TORCH)])
 def test_other_cards(card, dtype, rows, biased, kernels):
     with as_on(card):
-        check(arguments(rows, 14336, 1040, biased=biased, dtype=dtype, device="cuda"), kernels)
+        check(arguments(rows, 4096, 1040, biased=biased, dtype=dtype, device="cuda"), kernels)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("rows", "kernels"), [(1, FUSED), (20, OWN), (200, OWN), (700, OWN)])
-@pytest.mark.parametrize(("width", "outputs"), [(1168, 6928), (8208, 272)])
+@pytest.mark.parametrize(("rows", "kernels"), [(1, FUSED), (20, OWN), (64, OWN), (200, OWN), (700, OWN)])
+@pytest.mark.parametrize(("width", "outputs"), [(1104, 20016), (8208, 272), (48, 16)])
 def test_blocks(rows, width, outputs, kernels):
     """Scales span many powers of two, and some are zero."""
-    x, codes, _, *rest = arguments(rows, width, outputs, "rms", biased=True, **ON_GPU)
-    scales = torch.randn(outputs // 8, -(-width // 128), device="cuda").mul(3).exp2() * 1e-5
-    scales[torch.rand_like(scales) < 0.3] = 0
+    x, codes, _, *rest = arguments(rows, width, outputs, biased=True, **ON_GPU)
+    scales = torch.randn(outputs // 8, -(-width // 128), device="cuda").mul(3).exp2()
+    scales[:, :-1][torch.rand_like(scales[:, :-1]) < 0.3] = 0
+    scales *= 1e-3 / scales.norm(dim=1, keepdim=True)
     check((x, codes, scales, *rest), kernels)

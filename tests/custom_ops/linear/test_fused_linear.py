@@ -4,6 +4,7 @@ import torch.nn.functional as F
 
 from autodeploy.custom_ops.launch.kernel import current_gpu
 from autodeploy.custom_ops.linear.fused_linear import FEW_ROWS, MAX_NORM_ROWS, MAX_ROWS, fused_linear
+from tests.custom_ops.cards import as_on
 from tests.custom_ops.fusion_checks import (
     CAPABILITIES,
     HALVES,
@@ -131,3 +132,10 @@ def test_overlapping_launches_in_a_graph_equal_separate_ones():
         return hidden
 
     assert_overlap_changes_nothing(chain)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "width"), [(1, 4096), (1, 14336), (2, 8192)])
+def test_a_few_rows_fit_a_card_with_99_kb_of_shared_memory(rows, width):
+    with as_on("L4"):
+        check(arguments(rows, width, 1040, "rms", dtype=torch.bfloat16, device="cuda"), "fused_linear")
