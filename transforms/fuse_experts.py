@@ -28,7 +28,7 @@ from autodeploy.transforms.patterns import (
 )
 from autodeploy.transforms.pipeline import transform
 from autodeploy.transforms.program import Program
-from autodeploy.transforms.quantized import storage_of
+from autodeploy.transforms.quantized import as_packed, storage_of, stored_names
 
 aten = torch.ops.aten
 
@@ -74,7 +74,7 @@ def fuse_experts(program: Program) -> int:
     constant = hoist_constants(program.graph)
     count = 0
     for mix in program.calls(mix_experts):
-        if found := next((found for found in matches(LAYER, mix) if _can_fuse(mix, found, constant)), None):
+        if found := next((found for found in matches(LAYER, mix) if _can_fuse(program, mix, found, constant)), None):
             _fuse(mix, found)
             count += 1
     if not count:
@@ -87,7 +87,7 @@ def fuse_experts(program: Program) -> int:
     return count
 
 
-def _can_fuse(mix: Node, found: Found, constant: set[Node]) -> bool:
+def _can_fuse(program: Program, mix: Node, found: Found, constant: set[Node]) -> bool:
     weights = [found[name] for name in ("up", "down", "up_bias", "down_bias") if found[name] is not None]
     return (
         constant.issuperset(weights)
@@ -95,7 +95,15 @@ def _can_fuse(mix: Node, found: Found, constant: set[Node]) -> bool:
         and alike(mix, found["x"])
         and value(found["weights"]).shape == value(found["choices"]).shape
         and not ("weighed" in found and found["up_bias"] is not None)
+        and _kernels_for(program, found["up"]) == _kernels_for(program, found["down"])
     )
+
+
+def _kernels_for(program: Program, weight: Node) -> str:
+    """One op has one kind of kernel for both products. Otherwise one weight would have to be dequantised."""
+    if stored_names(weight) <= program.fp8_weights:
+        return "fp8"
+    return "packed" if as_packed(weight) else "plain"
 
 
 def _fuse(mix: Node, found: Found) -> None:

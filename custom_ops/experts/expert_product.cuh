@@ -2,7 +2,7 @@
 // Definitions:
 //   BF16, BIAS
 //   FP8            whether rows and weights are codes. Two of them move, and are counted, as one half_t
-//   SCALED_BLOCKS  whether FP8 weights have a scale for each block of 8 channels by 128 inputs, rather than for each channel
+//   SCALED_BLOCKS  whether FP8 weights have a scale for every 8 channels by 128 inputs, not for each channel
 //   ACTIVATION     its number in activation.cuh
 //   GATED          whether an expert's weight is its gate's rows and then as many of its up projection
 //   SHAPED         whether the gate is clamped, as inner.py describes

@@ -24,7 +24,8 @@ DEVICE Tile tile_among_few(const i64* choices, int pairs, int experts, int* tile
 // The tile of the grid's row blockIdx.y. Its pairs' numbers are written to `tile_pairs`, in shared memory.
 // `order` and `tiles` come from sort_by_expert, or are null for few pairs.
 template <int MOST>
-DEVICE Tile block_tile(const i64* choices, const int* order, const Tile* tiles, int pairs, int experts, int* tile_pairs) {
+DEVICE Tile block_tile(const i64* choices, const int* order, const Tile* tiles, int pairs, int experts,
+                       int* tile_pairs) {
   const Tile tile = tiles ? tiles[blockIdx.y] : tile_among_few<MOST>(choices, pairs, experts, tile_pairs);
   if (tiles && threadIdx.x < tile.count) tile_pairs[threadIdx.x] = order[tile.first + threadIdx.x];
   __syncthreads();

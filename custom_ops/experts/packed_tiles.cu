@@ -29,7 +29,8 @@ DEVICE void accumulate(float (&sums)[STRIPS][ROWS / 2], int stage) {
       u32 rows[4];
       load_matrices<false>(rows, staged_rows(stage) + swizzled<ROWS>(lane() % 8, 2 * step + lane() / 8) + first * 128);
       UNROLL for (int j = 0; j < 2; j++) {
-        UNROLL for (int strip = 0; strip < STRIPS; strip++) mma(sums[strip] + first / 2, weights[strip][j], rows + 2 * j);
+        UNROLL for (int strip = 0; strip < STRIPS; strip++)
+          mma(sums[strip] + first / 2, weights[strip][j], rows + 2 * j);
       }
     }
   }
@@ -49,7 +50,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const int own_row = threadIdx.x / 16;
   const int own_chunk = threadIdx.x % 16;
   const half_t* rows[ROWS / STEP];
-  UNROLL for (int i = 0; i < ROWS / STEP; i++) rows[i] = product.row(tile_pairs[min(i * STEP + own_row, tile.count - 1)]);
+  UNROLL for (int i = 0; i < ROWS / STEP; i++)
+    rows[i] = product.row(tile_pairs[min(i * STEP + own_row, tile.count - 1)]);
   const char* strips[STRIPS];
   UNROLL for (int i = 0; i < STRIPS; i++) strips[i] = first_slab(product, tile.expert, first_strip + i);
 

@@ -8,7 +8,7 @@
 
 constexpr int ROWS = 128;
 constexpr int STRIPS = 16;
-constexpr int SLABS_START = ROWS * SLAB_COLUMNS * 2;                                     // within a stage
+constexpr int SLABS_START = ROWS * SLAB_COLUMNS * 2;                                   // within a stage
 constexpr int STAGE_BYTES = ceil_div(SLABS_START + STRIPS * SLAB_BYTES, 1024) * 1024;  // as the swizzle is aligned
 
 DEVICE Ring<STAGES, STAGE_BYTES> ring() { return {shared_base(), shared_base() + STAGES * STAGE_BYTES}; }
@@ -43,10 +43,10 @@ DEVICE void produce(const Product& product, const int* order, const Tile* tiles,
         UNROLL for (int panel = 0; panel < 2; panel++) {
           const int chunk = 8 * panel + own_chunk;
           const int input = step * SLAB_COLUMNS + 8 * chunk;
+          const u32 first_row = stage + swizzled<ROWS>(own_row, chunk);
           UNROLL for (int i = 0; i < ROWS / 16; i++)
             if (16 * i + own_row < tile.count)
-              copy_chunk(stage + swizzled<ROWS>(own_row, chunk) + i * 16 * 128, rows[i] + min(input, product.inputs - 8),
-                         input < product.inputs);
+              copy_chunk(first_row + i * 16 * 128, rows[i] + min(input, product.inputs - 8), input < product.inputs);
         }
       });
   });
@@ -101,7 +101,8 @@ extern "C" __global__ void __launch_bounds__(384, 1)
     asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
     u32 use = 0;
     for_each_tile(product, tiles, most_tiles, [&](const Tile& tile, int first_strip, int steps) {
-      const bool is_short = __shfl_sync(ALL_LANES, tile.count, 0) <= ROWS / 2;  // The compiler knows this to be uniform.
+      // The shuffle tells the compiler that the branch is uniform.
+      const bool is_short = __shfl_sync(ALL_LANES, tile.count, 0) <= ROWS / 2;
       if (is_short) multiply<ROWS / 2>(product, tile, order + tile.first, first_strip, steps, use);
       else multiply<ROWS>(product, tile, order + tile.first, first_strip, steps, use);
     });

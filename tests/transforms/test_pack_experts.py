@@ -8,9 +8,16 @@ from autodeploy.custom_ops.experts.packed_experts import packed_expert_linear, p
 from autodeploy.custom_ops.launch.gpus import CARDS
 from autodeploy.custom_ops.quantized.scheme import dequantize
 from autodeploy.transforms.pack_experts import pack_experts
+from benchmarks.write_quantized import preset
 from tests.engine.test_experts import REAL_SIZES, assert_runs_under_cuda_graphs, save_for_gpu
 from tests.helpers import compiled, random_tokens, run_program, save_tiny
-from tests.model.formats.writers import save_tensors, set_quantization
+from tests.model.formats.writers import (
+    by_compressed_tensors,
+    compressed_config,
+    save_tensors,
+    set_quantization,
+    write_by_matrix,
+)
 from tests.transforms.test_fusions import without
 
 
@@ -49,6 +56,17 @@ def test_packed_experts_give_the_same_logits_and_nothing_is_expanded(mxfp4, off,
     program.graph.eliminate_dead_code(lambda node: node.op != "call_function" or "write" in node.name)
     assert not program.calls(dequantize)
     assert run_program(source, program, tokens).equal(expected)
+
+
+def test_a_layer_with_one_quantised_product_keeps_that_one_packed(tmp_path):
+    def quantize(weight, module):
+        return None if module.endswith("down_proj") else by_compressed_tensors(weight, "W4A16", group_size=32)
+
+    config = compressed_config(preset("W4A16", group_size=32), ignore=["lm_head", "re:.*gate$", "re:.*down_proj"])
+    write_by_matrix(tmp_path, "qwen3_moe", quantize, config)
+    _, program = compiled(tmp_path, dtype="bfloat16")
+    program.gpu = CARDS["A100"].gpu
+    assert pack_experts(program) == len(program.calls(packed_expert_linear)) == 2
 
 
 @pytest.mark.gpu
