@@ -51,7 +51,7 @@ JOIN = Call(aten.cat.default, Capture("parts"), Capture("dim"))
 Rewrite = Callable[[Node, Found], Node | None]
 
 
-@transform(after="insert_cached_attention", before=("merge_linears", "fuse_norms", "fuse_rope", "fuse_latent_rope"))
+@transform
 def unify_spellings(program: Program) -> int:
     """Gives the number of expressions that it spelt anew."""
     count = _share_position_work(program)

@@ -56,6 +56,10 @@ def _print(report: "Report") -> None:
     header = "Transform", "Matches", "Nodes before", "Nodes after", "Time"
     print_table(map(_row, facts["transforms"]), (*header, "Verified") if report.plan.config.verify else header)
     print()
+    if facts["generated"]:
+        rows = [(" ".join(each["ops"]), f"{each['count']:,}", each["source"] or "") for each in facts["generated"]]
+        print_table(rows, ("Generated kernel", "Count", "From"))
+        print()
     unfused = [(entry["op"], f"{entry['count']:,}", ", ".join(entry["sources"])) for entry in facts["unfused"]]
     print_table(unfused, ("Left unfused", "Count", "From"))
     print()

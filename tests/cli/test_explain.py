@@ -32,7 +32,11 @@ def test_it_reports_the_deployments_transforms_without_weights(autodeploy, weigh
 def test_what_is_left_unfused_comes_with_its_line(autodeploy, weightless):
     flags = ["--memory", "8GiB", "--max-batch-size", 4]
     assert "rsqrt" not in autodeploy("explain", weightless, *flags).out
-    out = autodeploy("explain", weightless, *flags, "--set", "transforms.fuse_norms=false").out
+    flags += ["--set", "transforms.fuse_norms=false"]
+    facts = autodeploy("explain", weightless, *flags, "--json").json()
+    assert sum(kernel["count"] * kernel["ops"].count("rsqrt") for kernel in facts["generated"]) == 9
+    assert [entry["op"] for entry in facts["unfused"]] == ["index_select"]
+    out = autodeploy("explain", weightless, *flags, "--set", "transforms.generate_kernels=false").out
     assert re.search(r"^rsqrt +9 +modeling_gemma2\.py:\d+", out, re.MULTILINE)
     assert re.search(r"^Batch sizes +1 2 4 *$", out, re.MULTILINE)
 

@@ -1,16 +1,23 @@
 """Chains of small ops become generated kernels, which compute what the ops did."""
 
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
 
+from autodeploy.compiler.compiler import rewrites
 from autodeploy.compiler.verify.changes import operations
+from autodeploy.compiler.verify.verdict import verify
 from autodeploy.configs.layers import load_config
 from autodeploy.custom_ops.generated.generated import generated
 from autodeploy.custom_ops.generated.source import write_kernel
+from autodeploy.custom_ops.launch.gpus import CARDS
+from autodeploy.custom_ops.launch.kernel import planning_for
 from autodeploy.custom_ops.launch.nvrtc import compile_cubin
 from autodeploy.custom_ops.linear.activation import gated_activation
 from autodeploy.custom_ops.linear.norm import add_norm, norm
+from autodeploy.model.source import Source
 from autodeploy.tools.explanation.nodes import is_free, op_name
 from autodeploy.transforms import pipeline
 from tests.transforms.small_graphs import SmallGraph
@@ -141,6 +148,58 @@ def test_a_chain_takes_what_it_can_and_keeps_the_result(case):
     _, _, kernels, others = CASES[case]
     assert sorted(launching) == sorted(["generated"] * kernels + others)
     assert_close(graph, 5, "cpu", 1e-5)
+
+
+def random_function(seed):
+    """A few random moves, joins and reductions of [tokens, 4, 96], whose token axis may end up anywhere."""
+
+    def function(x, ids, w):
+        rng = random.Random(seed)
+        x = x.reshape(-1, 4, 96) * w[0, :96]
+        tokens = 0
+        for _ in range(6):
+            axis = rng.choice([each for each in range(3) if each != tokens])
+            size = x.shape[axis]
+            some = rng.choice([1, 3, 8, 16])
+            match rng.choice(["slice", "join", "flip", "transpose", "center", "peak", "pairs"]):
+                case "slice":
+                    x = aten.slice(x, axis, some % size, None, rng.choice([1, 2]))
+                case "join":
+                    x = torch.cat([aten.slice(x, axis, some % size).tanh(), x], axis)
+                case "flip":
+                    x = x + x.flip(axis) * 0.5
+                case "transpose":
+                    x, tokens = x.transpose(axis, tokens), axis
+                case "center":
+                    x = x - x.mean(axis, keepdim=True) * 0.5
+                case "peak":
+                    x = x + x.amax(axis, keepdim=True)
+                case "pairs" if size % 2 == 0:
+                    x = x.unflatten(axis, (size // 2, 2)).transpose(axis, axis + 1).flatten(axis, axis + 1)
+        return x * 2
+
+    return function
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_random_chains(device):
+    for seed in range(40 if device == "cuda" else 15):
+        graph = SmallGraph(random_function(seed), 384)
+        assert graph.transform("generate_kernels")["generate_kernels"]
+        assert_close(graph, 3, device, 1e-5)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_kernels_of_a_whole_model_are_verified_like_any_rewrite(tiny, device):
+    off = dict.fromkeys(["fuse_norms", "fuse_residuals", "fuse_activations", "fuse_rope"], False)
+    settings = {"device": device, "dtype": "bfloat16", "max_seq_len": 32, "transforms": off}
+    config = load_config("none", None, settings)
+    source = Source(str(tiny("llama", num_hidden_layers=1)[0]), config, torch.device(device))
+    with planning_for(CARDS["H100"].gpu if device == "cpu" else None):
+        *_, last = rewrites(source, config, source.device, 32)
+    verdict = verify(last.before, last.after, source)
+    assert (last.after.matches["generate_kernels"], verdict.fault) == (5, None)
+    assert verdict.compared >= 5
 
 
 @pytest.mark.parametrize(("case", "arch"), [("joined reductions", "sm_80"), ("masked lookup", "sm_90a")])

@@ -16,6 +16,8 @@ from autodeploy.transforms.graph import call, constants, is_call, replace, token
 from autodeploy.transforms.pipeline import transform
 from autodeploy.transforms.program import Program
 
+GATHERED = "gathered"  # a key of a kernel's `meta`: the ops that it took the place of
+
 # The limits of one kernel. A chain that would pass one ends, and another begins.
 _MOST_STEPS = 200  # the writer follows them by recursion
 _MOST_REDUCTIONS = 8  # each has shared memory of its own
@@ -168,6 +170,7 @@ class _Chains:
         chain = builder.chain({output: source(output) for output in outputs})  # type: ignore[misc]
         kernel = call(before, generated, builder.sources, chain.text())
         kernel.meta["source"] = self._members[0].meta.get("source")
+        kernel.meta[GATHERED] = [member.target for member in self._members]
         results = [call(before, operator.getitem, kernel, index) for index in range(len(outputs))]
         for output, result in zip(outputs, results, strict=True):
             replace(output, result)

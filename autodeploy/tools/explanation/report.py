@@ -19,6 +19,7 @@ from autodeploy.runtime import encoder_batch
 from autodeploy.runtime.buckets import Buckets
 from autodeploy.runtime.devices import running_on
 from autodeploy.tools.explanation.nodes import is_free, is_ours, op_name
+from autodeploy.transforms.generate.generate_kernels import GATHERED
 from autodeploy.transforms.graph import argument, value
 from autodeploy.transforms.program import Program
 
@@ -56,6 +57,7 @@ def report(plan: Plan) -> Report:
         "max_seq_len": plan.max_seq_len,
         "transforms": list(map(_transform, history, verdicts)),
         "unfused": _unfused(program),
+        "generated": _generated(program),
         "slow_paths": plan.slow_paths,
         "pools": plan.pools,
         "pinned_lengths": _pinned_lengths(program),
@@ -89,6 +91,16 @@ def _unfused(program: Program) -> list[dict[str, Any]]:
         {"op": op, "count": len(nodes), "sources": sorted({x.meta["source"] for x in nodes if x.meta.get("source")})}
         for op, nodes in sorted(left.items(), key=lambda item: -len(item[1]))
     ]
+
+
+def _generated(program: Program) -> list[dict[str, Any]]:
+    """The generated kernels by the ops that they hold, the commonest first."""
+    kernels = Counter(
+        (tuple(target.__name__.partition(".")[0] for target in node.meta[GATHERED]), node.meta["source"])
+        for node in program.graph.nodes
+        if GATHERED in node.meta
+    )
+    return [{"ops": list(ops), "count": count, "source": source} for (ops, source), count in kernels.most_common()]
 
 
 def _pinned_lengths(program: Program) -> list[dict[str, Any]]:
