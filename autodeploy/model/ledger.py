@@ -27,7 +27,7 @@ ZERO_BIASES = "zero biases that a quantiser added"
 
 _KV_SCALE = re.compile(r"\.(k|v|q|kv|prob)_(scale|zero_point)$|\.[kv]_proj\.output_scale$")
 # Older libraries saved these, although they hold no weights.
-_BOOKKEEPING = re.compile(r"\.(inv_freq|position_ids|masked_bias|_float_tensor|_extra_state|version)$")
+_BOOKKEEPING = re.compile(r"\.(inv_freq|(cos|sin)_cached|position_ids|masked_bias|_float_tensor|_extra_state|version)$")
 _ADAPTER = re.compile(r"(^|\.)(lora_|ia3_)")
 _STRAY = "The model that config.json describes has no place for it. Check config.json and model_kwargs, or remove it."
 
@@ -99,7 +99,9 @@ class _Judge:
         loaded = {self._expected[name] for name in read if name in self._expected}
         self._read = {name for name, tensor in self._expected.items() if tensor in loaded}
         self._run = {parent for name in self._read for parent in _parents(name)}
-        self._ignored = [re.compile(pattern) for pattern in model._keys_to_ignore_on_load_unexpected or ()]
+        parts = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+        patterns = {pattern for part in parts for pattern in part._keys_to_ignore_on_load_unexpected or ()}
+        self._ignored = [re.compile(pattern) for pattern in patterns]
 
     def reason_unused(self, name: str, keys: list[str]) -> str | None:
         if name in self._expected:

@@ -1,5 +1,6 @@
 """Read config.json into a transformers config."""
 
+import json
 import logging
 from typing import Any
 
@@ -20,6 +21,7 @@ def read_config(files: ModelFiles, overrides: dict[str, Any], trust_remote_code:
     overrides = sentence_settings(files).config_overrides | overrides
     use_code = trust_remote_code and bool(overrides.get("auto_map", True))
     try:
+        stored, _ = PreTrainedConfig.get_config_dict(files.folder)  # This decodes the infinities that JSON lacks.
         if not use_code and (known := _known_architecture(stored)):
             log.info("%s runs as transformers' %s, not as the code in its checkpoint.", files.name, known.model_type)
             stored = stored | {"model_type": known.model_type}
@@ -51,6 +53,11 @@ def _known_architecture(stored: dict[str, Any]) -> type[PreTrainedConfig] | None
 
 def _explain(files: ModelFiles, stored: dict[str, Any], use_code: bool, error: Exception) -> Exception:
     model_type = stored.get("model_type")
+    if isinstance(error.__context__, json.JSONDecodeError | UnicodeDecodeError):
+        return CheckpointError(
+            f"transformers cannot read the config.json of {files.name} ({error.__context__}). "
+            "Save it as UTF-8 with no byte-order mark."
+        )
     if model_type not in CONFIG_MAPPING and "auto_map" in stored and not use_code:
         return UnsupportedModelError(
             f"{files.name} is defined by code in its checkpoint. Read that code, then set trust_remote_code."

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from autodeploy import ConfigError, UnsupportedModelError
+from autodeploy import CheckpointError, ConfigError, UnsupportedModelError
 from autodeploy.model.files import ModelFiles
 from autodeploy.model.model_config import read_config
 from autodeploy.model.task import Task, read_task
@@ -49,6 +49,18 @@ def test_rope(read, file, overrides, rope):
 @pytest.mark.parametrize("key", ["dtype", "torch_dtype"])
 def test_dtype(read, file, key):
     assert str(read(FILES[file], **{key: "bfloat16"}).dtype) == "torch.bfloat16"
+
+
+def test_an_override_leaves_the_files_infinities_alone(read):
+    stored = {"model_type": "mamba2", "time_step_limit": [0.0, {"__float__": "Infinity"}]}
+    assert list(read(stored, num_hidden_layers=2).time_step_limit) == [0.0, float("inf")]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_byte_order_mark_is_named(tmp_path, encoding):
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}', encoding)
+    with pytest.raises(CheckpointError, match="no byte-order mark"):
+        read_config(ModelFiles("model", tmp_path, None), {}, False)
 
 
 def test_an_alias_in_the_file_does_not_win(read):
