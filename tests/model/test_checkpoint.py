@@ -1,4 +1,5 @@
 import json
+import pickle
 import shutil
 from copy import deepcopy
 
@@ -14,7 +15,8 @@ from autodeploy.model.files import ModelFiles
 from autodeploy.model.ledger import NOT_RUN
 from autodeploy.model.skeleton import build_skeleton
 from autodeploy.model.task import Task
-from tests.helpers import assert_matches, compiled, deploy, greedy, open_source, random_tokens, save_model
+from autodeploy.model.tokenizer import load_tokenizer
+from tests.helpers import assert_matches, deploy, greedy, open_source, random_tokens, save_model
 from tests.model.test_files import use_hub  # noqa: F401
 from tests.stand_in_hub import stand_in_hub
 from tests.tiny import tiny_config
@@ -163,7 +165,8 @@ def test_a_tokenizer_that_transformers_corrects_by_hub_id(copy, monkeypatch):
     stored.save(str(copy / "tokenizer.json"))
     (copy / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizerFast"}')
     monkeypatch.setattr(source, "locate", lambda *_, **__: ModelFiles("deepseek-ai/deepseek-coder-1b", copy, None))
-    assert compiled(copy)[0].tokenizer().encode("a b") == [0, 2, 1]
+    sent_to_the_server = pickle.dumps(open_source(copy).tokenizer_spec)
+    assert load_tokenizer(pickle.loads(sent_to_the_server)).encode("a b") == [0, 2, 1]
 
 
 def test_a_skeleton_takes_no_memory_for_a_table_of_terabytes():
