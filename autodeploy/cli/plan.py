@@ -21,7 +21,7 @@ GpuName = Annotated[
 ]
 _REPORTED = (
     "device world_size dtype memory weight_bytes working_bytes max_seq_len longest_context request_len pools "
-    "limiting_pool slow_paths"
+    "limiting_pool slow_paths quantization"
 )
 
 
@@ -70,6 +70,7 @@ def _print_memory(plan: "Plan") -> None:
     rows = [
         ("Device", plan.device if plan.memory is None else f"{plan.device}, {_size(plan.memory)} free"),
         ("Weights", f"{_size(plan.weight_bytes)}, {plan.dtype}"),
+        *(("Quantization", line) for line in plan.quantization),
         ("Working memory", _size(plan.working_bytes)),
         ("KV cache", _size(sum(pool["bytes"] for pool in plan.pools))),
         ("max_seq_len", f"{plan.max_seq_len:,} tokens"),

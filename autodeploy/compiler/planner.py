@@ -75,6 +75,11 @@ class Plan:
         return list(self.program.costs.slow_paths)
 
     @property
+    def quantization(self) -> list[str]:
+        """A line for each format of the weights."""
+        return self.source.quantized.describe(self.dtype)
+
+    @property
     def request_len(self) -> int:
         return min(self.config.kv_cache_config.avg_seq_len or self.max_seq_len, self.max_seq_len)
 

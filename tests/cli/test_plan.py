@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import pytest
@@ -30,3 +31,12 @@ def test_gpu_memory_utilization_counts_the_weights(autodeploy):
     plan = autodeploy("plan", GEMMA, *flags, "--gpu-memory-utilization", 0.5, "--json").json()
     used = plan["weight_bytes"] + plan["working_bytes"] + sum(pool["bytes"] for pool in plan["pools"])
     assert 0.99 * (4 << 30) < used <= 4 << 30
+
+
+def test_a_quantised_checkpoint_says_its_format_and_its_activations(autodeploy, tmp_path):
+    config = json.loads((GEMMA / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    flags = ["--memory", "8GiB", "--max-seq-len", 8192, "--set", "model_kwargs.num_hidden_layers=6"]
+    line = "42 weights in NVFP4, with activations in bfloat16 where the checkpoint has 4-bit ones"
+    assert line in autodeploy("plan", tmp_path, *flags).out

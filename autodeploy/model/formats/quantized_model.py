@@ -1,6 +1,7 @@
 """All that a checkpoint's format and the `quantization` setting decide about a model."""
 
 import logging
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -36,6 +37,19 @@ class QuantizedModel:
         scale_attention(graph, self.kv_scales)
         read_packed(graph, self.packed)
 
+    def describe(self, dtype: str) -> list[str]:
+        """A line for each format, for `plan`."""
+        kinds = Counter(self._kind(name, dtype) for name in sorted({*self.packed, *self.fp8_weights}))
+        return [f"{count} weights in {kind}" for kind, count in kinds.items()]
+
+    def _kind(self, name: str, dtype: str) -> str:
+        stored = self.packed[name].format if name in self.packed else None
+        kind = stored.name if stored else "FP8 (rounded as they load)"
+        if name in self.fp8_weights:
+            return f"{kind}, with activations in FP8"
+        asked = stored and stored.activations and ("4-bit" if stored.activations == "fp4" else "8-bit")
+        return f"{kind}, with activations in {dtype}" + (f" where the checkpoint has {asked} ones" if asked else "")
+
 
 def quantized_model(
     model: PreTrainedModel,
@@ -60,7 +74,7 @@ def quantized_model(
             packed = packed_by_config(model, quantization, candidates)
     if any(_activations_stay_wide(weight) for weight in packed.values()):
         log.warning(
-            "This checkpoint also allows for narrow activations beside its 4-bit weights. They are computed in %s.",
+            "This checkpoint also quantises the activations of its 4-bit layers. They are computed in %s.",
             str(dtype).removeprefix("torch."),
         )
     return QuantizedModel(packed, fp8_weights(config, model, matrices, packed, dtype, gpu), kv_scales)
