@@ -11,8 +11,9 @@ from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule, Node
 
 from autodeploy.custom_ops.cpu_paths import cpu_path
+from autodeploy.runtime.tail import Tail, find_tail
 from autodeploy.runtime.waiting import WAITS, uncaptured, watched
-from autodeploy.transforms.graph import value
+from autodeploy.transforms.graph import TOKENS, value
 
 log = logging.getLogger("autodeploy")
 
@@ -53,19 +54,27 @@ class Network:
         body = [node for node in nodes if node.op == "call_function" and node not in head]
 
         self._inputs = [str(node.target) for node in inputs]
-        self._body = _extract(module, inputs, body, [hidden, *further])
+        tail = Tail([], [hidden]) if further else find_tail(body, hidden)
+        self._body = _extract(module, inputs, body[: len(body) - len(tail.calls)], [*tail.inputs, *further])
+        self._tail = _extract(module, tail.inputs, tail.calls, [hidden])
+        self._tail_axes = [value(node).shape.index(TOKENS) for node in tail.inputs]
         self._head = _extract(module, [selection], [node for node in nodes if node in head - {selection}], [result])
         self.hidden_row: Tensor = value(hidden).movedim(self._axis, 0)[0]  # an example, on the meta device
         self.vocab_size: int = value(result).shape[-1]
 
-    def body(self, inputs: Mapping[str, Any]) -> Tensor:
-        """One row for each token."""
-        return self.outputs(inputs)[0]
+    def body(self, inputs: Mapping[str, Any], rows: Tensor | None = None) -> Tensor:
+        """One row for each token, or only these `rows`, which spares the others the end of the last layer."""
+        return self.outputs(inputs, rows)[0]
 
-    def outputs(self, inputs: Mapping[str, Any]) -> list[Tensor]:
+    def outputs(self, inputs: Mapping[str, Any], rows: Tensor | None = None) -> list[Tensor]:
         """The body's rows, and then each output that was added to the program."""
-        hidden, *further = self._body.forward(*[inputs[name] for name in self._inputs])
-        return [hidden.movedim(self._axis, 0), *further]
+        results = self._body.forward(*[inputs[name] for name in self._inputs])
+        count = len(self._tail_axes)
+        passed = results[:count]
+        if rows is not None:
+            passed = [each.index_select(axis, rows) for each, axis in zip(passed, self._tail_axes, strict=True)]
+        [hidden] = self._tail.forward(*passed)
+        return [hidden.movedim(self._axis, 0), *results[count:]]
 
     def reads(self, name: str) -> bool:
         return name in self._inputs

@@ -51,6 +51,8 @@ class Runner:
         for shape in shapes:
             self._upload(Step(), shape)
             self._body(shape)
+            if self._drops_rows_early(shape):
+                self._hidden(shape)  # A step that scores its prompts keeps every row.
         for count in self._row_counts:
             self._head(count)
         if captured := sorted(self._buckets.shapes(), reverse=True):
@@ -116,11 +118,15 @@ class Runner:
         array = self._layout.pack(step, shape)
         self._batch[: len(array)].copy_(staged(array, self._device), non_blocking=True)
 
-    def _hidden(self, shape: Shape) -> Tensor:
-        """Run the body, leave the sampled rows in `_rows`, and return all rows."""
+    def _batch_views(self, shape: Shape) -> dict[str, Tensor]:
         batch = self._layout.views(self._batch, shape)
         latest = self._sampler.last_tokens.index_select(0, batch["slots"])
         batch["tokens"] = torch.where(batch["tokens"] == PENDING, latest, batch["tokens"])
+        return batch
+
+    def _hidden(self, shape: Shape) -> Tensor:
+        """Run the body, leave the sampled rows in `_rows`, and return all rows."""
+        batch = self._batch_views(shape)
         hidden = self._run_body(batch)
         torch.index_select(hidden, 0, batch["logit_rows"], out=self._rows[: shape.rows])
         return hidden
@@ -129,7 +135,16 @@ class Runner:
         return self._network.body(self._inputs.inputs(batch))
 
     def _body(self, shape: Shape) -> None:
-        self._hidden(shape)  # The rows are not returned, or each graph would keep its own for good.
+        """Leave the sampled rows in `_rows`. None are returned, or each graph would keep its own for good."""
+        if self._drops_rows_early(shape):
+            batch = self._batch_views(shape)
+            self._rows[: shape.rows] = self._network.body(self._inputs.inputs(batch), batch["logit_rows"])
+        else:
+            self._hidden(shape)
+
+    def _drops_rows_early(self, shape: Shape) -> bool:
+        """Whether so few rows are sampled that picking them before the body's tail saves more than it costs."""
+        return shape.tokens >= 4 * shape.rows
 
     def _head(self, count: int, masks: Masks | None = None) -> tuple[Tensor, Tensor]:
         """The raw logits and the tokens of the first `count` sampled rows."""

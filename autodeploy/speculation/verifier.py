@@ -113,6 +113,9 @@ class Verifier(Runner):
         sampled = len(step.sampled)
         batch["sampled_positions"][:sampled] = positions.index_select(0, batch["logit_rows"][:sampled])
 
+    def _drops_rows_early(self, shape: Shape) -> bool:
+        return False  # The drafter follows every token, in `_run_body`.
+
     def _run_body(self, batch: Batch) -> Tensor:
         hidden, *taps = self._network.outputs(self._inputs.inputs(batch))
         self._drafter.follow(batch, taps)
