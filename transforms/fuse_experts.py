@@ -151,6 +151,9 @@ def _can_fold(program: Program, total: Node, found: Found, constant: set[Node]) 
         router_reads_x = next(matches(X, router.args[0], {"x": found["x"]}), None)
         if not router_reads_x or gate not in constant or value(gate).shape != (1, hidden):
             return False
+    packed = as_packed(found["shared_down"])
+    if packed and shared > 1 and packed.scheme.groups > 1 and inner % packed.scheme.group:
+        return False  # A cut through a group would give the shared experts another format than the others have.
     same_rows = {value(node).shape[-1] for node in (total, found["x"], found["shared"])} == {hidden}
     one_format = len({storage_of(program, matrix) for matrix in matrices}) == 1
     return same_rows and one_format and alike(total, *total.args) and _only_added(routed, total)
@@ -172,18 +175,21 @@ def _fold(total: Node, found: Found) -> None:
     def do(target: Any, *args: Any, **keywords: Any) -> Node:
         return call(total, target, *args, **keywords)
 
-    def cut(weight: Node, shape: list[int], wanted: list[int]) -> Node:
-        """The second axis of `shape` counts experts."""
-        return do(aten.reshape.default, do(aten.transpose.int, do(aten.reshape.default, weight, shape), 0, 1), wanted)
+    def expert(weight: Node, axis: int, starts: range) -> Node:
+        """One expert's stretches of a shared matrix. Plain slices leave a quantised one's blocks whole."""
+        matrix = do(aten.cat.default, [do(aten.slice.Tensor, weight, axis, start, start + inner) for start in starts])
+        return do(aten.reshape.default, matrix, [1, *value(matrix).shape])
 
     routed = found["routed"]
     parts = 1 + argument(routed, "gated")
-    _, hidden, inner = value(found["down"]).shape
-    shared = value(found["shared_down"]).shape[-1] // inner
-    shared_up = cut(found["shared_up"], [parts, shared, inner, hidden], [shared, parts * inner, hidden])
-    shared_down = cut(found["shared_down"], [hidden, shared, inner], [shared, hidden, inner])
-    up = do(aten.cat.default, [found["up"], shared_up])
-    down = do(aten.cat.default, [found["down"], shared_down])
+    inner = value(found["down"]).shape[-1]
+    width = value(found["shared_down"]).shape[-1]
+    shared = width // inner
+    firsts = range(0, width, inner)
+    shared_up = [expert(found["shared_up"], 0, range(first, parts * width, width)) for first in firsts]
+    shared_down = [expert(found["shared_down"], 1, range(first, first + 1)) for first in firsts]
+    up = do(aten.cat.default, [found["up"], *shared_up])
+    down = do(aten.cat.default, [found["down"], *shared_down])
 
     x, weight, *vectors = found["route"].args
     if gate := found.get("gate"):
