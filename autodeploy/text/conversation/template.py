@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from autodeploy.errors import RequestError
 from autodeploy.text.conversation.messages import Call, Json, Message, text_part
@@ -47,6 +47,14 @@ class Habits:
     no_text: str | None = ""  # the content of a turn that has only calls
     short_ids: bool = False  # nine letters and digits
     name_in_id: bool = False  # the template prints a call's id and not its name
+
+
+class _Takes(NamedTuple):
+    """The forms of content that a template reads for one role."""
+
+    string: bool
+    one_part: bool
+    parts: bool
 
 
 class Template:
@@ -162,14 +170,12 @@ class Template:
     def _content(self, message: Message) -> str | list[Json]:
         """As it was given, if the template takes that."""
         role = message.role if message.role in ("system", "assistant", "tool") else "user"
-        takes_string, takes_parts = self._takes(role)
-        if takes_parts and not (takes_string and isinstance(message.content, str)):
+        takes = self._takes(role)
+        if takes.parts and not (takes.string and isinstance(message.content, str)):
             return list(message.parts)
-        return message.text
+        return [text_part(message.text)] if takes.one_part and not takes.string else message.text
 
-    def _probe_content(self, role: str) -> tuple[bool, bool]:
-        """Whether the template reads a role's content as a string, and as a list of parts."""
-
+    def _probe_content(self, role: str) -> _Takes:
         def prints(content: str | list[Json], *texts: str) -> bool:
             message = {"role": role, "content": content}
             conversation = [message] if role == "user" else self._around(message)
@@ -177,9 +183,10 @@ class Template:
                 prompt = self._apply(conversation, ())
             except RequestError:
                 return False
-            return all(text in prompt for text in texts) and (len(texts) == 1 or not _is_dumped(texts[1], prompt))
+            return all(text in prompt for text in texts) and (isinstance(content, str) or not _is_dumped(texts[-1], prompt))
 
-        return prints(VALUES[0], VALUES[0]), prints(list(map(text_part, VALUES)), *VALUES)
+        parts = list(map(text_part, VALUES))
+        return _Takes(prints(VALUES[0], VALUES[0]), prints(parts[:1], VALUES[0]), prints(parts, *VALUES))
 
     def _around(self, message: Json) -> list[Json]:
         """The shortest conversation that has a place for the message."""
