@@ -25,8 +25,10 @@ def round_trips(model: Model) -> dict[str, str]:
             reasoning, text, calls = model.parse(turn.prompt, turn.reply)
             if calls and not same_calls(calls, turn.expected[2]):
                 faults["misread"] = f"{name}: {calls}"
-            elif (reasoning, text.strip(), bool(calls)) != (*turn.expected[:2], bool(turn.expected[2])):
-                faults["not read"] = f"{name}: {reasoning!r}, {text!r}"
+            elif turn.expected[2] and not calls:
+                faults["calls not read"] = f"{name}: {text!r}"
+            elif (reasoning, text.strip()) != turn.expected[:2]:
+                faults["text not read"] = f"{name}: {reasoning!r}, {text!r}"
     return faults
 
 

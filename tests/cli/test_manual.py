@@ -56,7 +56,7 @@ def test_a_command(autodeploy, with_stand_in, monkeypatch, command):
 @pytest.mark.parametrize(("page", "code"), examples("python"), ids=lambda text: text[:20])
 def test_a_program(with_stand_in, page, code):
     program = compile(with_stand_in(code), page, "exec")
-    if runs(code) or not re.search(r"LLM\(|OpenAI\(|@transform", code):  # explain's tests run the transform
+    if runs(code) or not re.search(r"LLM\(|OpenAI\(|Anthropic\(|@transform", code):  # explain's tests run the transform
         exec(program, {"__name__": "__main__"})
 
 
