@@ -18,13 +18,12 @@ from autodeploy.text.conversation.markers import markers_of
 from autodeploy.text.conversation.messages import Json, Message, Tool, read_messages, read_tools
 from autodeploy.text.conversation.repair import Repairs
 from autodeploy.text.conversation.template import ASKED, PROBE_CALL, PROBE_TOOLS, TOOLS, Template
-from autodeploy.text.grammar import as_lark, try_compiling
 from autodeploy.text.json_schema import enforceable, mapped
 from autodeploy.text.prompts import check_text
 from autodeploy.text.reply.grammar import ReplyGrammar
 from autodeploy.text.reply.reader import read_message
 from autodeploy.text.reply.rules import Landmarks, ReplyRules, Start, start_after
-from autodeploy.text.reply.strict import fits, strict_schema
+from autodeploy.text.reply.strict import check_schemas, fits, strict_schema
 from autodeploy.text.syntax import markup
 from autodeploy.text.syntax.effort import NONE, learn_effort
 from autodeploy.text.syntax.learn import learn_syntax
@@ -130,6 +129,7 @@ class ChatFormat:
         self.markers = markers = markers_of(tokenizer)
         self._template = template
         self._config = config
+        self._has_grammars = hasattr(tokenizer, "backend_tokenizer")
         self._stop_tokens = {markers.texts[token] for token in ends if token in markers.texts}
         self._options = set(inspect.signature(tokenizer.apply_chat_template).parameters)
         self._options |= {"messages", "conversations"}
@@ -200,6 +200,10 @@ class ChatFormat:
         if wanted and choice.mode == "required":
             message = "A tool_choice that forces a call leaves no room for another output format. Drop one."
             raise RequestError(message, "tool_choice")
+        if not wanted and choice.mode == "auto" and (params.min_tokens or params.ignore_eos or not self._has_grammars):
+            # No grammar can be used, but the reader still returns only calls that fit.
+            check_schemas(strict)
+            return params
         or_calls = bool(prompt.callable) and (not wanted or prompt.chat.format_allows_calls)
         schemas = {tool.name: self._schema(tool, choice) for tool in prompt.callable if or_calls}
         start = prompt.start
@@ -207,7 +211,7 @@ class ChatFormat:
             start = Start.ANSWERING  # Reasoning would be part of the content, which would then not fit.
         grammar = ReplyGrammar(self.syntax, start, self.markers, self._stop_tokens, schemas, choice.several)
         if wanted and not or_calls:
-            _try_schemas(strict)
+            check_schemas(strict)
             if self._holds_whole_reply(wanted, start):
                 return params
         try:
@@ -218,7 +222,7 @@ class ChatFormat:
         except RecursionError:
             raise RequestError("A tool's schema has too long a chain of references. Simplify it.", "tools") from None
         if params.min_tokens:
-            raise RequestError("min_tokens cannot be set with a strict or forced tool. Leave it out.", "min_tokens")
+            raise RequestError("min_tokens cannot be set with a forced call. Leave it out.", "min_tokens")
         return params.unchecked(structured_outputs=StructuredOutputsParams(grammar=lark))
 
     def rules(self, prompt: ChatPrompt, params: SamplingParams) -> ReplyRules:
@@ -239,7 +243,7 @@ class ChatFormat:
             check_text(text)
         known = read_tools(tools)
         self._need_readable_calls(known)
-        _try_schemas([tool for tool in known if tool.strict])
+        check_schemas([tool for tool in known if tool.strict])
         return read_message(self._rules(start_after(prompt, self.syntax), known), self.markers.mark(reply))
 
     def _rules(self, start: Start, tools: Sequence[Tool]) -> ReplyRules:
@@ -315,10 +319,12 @@ class ChatFormat:
     def _holds_whole_reply(self, wanted: StructuredOutputsParams, start: Start) -> bool:
         """True if nothing comes before the answer, or if the user's own grammar spells the model's markup."""
         syntax = self.syntax
-        may_think = syntax.thinking and start in (Start.OPEN, Start.THINKING)
+        if syntax.thinking is None:
+            return True
+        may_think = start in (Start.OPEN, Start.THINKING)
         if not may_think and (start is Start.CONTINUING or not syntax.text_openers[0].strip()):
             return True
-        own = (syntax.thinking.closer if syntax.thinking else "") + (syntax.calls.opener if syntax.calls else "")
+        own = syntax.thinking.closer + (syntax.calls.opener if syntax.calls else "")
         spelled = "".join(wanted.choice or ()) + (wanted.regex or "").replace("\\", "") + (wanted.grammar or "")
         return any(markup.unmarked(tag) in spelled for tag in markup.TAG.findall(own))
 
@@ -335,12 +341,6 @@ def loosened(schema: Json, whose: str) -> Json:
 def notice(message: str) -> None:
     """Each is logged once."""
     log.warning(message)
-
-
-def _try_schemas(tools: Sequence[Tool]) -> None:
-    if tools:
-        schemas = [f"%lark {{\n{as_lark(StructuredOutputsParams(json=strict_schema(tool)))}\n}}" for tool in tools]
-        try_compiling(f"start: {' | '.join(schemas)}")
 
 
 def _filled_in(definition: Json) -> Json:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import httpx
 import openai
+from openai.lib.streaming.chat import ChatCompletionStreamState
 from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).parents[2]
@@ -49,6 +50,15 @@ class Server:
     def chat(self, messages=PARIS, extra=None, **fields):
         fields = {"temperature": 0} | fields
         return self.client.chat.completions.create(model="m", messages=messages, extra_body=extra, **fields)
+
+    def chat_both_ways(self, summary, **fields):
+        """The summary of a chat's first choice, which must not depend on streaming."""
+        state = ChatCompletionStreamState()
+        for chunk in self.chat(stream=True, **fields):
+            state.handle_chunk(chunk)
+        whole = summary(self.chat(**fields).choices[0])
+        assert summary(state.current_completion_snapshot.choices[0]) == whole
+        return whole
 
     def metric(self, name, prefix="autodeploy", **labels):
         families = text_string_to_metric_families(self.http.get("/metrics").text)

@@ -11,7 +11,6 @@ import anthropic
 import openai
 import pydantic
 import pytest
-from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.responses import Response, ResponseStreamEvent
 
 from tests.helpers import save_tiny
@@ -68,7 +67,7 @@ def prompt_of(server, messages, **fields):
 
 
 def chat_both_ways(server, text, **fields):
-    """The reasoning, content, calls and finish reason, which must not depend on streaming."""
+    """The reasoning, content, calls and finish reason."""
 
     def summary(choice):
         message = choice.message.to_dict()
@@ -77,12 +76,7 @@ def chat_both_ways(server, text, **fields):
         return message.get("reasoning"), message["content"] or None, calls, choice.finish_reason
 
     fields = {"messages": QUESTION, "tools": CHAT_TOOLS, "extra": writes(text) | fields.pop("extra", {}), **fields}
-    state = ChatCompletionStreamState()
-    for chunk in server.chat(stream=True, **fields):
-        state.handle_chunk(chunk)
-    whole = summary(server.chat(**fields).choices[0])
-    assert summary(state.current_completion_snapshot.choices[0]) == whole
-    return whole
+    return server.chat_both_ways(summary, **fields)
 
 
 def test_a_chat_gives_reasoning_text_and_calls_apart(server):

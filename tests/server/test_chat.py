@@ -6,7 +6,6 @@ import openai
 import pydantic
 import pytest
 from huggingface_hub import snapshot_download
-from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from transformers import AutoTokenizer
 
@@ -46,18 +45,13 @@ def server(tmp_path_factory):
 
 
 def both_ways(server, **fields):
-    """The content, calls and finish reason, which must not depend on streaming."""
+    """The content, calls and finish reason."""
 
     def summary(choice):
         calls = [(call.function.name, json.loads(call.function.arguments)) for call in choice.message.tool_calls or []]
         return choice.message.content or "", calls, choice.finish_reason
 
-    state = ChatCompletionStreamState()
-    for chunk in server.chat(stream=True, **fields):
-        state.handle_chunk(chunk)
-    whole = summary(server.chat(**fields).choices[0])
-    assert summary(state.current_completion_snapshot.choices[0]) == whole
-    return whole
+    return server.chat_both_ways(summary, **fields)
 
 
 def test_paris(server):

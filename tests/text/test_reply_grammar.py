@@ -106,6 +106,20 @@ def test_a_model_may_think_again_after_a_result_that_opens_no_new_turn():
     assert model("gemma4").allows("<|channel>thought\nHm.<channel|>Nine.", messages=messages, tools=STRICT)
 
 
+def test_a_strict_tool_is_still_checked_where_no_grammar_can_be_used():
+    chat = model("qwen3")
+    params = SamplingParams(min_tokens=3)
+    assert chat.format.constrain(chat.prompt(tools=STRICT), params) is params
+    odd = [tool("plot", {"tags": {"type": "array", "uniqueItems": True}}, strict=True)]
+    with pytest.raises(RequestError, match="uniqueItems"):
+        chat.format.constrain(chat.prompt(tools=odd), params)
+
+
+def test_what_a_template_puts_before_a_quoted_turn_is_not_asked_of_the_model():
+    chat = Model("{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}Is it safe? <think></think>")
+    assert chat.allows("yes", SamplingParams(structured_outputs={"choice": ["yes"]}))
+
+
 def test_a_header_in_another_order_is_allowed():
     reply = "<|channel|>commentary to=functions.get-time json<|message|>{}<|call|>"
     assert model("gptoss").allows(reply, tools=STRICT)

@@ -183,7 +183,9 @@ class Template:
                 prompt = self._apply(conversation, ())
             except RequestError:
                 return False
-            return all(text in prompt for text in texts) and (isinstance(content, str) or not _is_dumped(texts[-1], prompt))
+            return all(text in prompt for text in texts) and (
+                isinstance(content, str) or not _is_dumped(texts[-1], prompt)
+            )
 
         parts = list(map(text_part, VALUES))
         return _Takes(prints(VALUES[0], VALUES[0]), prints(parts[:1], VALUES[0]), prints(parts, *VALUES))

@@ -92,7 +92,9 @@ def _unprinted_thinking(probe: Probe, effort: Effort) -> Thinking | None:
 def _learn_text(probe: Probe, thinking: Thinking | None) -> Syntax:
     probe.thinking = thinking
     before, printed, text_end = probe.turn(TEXT).partition(TEXT)
-    openers = [probe.without_empty_thinking(before) if printed else ""]
+    # A classifier's template, say, quotes past turns, and its prompt leads somewhere else.
+    leads_here = printed and not probe.without_empty_thinking(probe.prompt()).strip()
+    openers = [probe.without_empty_thinking(before) if leads_here else ""]
     breaks = []
     if thinking:
         openers.append(markup.without_prefix(_between(probe.turn(TEXT, REASONING), REASONING, TEXT), thinking.closer))
