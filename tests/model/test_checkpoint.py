@@ -10,12 +10,12 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from autodeploy import AutoDeployError, CheckpointError, ConfigError, UnsupportedModelError
-from autodeploy.model import source
+from autodeploy.configs.layers import load_config
 from autodeploy.model.files import ModelFiles
 from autodeploy.model.ledger import NOT_RUN
 from autodeploy.model.skeleton import build_skeleton
 from autodeploy.model.task import Task
-from autodeploy.model.tokenizer import load_tokenizer
+from autodeploy.model.tokenizer import load_tokenizer, tokenizer_spec
 from tests.helpers import assert_matches, deploy, greedy, open_source, random_tokens, save_model
 from tests.model.test_files import use_hub  # noqa: F401
 from tests.stand_in_hub import stand_in_hub
@@ -158,14 +158,14 @@ def test_a_folder_without_a_tokenizer(copy):
         deploy(copy, skip_tokenizer_init=False)
 
 
-def test_a_tokenizer_that_transformers_corrects_by_hub_id(copy, monkeypatch):
+def test_a_tokenizer_that_transformers_corrects_by_hub_id(copy):
     """These models name LlamaTokenizer, which would replace their pre-tokenizer with its own."""
     stored = Tokenizer(models.BPE({"a": 0, "b": 1, "Ġ": 2}, []))
     stored.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     stored.save(str(copy / "tokenizer.json"))
     (copy / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizerFast"}')
-    monkeypatch.setattr(source, "locate", lambda *_, **__: ModelFiles("deepseek-ai/deepseek-coder-1b", copy, None))
-    sent_to_the_server = pickle.dumps(open_source(copy).tokenizer_spec)
+    spec = tokenizer_spec(ModelFiles("deepseek-ai/deepseek-coder-1b", copy, None), load_config(str(copy)))
+    sent_to_the_server = pickle.dumps(spec)
     assert load_tokenizer(pickle.loads(sent_to_the_server)).encode("a b") == [0, 2, 1]
 
 
