@@ -5,7 +5,6 @@ In a causal model, a token's hidden state is what it would be as the last one. T
 
 from collections.abc import Mapping
 
-import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
@@ -57,11 +56,12 @@ def _picks_the_last_token(node: Node, buffers: Mapping[str, Tensor]) -> bool:
     if source.numel() != TOKENS * value(node).numel():
         return False
     if family(node) == "index":
-        [index, *more] = [index for index in argument(node, "indices") if index is not None]
-        try:
-            place = None if more else int(torch.as_tensor(Evaluator(buffers, TOKENS).whole(index)))
-        except NotComputableError:
+        place, *more = [index for index in argument(node, "indices") if index is not None]
+        if more:
             return False
     else:
         place = argument(node, "index" if family(node) == "select" else "start")
-    return (value(place) if isinstance(place, Node) else place) in (-1, TOKENS - 1)
+    try:
+        return (int(Evaluator(buffers, TOKENS).whole(place)) if isinstance(place, Node) else place) in (-1, TOKENS - 1)
+    except NotComputableError:
+        return False

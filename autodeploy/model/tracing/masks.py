@@ -1,8 +1,8 @@
 """Work out what lies between an attention's products and its softmax, by evaluating it.
 
 The evaluation takes pairs of a query and a key, and gives what each of a few trial scores becomes. A pair is either
-hidden, or its score is scaled and perhaps capped. Every pair is tried in short sequences. In the longest, the pairs
-are those around each edge of the mask, and random ones.
+hidden, or its score is scaled and perhaps capped. Every pair is tried in sequences of up to some thousands of tokens.
+In a longer one, the pairs are those around each edge of the mask, and random ones.
 """
 
 import math
@@ -15,16 +15,19 @@ from torch import Tensor
 from autodeploy.core.cache_spec import FULL_ATTENTION
 from autodeploy.model.tracing.obstacles import Obstacle
 
-# From a length and the pairs' queries and keys, to what each trial score becomes: [trials, heads or 1, pairs].
-Scores = Callable[[int, Tensor, Tensor], Tensor]
+# From a length, the trial scores and the pairs' queries and keys, to what each trial becomes: [trials, heads, pairs].
+# The last two axes may have size 1.
+Scores = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 _TINY = 2.0**-40  # A cap changes nothing here.
 _HUGE = 2.0**100  # A cap is all that is left here.
-TRIALS = torch.tensor([0, _TINY, -3.7, 0.4, 29, -1e4, 1e4, _HUGE], dtype=torch.float64)[:, None, None]
+_TRIALS = torch.tensor([0, _TINY, -3.7, 0.4, 29, -1e4, 1e4, _HUGE], dtype=torch.float64)[:, None, None]
 _MODEST_TRIALS = 5
 _HIDDEN = -9e3  # The least that models subtract is 10,000, which half precision rounds.
 _LONGEST = 2**22
 _SHORT_LENGTHS = (2, 7, 48)
+_MOST_TRIED_WHOLE = 2048
+_PAIRS_AT_ONCE = 2**17
 _MASK_REMEDY = (
     "Let query q see exactly the keys k with `k <= q`, and at most `q - k < window` or `q // n == k // n` too."
 )
@@ -55,17 +58,22 @@ def read_scoring(scores: Scores, limit: int | None, must_be_causal: bool) -> Sco
     longest = min(limit or _LONGEST, _LONGEST)
 
     def sees(queries: Tensor, keys: Tensor) -> Tensor:
-        return (scores(longest, queries, keys)[0, 0] > _HIDDEN).expand(len(queries))
+        return (scores(longest, _TRIALS[:1], queries, keys)[0, 0] > _HIDDEN).expand(len(queries))
 
     window = _first_to_lose_the_start(sees, longest)
     causal = must_be_causal or not sees(torch.tensor([0]), torch.tensor([1]))
     chunked = causal and window > 1 and not sees(torch.tensor([window]), torch.tensor([window - 1]))
     reach = Reach(window, causal, bool(chunked))
-    scale, softcap = _scale_and_cap(scores(longest, torch.tensor([0]), torch.tensor([0]))[:, 0, 0])
+    scale, softcap = _scale_and_cap(scores(longest, _TRIALS, torch.tensor([0]), torch.tensor([0]))[:, 0, 0])
     scoring = Scoring(reach, scale, softcap)
     for length in (*(short for short in _SHORT_LENGTHS if short < longest), longest):
         queries, keys = _pairs(length, window)
-        _compare(scores(length, queries, keys), scoring, queries, keys)
+        _compare(scores(length, _TRIALS, queries, keys), scoring, queries, keys)
+    # A stored mask can be odd at any one pair, but it bounds the length. Otherwise a shorter sequence does.
+    length = longest if longest <= _MOST_TRIED_WHOLE else _MOST_TRIED_WHOLE // 4
+    for pairs in torch.arange(length**2).split(_PAIRS_AT_ONCE):
+        queries, keys = pairs // length, pairs % length
+        _compare(scores(length, _TRIALS[:1], queries, keys), scoring, queries, keys)
     return scoring
 
 
@@ -126,7 +134,7 @@ def _compare(results: Tensor, scoring: Scoring, queries: Tensor, keys: Tensor) -
         verb = "does not see" if hidden[:, first].any() else "sees"
         reason = f"Its attention mask is neither causal, windowed nor chunked: token {query} {verb} token {key}"
         raise Obstacle(reason, _MASK_REMEDY)
-    expected = TRIALS * scoring.scale
+    expected = _TRIALS[: len(results)] * scoring.scale
     if scoring.softcap:
         expected = scoring.softcap * torch.tanh(expected / scoring.softcap)
     if scoring.scale <= 0 or not (torch.isclose(results, expected, rtol=1e-6, atol=0) | hidden).all():

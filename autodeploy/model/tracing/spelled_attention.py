@@ -26,7 +26,7 @@ from autodeploy.model.tracing.axes import (
 )
 from autodeploy.model.tracing.evaluate import Evaluator, Index, NotComputableError
 from autodeploy.model.tracing.hooks import masked_attention
-from autodeploy.model.tracing.masks import TRIALS, Reach, Scores, Scoring, read_scoring
+from autodeploy.model.tracing.masks import Reach, Scores, Scoring, read_scoring
 from autodeploy.model.tracing.obstacles import Obstacle, Obstacles
 from autodeploy.model.tracing.products import Label, Operand, as_heads, matrices, read_product
 from autodeploy.model.tracing.token_wise import is_elementwise
@@ -190,17 +190,17 @@ class _Finder:
         return learned and factor in constants(self._graph) and value(node).shape == value(scores).shape
 
     def _chain_scores(self, scores: Node, chain: _Chain) -> Scores:
-        def evaluate(length: int, queries: Tensor, keys: Tensor) -> Tensor:
+        def evaluate(length: int, trials: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
             evaluator = Evaluator(self._buffers, length)
-            evaluator.given[chain.product] = TRIALS
+            evaluator.given[chain.product] = trials
             evaluator.skipped = chain.skipped
             return evaluator.at(scores, _index(scores, chain.axes, queries, keys))
 
         return evaluate
 
     def _reach(self, node: Node, mask: Node | None, causal: bool) -> Reach:
-        def evaluate(length: int, queries: Tensor, keys: Tensor) -> Tensor:
-            scores = torch.where(keys <= queries, TRIALS, -math.inf) if causal else TRIALS
+        def evaluate(length: int, trials: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
+            scores = torch.where(keys <= queries, trials, -math.inf) if causal else trials
             if mask is None:
                 return scores
             entries = Evaluator(self._buffers, length).at(mask, _index(mask, (-2, -1), queries, keys))

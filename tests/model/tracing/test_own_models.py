@@ -330,6 +330,14 @@ def test_one_refusal_gives_every_near_miss_with_its_line_and_a_remedy(near_misse
         assert re.fullmatch(r"  \w.{20,}\.", remedy)
 
 
+def test_one_odd_entry_in_a_stored_mask_is_found():
+    model = Layers(layer(lambda self, x, ids, T: attend(self, x, lambda s: hide(s, self.tril[:T, :T] == 0))))
+    model.tril = torch.ones(600, 600).tril()
+    model.tril[411, 567] = 1
+    with pytest.raises(UnsupportedModelError, match="token 411 sees the later token 567"):
+        export(model, Task.GENERATE)
+
+
 def test_a_loop_over_the_tokens_is_named():
     @layer
     def loop(self, x, ids, T):
