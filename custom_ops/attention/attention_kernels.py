@@ -137,7 +137,7 @@ class Launcher:
         if len(long_spans):
             self.prefill(long_spans, plan, partials)
         slices = min(len(self._query), MOST_TOKENS) * layer.kv_heads * layer.group * layer.value_dim // VECTOR
-        blocks = min(ceil_div(slices, _MERGING_THREADS), 2 * self._gpu.multiprocessors)
+        blocks = min(ceil_div(slices, _MERGING_THREADS), 4 * self._gpu.multiprocessors)
         kernels.kernel("merge_attention", **self._defines, KEYS=tiling.KEYS, MERGERS=_MERGING_THREADS).launch(
             (blocks,), _MERGING_THREADS, *arguments
         )

@@ -20,7 +20,7 @@ struct Share {
     const Task task = load_fresh(plan->tasks + task_index);
     const int stop = min(task.line_length, (worker + 1) * task.share);
     const int place = max(next_place, worker * task.share);
-    const int row_tile = (place - task.start) / (STARTING_COST + task.tiles);
+    const int row_tile = (place - task.start) / task.row_tile_cost();
     const int first = max(0, place - task.place(row_tile));
     const int last = min(task.tiles, stop - task.place(row_tile));
     if (first >= last) return false;  // the share ends within a starting cost

@@ -1,7 +1,7 @@
 // How a step's attention is divided among blocks. plan_attention.cu makes the plan, once for all layers of a pool.
 //
 // A task is some tokens' attention to a range of keys: a span's own, or that of several spans to a prefix they share.
-// Its rows are cut into row tiles, and each of these costs its key tiles, plus STARTING_COST. The tasks of one kernel
+// Its rows are cut into row tiles, and each of these costs its key tiles, plus a starting cost. The tasks of one kernel
 // are laid end to end in a line, which is cut into equal shares, one for each worker. Every KV head has its own
 // workers. A task that is cut leaves partial results, and so do those of a shared prefix. merge_attention adds them up.
 #pragma once
@@ -12,21 +12,23 @@ enum Line { SPLIT_LINE, WGMMA_LINE, LINES };  // the tasks of split_attention, a
 constexpr int MOST_SPANS = 1024;  // these three are mirrored in plan_attention.py
 constexpr int MOST_TOKENS = 2048;
 constexpr int MOST_WORKERS = 512;
-constexpr int STARTING_COST = 1;
 constexpr int NO_TASK = -1;
 
 struct alignas(16) Task {
-  Span span;          // of a shared prefix: all its tokens, as if they followed it
-  int is_shared;      // if so, `span.row` points into the plan's `gathered`
-  int begin, tiles;   // its first key, and how many key tiles follow
-  int tile_rows;      // in one row tile
-  int start;          // its place in the line
-  int share;          // of the line, for one worker
+  Span span;            // of a shared prefix: all its tokens, as if they followed it
+  int begin, tiles;     // its first key, and how many key tiles follow
+  short is_shared;      // if so, `span.row` points into the plan's `gathered`
+  short starting_cost;  // of one row tile
+  int tile_rows;        // in one row tile
+  int start;            // its place in the line
+  int share;            // of the line, for one worker
   int line_length;
-  int first_partial;  // or FINAL
+  int first_partial;    // or FINAL
+
+  DEVICE int row_tile_cost() const { return starting_cost + tiles; }
 
   // The place in the line of a row tile's first key tile.
-  DEVICE int place(int row_tile) const { return start + row_tile * (STARTING_COST + tiles) + STARTING_COST; }
+  DEVICE int place(int row_tile) const { return start + row_tile * row_tile_cost() + starting_cost; }
 
   // From one piece to the next either the row or the worker goes up, so no two pieces get the same rows.
   DEVICE int partial_row(int row, int worker) const { return first_partial + row + worker * tile_rows; }

@@ -137,7 +137,7 @@ struct Draft {
   DEVICE int rows(const Rules& rules) const { return task.span.count * rules.group; }
 
   DEVICE int cost(const Rules& rules, int line) const {
-    return ceil_div(rows(rules), rules.tile_rows[line]) * (STARTING_COST + task.tiles);
+    return ceil_div(rows(rules), rules.tile_rows[line]) * task.row_tile_cost();
   }
 };
 
@@ -151,6 +151,11 @@ struct Taken {
 DEVICE void lay_out(Plan* plan, const Rules& rules, int line, Draft (&drafts)[2], bool in_group, Taken& taken) {
   __shared__ int longest;
   if (threadIdx.x == 0) longest = 0;
+  // Starting a row tile takes about as long as one key tile. That matters only where some workers start many more
+  // than others. Elsewhere, counting it would just round the shares up.
+  const int own_tasks = __syncthreads_count(drafts[1].task.tiles);
+  const bool starts_count = __syncthreads_or(in_group) || own_tasks > 4 * rules.workers[line];
+  UNROLL for (int i = 0; i < 2; i++) drafts[i].task.starting_cost = starts_count;
   const int costs[2] = {drafts[0].cost(rules, line), drafts[1].cost(rules, line)};
   const Sums places = scan(costs[0] + costs[1]);
   const int warp_longest = __reduce_max_sync(ALL_LANES, max(drafts[0].task.tiles, drafts[1].task.tiles));
@@ -225,11 +230,11 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     Draft drafts[2];
     if (leads && line == SPLIT_LINE) {
       const Span everyone = {span.slot, first_gathered, group.tokens, group.prefix + group.tokens};
-      drafts[0].task = {everyone, true, 0, group.prefix / rules.tile_keys[line]};
+      drafts[0].task = {everyone, 0, group.prefix / rules.tile_keys[line], true};
     }
     if (is_planned && line == own_line) {
       const int begin = max(first_key, group.prefix);
-      drafts[1].task = {span, false, begin, ceil_div(span.length - begin, rules.tile_keys[line])};
+      drafts[1].task = {span, begin, ceil_div(span.length - begin, rules.tile_keys[line])};
     }
     lay_out(plan, rules, line, drafts, group.leader != NONE, taken);
     if (drafts[0].index != NO_TASK) led[own] = {drafts[0].index, first_gathered};
