@@ -30,7 +30,7 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 )
 
-from autodeploy import AutoDeployError
+from autodeploy import AutoDeployError, CheckpointError
 from autodeploy.model.task import Task
 from tests.helpers import assert_matches, deploy, random_tokens, reference_logits, save_model
 from tests.tiny import tiny_config
@@ -52,7 +52,9 @@ CAUSES = {
     "is not causal|neither causal": "A mask that is not causal, windowed or chunked",
     "control flow|depend on their values": "Control flow or shapes that depend on values",
     "another path|only one number|into blocks|depends on the length": "Depends on the sequence's length",
-    "ids alone|torch.export fails|cannot build": "Does not run or trace from token ids alone",
+    "ids alone|pixel_values|inputs_embeds": "Needs more than token ids, such as an image",
+    "cannot build": "transformers' auto classes do not build it",
+    "torch.export fails": "torch.export fails on it",
     "": "Mixes tokens in some other way",
 }
 
@@ -80,6 +82,8 @@ def outcome(model_type: str) -> str:
             }
             llm = deploy(folder, load_format="dummy" if model is None else "auto", **limits)
         except AutoDeployError as error:
+            if isinstance(error, CheckpointError) and model and not reloads(model, folder):
+                return "untested: transformers does not load what it saved"
             cause = re.sub(r".*cannot be deployed:\n- |\s*Run it with transformers.*", "", str(error))
             return f"refused: {cause.replace(folder, 'the model')}"
         if model is None:
@@ -91,7 +95,7 @@ def outcome(model_type: str) -> str:
         return "matches"
 
 
-def reference(folder: str, config: transformers.PreTrainedConfig) -> torch.nn.Module | None:
+def reference(folder: str, config: transformers.PreTrainedConfig) -> transformers.PreTrainedModel | None:
     """The saved model, if transformers can run it. With none, only a refusal settles the type."""
     try:
         auto_class = Task.GENERATE.auto_class(config)
@@ -103,6 +107,11 @@ def reference(folder: str, config: transformers.PreTrainedConfig) -> torch.nn.Mo
     except Exception:
         return None
     return model if logits.isfinite().all() and logits.std() > 1e-2 else None
+
+
+def reloads(model: transformers.PreTrainedModel, folder: str) -> bool:
+    _, report = type(model).from_pretrained(folder, config=model.config, output_loading_info=True)
+    return not report["missing_keys"]
 
 
 def in_child(model_type: str) -> str:
