@@ -49,7 +49,7 @@ CAUSES = {
     "requires the .* library": "Needs a library that the sweep does not install",
     r"takes (block_)?indices": "Sparse attention",
     "position_bias|adds a bias|mask or a bias": "A bias on the attention scores",
-    "is not causal|neither causal": "A mask that is not causal, windowed or chunked",
+    "is not causal|neither causal|Its cache": "A mask that is not causal, windowed or chunked",
     "control flow|depend on their values": "Control flow or shapes that depend on values",
     "another path|only one number|into blocks|depends on the length": "Depends on the sequence's length",
     "ids alone|pixel_values|inputs_embeds": "Needs more than token ids, such as an image",

@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 from torch.fx import Graph
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.overrides import TorchFunctionMode
+from transformers.cache_utils import DynamicSlidingWindowLayer
 
 from autodeploy.errors import UnsupportedModelError
 from autodeploy.model.calling import call_model, is_own_code
@@ -108,9 +109,20 @@ def export(model: Any, task: Task) -> Exported:
         piece = retried
     # Some of transformers' models reconfigure themselves for a length, so those are traced only once.
     piece = join(piece, trace_at if editable else None)
+    if task is Task.GENERATE:
+        _check_cache_layers(model, piece.obstacles)
     if piece.obstacles:
         raise _refusal(model, piece.obstacles)
     return Exported(piece.graph, piece.constants, piece.longest, sorted(piece.evaluated))
+
+
+def _check_cache_layers(model: Any, obstacles: Obstacles) -> None:
+    """We trace a pass with no cache, which does not show a cache that drops keys by a rule of its own."""
+    layer_types = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    for layer in DynamicSlidingWindowLayer.__subclasses__():
+        if layer.__module__ == type(model).__module__ and getattr(layer, "_layer_type", None) in layer_types:
+            reason = f"Its cache, {layer.__name__}, decides which keys a generated token sees"
+            obstacles.add(Obstacle(reason, "Put the window in the attention mask."), None)
 
 
 def _trace_piece(model: Any, task: Task, example: int) -> Piece:

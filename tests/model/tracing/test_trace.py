@@ -5,6 +5,7 @@ from autodeploy.core import disk_cache
 from autodeploy.model.tracing import trace
 from tests.helpers import assert_matches, deploy, random_tokens
 from tests.model.test_positions import LONGROPE
+from tests.tiny import tiny_config
 
 
 @pytest.fixture
@@ -67,3 +68,11 @@ def test_an_unwritable_cache_only_costs_time(tiny, monkeypatch, tmp_path, caplog
 def test_models_that_packing_would_break_are_refused(tiny, model_type, cause):
     with pytest.raises(UnsupportedModelError, match=cause):
         deploy(tiny(model_type)[0])
+
+
+def test_a_cache_that_drops_keys_by_its_own_rule_is_refused(tmp_path):
+    """This one keeps the whole prompt and a window of what follows, while its uncached pass sees every token."""
+    pytest.importorskip("transformers.models.unlimited_ocr")
+    tiny_config("unlimited_ocr").save_pretrained(tmp_path)
+    with pytest.raises(UnsupportedModelError, match="decides which keys a generated token sees"):
+        deploy(tmp_path, load_format="dummy", model_kwargs={"num_hidden_layers": 1})
