@@ -43,6 +43,21 @@ def test_paris(smollm2):
     assert (len(result.prompt_token_ids), len(output.token_ids), result.finished) == (37, 8, True)
 
 
+def test_a_chat_gives_its_message_and_so_does_parse_reply(smollm2):
+    thinker = smollm2.get_tokenizer().chat_template + "{% if opens %}<think>{% endif %}{# </think> #}"
+    params = SamplingParams(structured_outputs={"choice": ["Hm</think>Yes"]})
+    [result] = smollm2.chat(PARIS, params, False, chat_template=thinker, chat_template_kwargs={"opens": True})
+    assert result.outputs[0].text == "Hm</think>Yes"
+    assert result.outputs[0].message == {
+        "role": "assistant",
+        "content": "Yes",
+        "reasoning_content": "Hm",
+        "tool_calls": [],
+    }
+    message = smollm2.parse_reply(result.prompt, '{"name": "f"}<|im_end|>', [{"function": {"name": "f"}}])
+    assert [call["function"] for call in message["tool_calls"]] == [{"name": "f", "arguments": "{}"}]
+
+
 def test_a_chat_gets_no_second_bos(smollm2, monkeypatch):
     adds_bos = TemplateProcessing(single="<|im_start|> $A", special_tokens=[("<|im_start|>", 1)])
     monkeypatch.setattr(smollm2._deployment.intake.tokenizer.backend_tokenizer, "post_processor", adds_bos)
