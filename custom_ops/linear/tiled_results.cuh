@@ -39,7 +39,7 @@ DEVICE void add_up(OwnSums& own, const Sums& sums) {
   float4 parts[SPLIT][2 * TURNS];  // added later, so that all loads are in flight together
   UNROLL for (int other = 1; other < SPLIT; ++other) {
     u32 theirs = __cvta_generic_to_shared(shared);
-    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(theirs) : "r"(blockIdx.x ^ other));
+    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(theirs) : "r"((blockIdx.x + other) % SPLIT));
     UNROLL for (int i = 0; i < 2 * TURNS; ++i) {
       const int group = min(own_group(i / 2), GROUPS - 1);  // what is added for a later one is never stored
       float4& part = parts[other][i];

@@ -46,6 +46,9 @@ DEVICE void copy_slab(u32 to, const char* from) {
 // The same 16 bits in both halves of a register.
 __device__ constexpr u32 twice(u32 bits) { return bits * 0x10001u; }
 
+// The low or the high half of a pair, in both halves.
+DEVICE u32 spread_half(u32 pair, int half) { return __byte_perm(pair, 0, half ? 0x3232 : 0x1010); }
+
 // a * b + c on pairs. Before Hopper, this is bfloat16's only arithmetic.
 DEVICE u32 fma_pairs(u32 a, u32 b, u32 c) {
   u32 result;
@@ -112,17 +115,38 @@ struct Slab {
       // The register's two codes lie at this bit of each half of the word.
       const u32 word = CODE_BITS == 4 ? words[step] : words[2 * step + i / 2];
       const int bit = CODE_BITS == 4 ? 4 * i : 8 * row;
-      if (CODE == INT4_CODES || CODE == INT8_CODES) a[i] = integers(word >> bit, ZEROS ? zeros.at[group][row] : MIDDLE);
+      if (CODE == INT4_CODES || CODE == INT8_CODES) a[i] = integers(word, bit, ZEROS ? zeros.at[group][row] : MIDDLE);
       else a[i] = floats(CODE == E2M1_CODES ? spread_e2m1(word, i) : spread_e4m3(word, bit));
-      if (SHRUNK_SCALES) a[i] = multiply_pairs(a[i], __byte_perm(shrunk_scales(group), 0, row ? 0x3232 : 0x1010));
+      if (SHRUNK_SCALES) a[i] = multiply_pairs(a[i], spread_half(shrunk_scales(group), row));
       else if (SCALE != NO_SCALES && with_scales) a[i] = scaled(a[i], scales.at[group][row]);
     }
   }
 
+  // The same operand divided by REDUCTION, which the caller makes up for in its sums.
+  //
+  // Either nibble of a byte is a tiny bfloat16 as it lies: the code times 2 ** -133 or 2 ** -129. The zero point of 8
+  // times a scale is exact. So one fma does all, and only its result is rounded.
+  DEVICE void widen_reduced(int step, u32 (&a)[4]) const {
+    if (REDUCTION == 1.f) return widen(step, a);
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const u32 both_rows = reinterpret_cast<const u32*>(scales.at)[(16 * step + 8 * half) / GROUP];
+      const u32 factors = multiply_pairs(both_rows, (127 + 133 - 32) << 7 | (127 + 129 - 32) << 23);
+      const u32 offsets = multiply_pairs(both_rows, twice(0x8000 | (127 + 3 - 32) << 7));
+      UNROLL for (int row = 0; row < 2; ++row) {
+        const u32 codes = words[step] >> 8 * half & twice(0xf << 4 * row);
+        a[2 * half + row] = fma_pairs(codes, spread_half(factors, row), spread_half(offsets, row));
+      }
+    }
+  }
+
+  static constexpr float REDUCTION = BF16 && CODE == INT4_CODES && SCALE == BF16_SCALES && !ZEROS ? 0x1p32f : 1.f;
+
   // With few tokens, it takes fewer instructions to scale the sums of a group than its weights.
   static constexpr bool SCALES_SUMS = SCALE != NO_SCALES && GROUP >= 32 && CODE != E2M1_CODES;
 
-  DEVICE float scale(int group, int row) const { return scale_to_float(scales.at[group][row]) * (LENDS ? 256.f : 1.f); }
+  DEVICE float scale(int group, int row) const {
+    return scale_to_float(scales.at[group][row]) * (LENDS ? 256.f : 1.f);
+  }
 
  private:
   static constexpr u32 MIDDLE = 1 << (CODE_BITS - 1);
@@ -132,7 +156,13 @@ struct Slab {
   static constexpr bool SCALE_CORRECTS = SMALL_SCALES && BF16;
 
   // The codes less their zero point, exactly. A code in the low bits of 128 or 1024 adds itself to that number.
-  DEVICE static u32 integers(u32 codes, u32 zero) {
+  DEVICE static u32 integers(u32 word, int bit, u32 zero) {
+    // float16 has room for a byte's high nibble where it lies, which saves a shift: (1024 + 16 code) / 16 - 64.
+    if (!BF16 && bit % 8) {
+      const u32 sixteenfold = mask_into(word >> (bit - 4), twice(0xf0), twice(0x6400));
+      return fma_pairs(sixteenfold, twice(0x2c00), twice(0xd400 + 16 * zero));
+    }
+    const u32 codes = word >> bit;
     constexpr u32 BASE = twice(BF16 ? 0x4300 : 0x6400);
     constexpr u32 MINUS_BASE = BASE | twice(0x8000);
     if (CODE_BITS == 4 || !BF16)

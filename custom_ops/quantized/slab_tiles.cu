@@ -30,7 +30,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) slab_tiles(
         const int chunk = threadIdx.x % X_CHUNKS;
         const int column = index * SLAB_COLUMNS + 8 * chunk;
         const bool real = first_token + row < rows && column < width;
-        copy_chunk(stage + swizzled<TOKENS>(row, chunk), real ? x + i64(first_token + row) * x_stride + column : x, real);
+        const half_t* const from = real ? x + i64(first_token + row) * x_stride + column : x;
+        copy_chunk(stage + swizzled<TOKENS>(row, chunk), from, real);
       }
     }
     commit_copies();
@@ -49,7 +50,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) slab_tiles(
     const Slab slab(shared_memory + stage_offset(index) + own_slab);
     UNROLL for (int step = 0; step < SLAB_STEPS; ++step) {
       u32 weights[4];
-      slab.widen(step, weights);
+      slab.widen_reduced(step, weights);
       UNROLL for (int group = 0; group < TOKENS / 16; ++group) {
         const int row = 16 * group + lane() / 16 * 8 + lane() % 8;
         multiply<false>(own[group], weights, stage + swizzled<TOKENS>(row, 2 * step + lane() / 8 % 2));
@@ -63,6 +64,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) slab_tiles(
       const int token = first_token + 16 * group + i / 2 * 8 + lane() % 4 * 2 + i % 2;
       const float* const pair = own[group] + i / 2 * 4 + i % 2;
       if (token < rows && strip < strips)
-        sums[((i64(blockIdx.z) * rows + token) * strips + strip) * 8 + lane() / 4] = {pair[0], pair[2]};
+        sums[((i64(blockIdx.z) * rows + token) * strips + strip) * 8 + lane() / 4] =
+            {pair[0] * Slab::REDUCTION, pair[2] * Slab::REDUCTION};
     }
 }

@@ -94,7 +94,7 @@ DEVICE void multiply(const Linear& linear, Sums& sums, Strip& strip) {
     const Slab slab = strip.take();
     UNROLL for (int first = 0; first < SLAB_STEPS; first += BATCH) {
       u32 weights[BATCH][4];
-      UNROLL for (int i = 0; i < BATCH; ++i) slab.widen(first + i, weights[i]);
+      UNROLL for (int i = 0; i < BATCH; ++i) slab.widen_reduced(first + i, weights[i]);
       UNROLL for (int i = 0; i < BATCH; ++i) pin(weights[i]);
       if (first == 0) stage.filled().wait(stage.round);
       pin(sums);
@@ -109,6 +109,7 @@ DEVICE void multiply(const Linear& linear, Sums& sums, Strip& strip) {
     last = stage.drained();
   }
   wgmma_wait<0>(sums);
+  UNROLL for (int i = 0; i < TOKENS / 2; ++i) sums[i] *= Slab::REDUCTION;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS + 32, BLOCKS)

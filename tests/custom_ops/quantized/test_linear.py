@@ -75,4 +75,5 @@ def test_every_batch(rows, dtype, outputs, activation, gated, form):
 def test_older_cards(card, rows):
     with as_on(card):
         assert_layer_is_right(SCHEMES["nvfp4"], torch.bfloat16, rows, 4400, "silu", True, "rms")
+        assert_layer_is_right(SCHEMES["int4"], torch.bfloat16, rows, 200, "identity", False, "none")
         assert_layer_is_right(SCHEMES["asymmetric int8"], torch.float16, rows, 301, "identity", False, "none")
