@@ -62,6 +62,8 @@ class ModelOptNvfp4(Nvfp4):
 class Mxfp4(WeightFormat):
     """As compressed-tensors writes it. The scales are powers of two."""
 
+    scale_dtypes: ClassVar[tuple[torch.dtype, ...]] = torch.uint8, torch.float8_e8m0fnu
+
     @property
     def name(self) -> str:
         return "MXFP4"
@@ -75,9 +77,7 @@ class Mxfp4(WeightFormat):
     def unpack(self, tensors: Tensors) -> tuple[Parts, Scheme]:
         codes = self._codes(tensors)
         scheme = self.scheme(codes.shape[-2], 2 * codes.shape[-1])
-        scales = tensors.scales(
-            "scales", [torch.uint8, torch.float8_e8m0fnu, *FLOATS], (*codes.shape[:-1], scheme.groups)
-        )
+        scales = tensors.scales("scales", self.scale_dtypes, (*codes.shape[:-1], scheme.groups))
         return Parts(codes, scales), scheme
 
     def _codes(self, tensors: Tensors) -> torch.Tensor:
@@ -87,6 +87,8 @@ class Mxfp4(WeightFormat):
 @dataclass(frozen=True)
 class Mxfp4BesideFp8(Mxfp4):
     """As an FP8 checkpoint with `expert_dtype: fp4` has its experts, under the keys of FP8."""
+
+    scale_dtypes = *Mxfp4.scale_dtypes, torch.float32
 
     def required(self) -> dict[str, str]:
         return {"codes": "{weight}", "scales": SCALE_KEYS}

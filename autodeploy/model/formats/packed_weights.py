@@ -1,5 +1,6 @@
 """Which of a model's weights the graph reads in packed form. This is settled before any weight is downloaded."""
 
+import logging
 import math
 import re
 from collections.abc import Callable, Collection
@@ -25,6 +26,8 @@ from autodeploy.model.formats.weight_format import WeightFormat
 from autodeploy.model.key_map import KeyMap
 from autodeploy.transforms.graph import call, value
 from autodeploy.transforms.quantized import PACKED
+
+log = logging.getLogger("autodeploy")
 
 # These conversions of transformers move whole rows, unless their `dim` is the last. The first keep blocks together.
 _BLOCK_MOVES = "MergeModulelist", "Concatenate", "Chunk", "Split"
@@ -92,17 +95,39 @@ def packed_by_keys(
     stored = stored_weights(keys, quantization)
     key_map = KeyMap(model, plain_keys(keys, stored))
     found = {}
-    for name, parameter in model.named_parameters():
-        formats = {stored[key].checked_format() if key in stored else None for key in key_map.sources(name)}
-        if parameter.ndim < 2 or len(formats) != 1 or not (only := formats.pop()):
+    expanded = []
+    for name, _ in model.named_parameters():
+        formats = [stored[key].checked_format() if key in stored else None for key in key_map.sources(name)]
+        if not any(formats):
             continue
-        operations = key_map.operations(name)
-        if all(_moves_rows(operation, parameter.ndim) for operation in operations):
-            keeps_blocks = all(type(operation).__name__ in _BLOCK_MOVES for operation in operations)
-            found[name] = _packed_weight(model, name, only, keeps_blocks)
-        elif _only_transposes(operations, parameter.ndim) and isinstance(only, Fp8) and len(set(only.block or ())) < 2:
-            found[name] = replace(_packed_weight(model, name, only), turned=True)
+        if packed := _converted_packed(model, name, set(formats), key_map.operations(name)):
+            found[name] = packed
+        else:
+            expanded.append(name)
+    if expanded:
+        log.warning(
+            "%d quantised weights, such as %s, are dequantised as they load, since transformers joins them from "
+            "tensors of several formats or reorders their inputs.",
+            len(expanded),
+            expanded[0],
+        )
     return found
+
+
+def _converted_packed(
+    model: PreTrainedModel, name: str, formats: set[WeightFormat | None], operations: list[object]
+) -> PackedWeight | None:
+    """The weight, if transformers' `operations` can put it together from packed tensors."""
+    axes = model.get_parameter(name).ndim
+    if axes < 2 or len(formats) != 1 or not (stored := formats.pop()):
+        return None
+    if all(_moves_rows(operation, axes) for operation in operations):
+        keeps_blocks = all(type(operation).__name__ in _BLOCK_MOVES for operation in operations)
+        return _packed_weight(model, name, stored, keeps_blocks)
+    has_square_blocks = isinstance(stored, Fp8) and len(set(stored.block or ())) < 2
+    if has_square_blocks and _only_transposes(operations, axes):
+        return replace(_packed_weight(model, name, stored), turned=True)
+    return None
 
 
 def packed_by_config(

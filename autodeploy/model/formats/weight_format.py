@@ -57,7 +57,11 @@ class Tensors:
 
 @dataclass(frozen=True, kw_only=True)
 class WeightFormat(ABC):
-    """A way to store a matrix. Reading one only repacks it: every format ends as the `Parts` of some `Scheme`."""
+    """A way to store a matrix. Reading one only repacks it: every format ends as the `Parts` of some `Scheme`.
+
+    So its weights need no tolerance. `activations` is the only rounding that a format permits, and `check` and the
+    self-test allow for that in just the layers that do it.
+    """
 
     activations: Activations | None = None  # The checkpoint was made for activations rounded to this.
 

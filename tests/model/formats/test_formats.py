@@ -154,6 +154,16 @@ def test_what_cannot_stay_packed_is_named(tmp_path, caplog):
     assert "are dequantised to float16" in caplog.text
 
 
+def test_experts_of_which_one_is_left_out_load_with_a_notice(tmp_path, caplog):
+    def quantize(weight, module):
+        return None if ".experts.1." in module else by_compressed_tensors(weight, "FP8_DYNAMIC")
+
+    model = write_by_matrix(tmp_path, "qwen3_moe", quantize, {"quant_method": "fp8"})
+    read = open_source(tmp_path).weights([])
+    assert all(torch.equal(read(name), weight) for name, weight in model.named_parameters())
+    assert "4 quantised weights, such as model.layers.0.mlp.experts.gate_up_proj, are dequantised" in caplog.text
+
+
 def write_fp8_by_channel(folder, config):
     def quantize(weight, module):
         return by_compressed_tensors(weight, "FP8_DYNAMIC")
