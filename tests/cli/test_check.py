@@ -26,8 +26,8 @@ def test_a_right_deployment_passes(autodeploy, tiny, dtype):
 
 
 def test_the_ledger_shows_why_tensors_are_unused(autodeploy, tiny):
-    result = autodeploy("check", tiny("qwen3")[0], *OPTIONS[:-1], "--set", "model_kwargs.num_hidden_layers=2")
-    assert "22 in layers that model_kwargs cut" in " ".join(result.out.split())
+    result = autodeploy("check", tiny("llama")[0], *OPTIONS[:-1], "--set", "model_kwargs.num_hidden_layers=1")
+    assert "27 in layers that model_kwargs cut" in " ".join(result.out.split())
 
 
 def test_the_registry_run_goes_on_after_a_failure(autodeploy, tiny, tmp_path):

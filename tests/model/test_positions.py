@@ -5,6 +5,7 @@ from tests.helpers import assert_matches, deploy, greedy, random_tokens
 
 SHORT, LONG = random_tokens(6), random_tokens(40, seed=1)
 LONGROPE = {
+    "num_hidden_layers": 1,
     "max_position_embeddings": 64,
     "original_max_position_embeddings": 16,
     "rope_parameters": {
@@ -39,17 +40,17 @@ def test_with_long_factors_a_short_prompt_is_not_changed_by_a_long_one(tiny, cap
 
 def test_dynamic_rope_is_static_within_the_context(tiny):
     rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
-    folder, model = tiny("llama", max_position_embeddings=64, rope_parameters=rope)
+    folder, model = tiny("llama", max_position_embeddings=64, rope_parameters=rope, num_hidden_layers=1)
     assert_matches(deploy(folder), model, [SHORT, LONG])
     with pytest.raises(ConfigError, match="64 is the model's context length"):
         deploy(folder, max_seq_len=65)
 
 
 def test_roberta_counts_from_past_its_padding_id(tiny):
-    folder, model = tiny("roberta")
+    folder, model = tiny("roberta", num_hidden_layers=1)
     assert_matches(deploy(folder), model, [SHORT, LONG], new_tokens=1)
 
 
 def test_a_model_that_counts_its_own_positions_counts_each_sequence(tiny):
-    folder, model = tiny("marian")
+    folder, model = tiny("marian", decoder_layers=1)
     assert_matches(deploy(folder), model, [SHORT, LONG])

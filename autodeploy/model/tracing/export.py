@@ -98,6 +98,8 @@ def export(model: Any, task: Task) -> Exported:
         except _ExportError as error:
             return error.__cause__ if isinstance(error.__cause__, AssertionError) else error
 
+    if task is Task.GENERATE:
+        _check_cache_layers(model)
     editable = is_own_code(model)
     try:
         piece = _trace_piece(model, task, lengths.EXAMPLE_TOKENS)
@@ -109,20 +111,20 @@ def export(model: Any, task: Task) -> Exported:
         piece = retried
     # Some of transformers' models reconfigure themselves for a length, so those are traced only once.
     piece = join(piece, trace_at if editable else None)
-    if task is Task.GENERATE:
-        _check_cache_layers(model, piece.obstacles)
     if piece.obstacles:
         raise _refusal(model, piece.obstacles)
     return Exported(piece.graph, piece.constants, piece.longest, sorted(piece.evaluated))
 
 
-def _check_cache_layers(model: Any, obstacles: Obstacles) -> None:
+def _check_cache_layers(model: Any) -> None:
     """We trace a pass with no cache, which does not show a cache that drops keys by a rule of its own."""
     layer_types = getattr(model.config.get_text_config(), "layer_types", None) or ()
     for layer in DynamicSlidingWindowLayer.__subclasses__():
         if layer.__module__ == type(model).__module__ and getattr(layer, "_layer_type", None) in layer_types:
             reason = f"Its cache, {layer.__name__}, decides which keys a generated token sees"
+            obstacles = Obstacles()
             obstacles.add(Obstacle(reason, "Put the window in the attention mask."), None)
+            raise _refusal(model, obstacles)
 
 
 def _trace_piece(model: Any, task: Task, example: int) -> Piece:

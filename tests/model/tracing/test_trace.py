@@ -67,7 +67,7 @@ def test_an_unwritable_cache_only_costs_time(tiny, monkeypatch, tmp_path, caplog
 )
 def test_models_that_packing_would_break_are_refused(tiny, model_type, cause):
     with pytest.raises(UnsupportedModelError, match=cause):
-        deploy(tiny(model_type)[0])
+        deploy(tiny(model_type)[0], model_kwargs={"num_hidden_layers": 2 if model_type == "minimax" else 1})
 
 
 def test_a_cache_that_drops_keys_by_its_own_rule_is_refused(tmp_path):
