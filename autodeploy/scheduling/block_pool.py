@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Container, Iterable
-from itertools import islice
+from itertools import islice, repeat
 
 from autodeploy.core.cache_spec import NULL_BLOCK, SizedPool
 
@@ -93,12 +93,13 @@ class BlockPool:
         """
         while True:
             first = self.first_column(columns * self.sized.tokens_per_block)
-            blocks = []
-            for digest in hashes[first:columns]:
-                block = self._block_of.get(digest, NULL_BLOCK)
-                if block == NULL_BLOCK and digest not in elsewhere:
-                    break
-                blocks.append(block)
+            wanted = hashes[first:columns]
+            blocks = list(map(self._block_of.get, wanted, repeat(NULL_BLOCK)))
+            if NULL_BLOCK in blocks:
+                for index in range(blocks.index(NULL_BLOCK), len(blocks)):
+                    if blocks[index] == NULL_BLOCK and wanted[index] not in elsewhere:
+                        del blocks[index:]
+                        break
             if first + len(blocks) == columns:
                 return columns, blocks
             columns = first + len(blocks)  # every longer hit needs the missing block too

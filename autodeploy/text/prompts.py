@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from numbers import Integral
 from reprlib import repr as brief
 from typing import Any
@@ -39,14 +39,21 @@ def token_ids(prompt: Any, vocab_size: int) -> list[int]:
         if isinstance(prompt, bytes | bytearray | Mapping):
             raise TypeError
         # An array checks every id at the speed of C, which matters for a long prompt that is nearly all cached.
-        ids = array("q", prompt)
+        ids = _packed(prompt)
     except (TypeError, OverflowError):
         raise RequestError(f"A prompt must be a string or a list of token ids, not {brief(prompt)}.") from None
     if not ids:
         raise RequestError("The prompt is empty. Give at least one token.")
-    view = np.frombuffer(ids, np.int64)
+    view = np.asarray(ids)
     check_ids("The prompt", (int(view.min()), int(view.max())), vocab_size)
     return ids.tolist()
+
+
+def _packed(ids: Any) -> "array[int]":
+    if isinstance(ids, list):
+        with suppress(OverflowError):
+            return array("I", ids)  # This is three times as quick, but cannot hold a bad id for the error to name.
+    return array("q", ids)
 
 
 def check_ids(where: str, ids: Iterable[int], vocab_size: int) -> None:
