@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from autodeploy.configs.layers import File, Files, load_config
 from autodeploy.core.abandon import run_in_thread
-from autodeploy.core.call_shapes import either, unpacked
+from autodeploy.core.call_shapes import either, unpacked, without_images
 from autodeploy.core.outputs import EncodeOutput, RequestOutput
 from autodeploy.core.sampling_params import SamplingParams
 from autodeploy.engine import calls
@@ -49,8 +49,8 @@ class AsyncLLM:
         """Continue one prompt: a string, token ids, or a dict of either."""
 
         def prepare(own: SamplingParams | None) -> Request:
-            bare, cache_salt = unpacked(prompt)
-            return self._client.intake.prepare(bare, own, cache_salt=cache_salt)
+            bare, cache_salt, images = unpacked(prompt)
+            return self._client.intake.prepare(bare, own, cache_salt=cache_salt, images=images)
 
         return self._stream(prepare, _as_it_is_now(either(params, sampling_params)))
 
@@ -79,7 +79,7 @@ class AsyncLLM:
         truncate_prompt_tokens: int | None = None,
     ) -> list[EncodeOutput]:
         encoder = await self._encoder()
-        listed = [unpacked(prompt)[0] for prompt in as_list(prompts)]
+        listed = [without_images(prompt) for prompt in as_list(prompts)]
         wanted = Wanted(pooling, normalize)
         encoder.facts.check(wanted)
         tokenize = partial(encoder.texts.for_encoding, listed, Options(truncate_prompt_tokens))

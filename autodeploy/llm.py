@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 
 from autodeploy.configs.layers import File, Files, load_config
 from autodeploy.configs.schema import Config
-from autodeploy.core.call_shapes import either, refuse_others, truncation, unpacked
+from autodeploy.core.call_shapes import either, refuse_others, truncation, unpacked, without_images
 from autodeploy.core.outputs import Classification, Embedding, EncodeOutput, PoolingOutput, RequestOutput, Score
 from autodeploy.core.sampling_params import SamplingParams
 from autodeploy.engine.deployment import Deployment
@@ -205,8 +205,8 @@ class LLM:
         return sequence.ids
 
     def prepare(self, prompt: PromptOrDict, params: SamplingParams | None = None) -> Request:
-        bare, cache_salt = unpacked(prompt)
-        return self._deployment.intake.prepare(bare, params, cache_salt=cache_salt)
+        bare, cache_salt, images = unpacked(prompt)
+        return self._deployment.intake.prepare(bare, params, cache_salt=cache_salt, images=images)
 
     def prepare_chat(
         self,
@@ -239,7 +239,7 @@ class LLM:
         return self._open
 
     def _encode(self, prompts: Prompts, wanted: Wanted, truncate_prompt_tokens: int | None) -> list[EncodeOutput]:
-        bare = [unpacked(prompt)[0] for prompt in as_list(prompts)]
+        bare = [without_images(prompt) for prompt in as_list(prompts)]
         with self._turn, running_on(self._deployment.device):
             return self._deployment.encoder.encode(bare, wanted, Options(truncate_prompt_tokens))
 

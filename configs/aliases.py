@@ -21,6 +21,13 @@ def _context_length(value: Any) -> Any:
     return None if value in (-1, "auto") else _token_count(value)
 
 
+def _image_limit(limits: Any) -> Any:
+    """vLLM has a limit for each modality. The others can only be 0 here."""
+    if not isinstance(limits, dict) or any(limit for kind, limit in limits.items() if kind != "image"):
+        raise ValueError('only images are served, so give {"image": N}')
+    return limits.get("image", 8)
+
+
 def _switch(on: Any, off: Any) -> Callable[[Any], Any]:
     return lambda value: on if TypeAdapter(bool).validate_python(value) else off
 
@@ -51,6 +58,9 @@ ALIASES = {
     "speculative_config.max_draft_len": Alias("speculative_config.num_speculative_tokens"),
     "speculative_config.speculative_model": Alias("speculative_config.model"),
     "speculative_config.speculative_model_dir": Alias("speculative_config.model"),
+    "language_model_only": Alias("multimodal_config.max_images", _switch(0, 8), is_switch=True),
+    "limit_mm_per_prompt": Alias("multimodal_config.max_images", _image_limit),
+    "allowed_media_domains": Alias("multimodal_config.allowed_media_domains"),
     "host": Alias("server.host"),
     "port": Alias("server.port"),
     "served_model_name": Alias("server.served_model_name"),

@@ -43,6 +43,11 @@ cuda_graph_config:
   seq_lens: null
   enable_padding: true
 speculative_config: null
+multimodal_config:
+  max_images: 8
+  max_pixels: null
+  max_images_per_step: 4
+  allowed_media_domains: []
 chat_config:
   parse_reasoning: true
   allow_control_tokens: false

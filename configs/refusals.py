@@ -47,7 +47,7 @@ REFUSALS = {
     ),
     "spec_* speculative_* num_speculative_tokens decoding_config": "Give it inside speculative_config.",
     "*lora* peft_cache_config": "Merge the adapter: give its folder as the model.",
-    "*mm_* *media* video_* language_model_only encoder_cache_size": "Only text is served. Leave it out.",
+    "*mm_* *media* video_* encoder_cache_size": "Images follow multimodal_config, and video is not served.",
     "max_input_len": "max_seq_len limits a prompt and its output together.",
     "max_beam_width": "There is no beam search. Sample several continuations with `n`.",
     "max_num_queued_*": "server.max_queue limits the sequences that run or wait.",

@@ -230,6 +230,21 @@ class ChatConfig(Section):
     )
 
 
+class MultimodalConfig(Section):
+    max_images: Annotated[int, Field(ge=0), BeforeValidator(_refuse_bool)] = Field(
+        default=8, description="The most images in one request. 0 loads no vision tower."
+    )
+    max_pixels: Count | None = Field(
+        default=None, description="An image with more pixels is refused before it is decoded. null is 80 million."
+    )
+    max_images_per_step: Count = Field(
+        default=4, description="The most images that begin in one step, which bounds how long the tower stalls others."
+    )
+    allowed_media_domains: Names = Field(
+        default=[], description="The hosts that a server fetches images from. With none, it takes only data: URLs."
+    )
+
+
 class ServerConfig(Section):
     host: str = Field(default="127.0.0.1", description="The address to listen on; 0.0.0.0 is all of them.")
     port: Annotated[int, Field(ge=0, le=65535), BeforeValidator(_refuse_bool)] = Field(
@@ -329,6 +344,7 @@ class Config(Section):
     speculative_config: SpeculativeConfig | None = Field(
         default=None, description="Speculative decoding, which verifies several drafted tokens in a step. null is off."
     )
+    multimodal_config: MultimodalConfig = Field(default=MultimodalConfig(), description="Images in requests.")
     chat_config: ChatConfig = Field(default=ChatConfig(), description="How chats are written and read.")
     server: ServerConfig = Field(default=ServerConfig(), description="The HTTP server. Only `serve` reads it.")
     enable_sleep_mode: bool = Field(

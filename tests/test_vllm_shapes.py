@@ -90,7 +90,7 @@ def test_classify_and_score(tmp_path):
     [
         ({"prompts": "w5"}, {}, "A prompt's dict has"),
         ({"prompt_token_ids": "w5"}, {}, "A prompt's dict has"),
-        ({"prompt": "w5", "multi_modal_data": {"image": 1}}, {}, "Only text"),
+        ({"prompt": "w5", "multi_modal_data": {"image": 1}}, {}, "takes no images, since it reads only text"),
         ("w5", {"priority": [1]}, "priority is not supported. Requests run"),
         ("w5", {"params": greedy(), "sampling_params": greedy()}, "Give one"),
     ],

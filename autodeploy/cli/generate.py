@@ -27,6 +27,9 @@ def generate(
     target: Target,
     texts: Annotated[list[str] | None, Argument(metavar="PROMPT", help="Texts to continue or answer.")] = None,
     chat: Annotated[bool, Option("--chat", help="Send each prompt as a user's message in the chat template.")] = False,
+    images: Annotated[
+        list[str] | None, Option("--image", help="A file or URL to show with each prompt, as a chat. Repeatable.")
+    ] = None,
     source: Annotated[Path | None, Option("--input", help="A JSON Lines file of requests; - is stdin.")] = None,
     output: Annotated[Path | None, Option(help="A JSON Lines file for the results.")] = None,
     resume: Annotated[bool, Option("--resume", help="Keep what an interrupted run for --output finished.")] = False,
@@ -42,14 +45,24 @@ def generate(
         raise ConfigError("Give either prompts after the model, or --input FILE.")
     if resume and not (output and is_regular(output)):
         raise ConfigError("--resume goes on from the .partial file beside --output. Give --output FILE.")
+    if source and images:
+        raise ConfigError('--image goes with prompts after the model. In a file, put images into the "messages".')
+    records = [_record(text, images) for text in texts or []]
     if source:
         Batch(target, _read_requests(source, output), f"{source}:", params, chat).run(output, resume)
     elif output or as_json:
-        lines = {number: json.dumps({"prompt": prompt}) for number, prompt in enumerate(texts or [], start=1)}
+        lines = {number: json.dumps(record) for number, record in enumerate(records, start=1)}
         Batch(target, lines, "prompt ", params, chat).run(output, resume)
     else:
         with target.start() as llm:
-            _stream_text(llm, [prepare(llm, {"prompt": prompt}, params, chat) for prompt in texts or []])
+            _stream_text(llm, [prepare(llm, record, params, chat) for record in records])
+
+
+def _record(text: str, images: list[str] | None) -> dict[str, object]:
+    if not images:
+        return {"prompt": text}
+    parts = [{"type": "image_url", "image_url": {"url": image}} for image in images]
+    return {"messages": [{"role": "user", "content": [*parts, {"type": "text", "text": text}]}]}
 
 
 def _read_requests(source: Path, output: Path | None) -> dict[int, str]:

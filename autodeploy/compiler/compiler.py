@@ -19,6 +19,7 @@ from autodeploy.configs.schema import Config
 from autodeploy.custom_ops.attention.attention import attention
 from autodeploy.custom_ops.launch.kernel import target_gpu
 from autodeploy.errors import ConfigError
+from autodeploy.images.extension import Images
 from autodeploy.model.source import Source
 from autodeploy.scheduling.memory import tokens_per_block_for
 from autodeploy.speculation.extension import Speculation
@@ -40,8 +41,10 @@ def compile_program(
     source: Source, config: Config, device: torch.device, max_seq_len: int, rank: Rank | None = None
 ) -> Program:
     """Of a split model this is rank 0's part, unless another is asked for. All parts have the same sizes."""
-    program = traced_program(source, config, device, max_seq_len)
+    program = traced_program(source, config, device, max_seq_len, with_marks=True)
     program.rank = rank or program.rank
+    if source.vision:
+        program.extensions.append(Images(source.vision, program, config))
     if config.speculative_config:
         program.extensions.append(Speculation(config.speculative_config, source, program, config))
     for stage in pipeline.stages(config):
@@ -104,11 +107,14 @@ def quiet() -> Iterator[None]:
         log.removeFilter(from_elsewhere)
 
 
-def traced_program(source: Source, config: Config, device: torch.device, max_seq_len: int) -> Program:
+def traced_program(
+    source: Source, config: Config, device: torch.device, max_seq_len: int, with_marks: bool = False
+) -> Program:
     """The program before any transform."""
     kv = config.kv_cache_config
     block = tokens_per_block_for(kv, max_seq_len)
-    program = Program(source.graph(device), device, source.dtype, max_seq_len, block, kv, source.stored_dtype)
+    graph = source.graph(device, with_marks)
+    program = Program(graph, device, source.dtype, max_seq_len, block, kv, source.stored_dtype)
     program.fp8_weights, program.tp_plan = source.fp8_weights, source.trace.tp_plan
     program.gpu = target_gpu(device)
     program.rank = Rank(0, config.world_size) if config.world_size > 1 else None

@@ -131,7 +131,7 @@ def plan(
     _check_transforms(config)
     device = torch.device("cpu") if memory else choose_device(config.device)
     with running_on(device), planning_for(card.gpu if card else None):
-        source = Source(model, config, device, for_gpu=memory is not None)
+        source = Source(model, config, device, for_gpu=memory is not None, with_images=True)
         _check_task(source, config)
         program = compile_program(source, config, device, config.max_seq_len or source.context_length)
         require_cached_state(program)

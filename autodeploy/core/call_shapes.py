@@ -1,8 +1,8 @@
 """vLLM's ways of calling, which `LLM` and `AsyncLLM` take beside their own."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from reprlib import repr as brief
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from autodeploy.errors import RequestError
 
@@ -14,7 +14,7 @@ NOT_HERE = {
     "priority": "Requests run in the order that they came.",
     "chat_template_content_format": "It is read from the template.",
     "tokenization_kwargs": "Give token ids for a prompt that is tokenized in another way.",
-    "mm_processor_kwargs": "Only text is served.",
+    "mm_processor_kwargs": "The model's processor follows its own config. Scale the images before you send them.",
     "pooling_params": "Call encode, with pooling and normalize.",
     "pooling_task": "Call embed or classify, or encode with pooling.",
 }
@@ -44,17 +44,38 @@ def truncation(truncate_prompt_tokens: int | None, others: Mapping[str, Any]) ->
     return theirs if truncate_prompt_tokens is None else truncate_prompt_tokens
 
 
-def unpacked(prompt: Any) -> tuple[Any, str | None]:
-    """The text or ids of a prompt that may be a dict, and its cache salt. Ids win over a text beside them."""
+class Unpacked(NamedTuple):
+    prompt: Any  # It is a text or token ids.
+    cache_salt: str | None = None
+    images: Sequence[object] = ()
+
+
+def unpacked(prompt: Any) -> Unpacked:
+    """The parts of a prompt that may be a dict. Ids win over a text beside them."""
     if not isinstance(prompt, Mapping):
-        return prompt, None
+        return Unpacked(prompt)
     given = {key: value for key, value in prompt.items() if value is not None}
-    if given.pop("multi_modal_data", None):
-        raise RequestError("multi_modal_data is not supported. Only text is served.", "multi_modal_data")
+    images = _images(given.pop("multi_modal_data", {}))
     cache_salt = given.pop("cache_salt", None)
     text = given.pop("prompt", None)
     ids = given.pop("prompt_token_ids", None)
     if given or (text is None and ids is None) or isinstance(ids, str):
-        wanted = '"prompt" or a list "prompt_token_ids", and may have "cache_salt"'
+        wanted = '"prompt" or a list "prompt_token_ids", and may have "cache_salt" and "multi_modal_data"'
         raise RequestError(f"A prompt's dict has {wanted}, not {brief(prompt)}.")
-    return text if ids is None else ids, cache_salt
+    return Unpacked(text if ids is None else ids, cache_salt, images)
+
+
+def without_images(prompt: Any) -> Any:
+    """The text or ids of a prompt that is to be encoded."""
+    bare, _, images = unpacked(prompt)
+    if images:
+        raise RequestError("Only generate and chat take images. Leave out multi_modal_data.", "multi_modal_data")
+    return bare
+
+
+def _images(data: object) -> Sequence[object]:
+    if not isinstance(data, Mapping) or data.keys() - {"image"}:
+        message = f'multi_modal_data must be {{"image": ...}}, not {brief(data)}. Video and sound are not served.'
+        raise RequestError(message, "multi_modal_data")
+    images = data.get("image")
+    return images if isinstance(images, list | tuple) else [] if images is None else [images]

@@ -26,8 +26,10 @@ from autodeploy.engine.engine import Engine
 from autodeploy.engine.intake import Intake, ModelFacts
 from autodeploy.engine.live.control import Control
 from autodeploy.engine.live.resident import Resident
-from autodeploy.engine.self_test import self_test
+from autodeploy.engine.self_test import self_test, self_test_with_image
 from autodeploy.errors import RequestError
+from autodeploy.images.extension import image_facts
+from autodeploy.images.prompts import ImageFacts
 from autodeploy.model.generation_config import read_generation_config
 from autodeploy.model.task import Task
 from autodeploy.runtime.devices import running_on
@@ -86,6 +88,7 @@ class Deployment:
                 self._remote = RemoteRunner(ranks)
             else:
                 self._resident = Resident(source, program, config)
+            self._images = image_facts(source, config)
             enter_stage("warming up")
             if self.generates:
                 self._engine = self._start_engine()
@@ -93,7 +96,7 @@ class Deployment:
             else:
                 self._encoder = self._start_encoder()
         self.facts = self._describe()
-        self._intake = Intake(self.tokenizer, self.facts)
+        self._intake = Intake(self.tokenizer, self.facts, is_own=True)
 
     @property
     def engine(self) -> Engine:
@@ -133,6 +136,8 @@ class Deployment:
         new_scheduler = schedulers(pools, config, on_gpu=program.device.type == "cuda")
         runner = self._remote if self._ranks else self._resident.warm_runner(pools)
         self_test(self.plan, runner, config)
+        if isinstance(self._images, ImageFacts):
+            self_test_with_image(self.plan, runner, self._images, self.tokenizer)
         # On a CPU nothing runs beside the host, and a step launched ahead of a stop would be pure waste.
         overlap = program.device.type == "cuda"
         speculation = speculation_of(program)
@@ -150,9 +155,8 @@ class Deployment:
         capacity = self._engine.scheduler.capacity
         vocab_size = self.plan.program.vocab_size
         config = self._config
-        return ModelFacts(
-            self._generation_config, vocab_size, self.plan.max_seq_len, capacity, config.seed, config.chat_config
-        )
+        limits = vocab_size, self.plan.max_seq_len, capacity
+        return ModelFacts(self._generation_config, *limits, config.seed, config.chat_config, self._images)
 
     def stats(self) -> dict[str, Any]:
         scheduler = self.engine.scheduler if self.generates else None

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import random
 from collections.abc import Callable
+from collections.abc import Sequence as Several
 from dataclasses import dataclass, field, replace
 from reprlib import repr as brief
 from typing import Any
@@ -14,9 +15,11 @@ from autodeploy.core.outputs import CompletionOutput, Logprobs, RequestOutput
 from autodeploy.core.sampling_params import SamplingParams
 from autodeploy.engine.request import Completion, Request
 from autodeploy.errors import RequestError
+from autodeploy.images.prompts import ImageFacts, ImagePrompts
+from autodeploy.model.vision.pictures import Picture
 from autodeploy.scheduling.capacity import Capacity
 from autodeploy.scheduling.sequence import HashKey, Sequence
-from autodeploy.text.chat import Chat, ChatFormats
+from autodeploy.text.chat import Chat, ChatFormats, ChatPrompt
 from autodeploy.text.conversation.markers import markers_of
 from autodeploy.text.detokenizer import Detokenizer
 from autodeploy.text.grammar import Grammars
@@ -38,13 +41,22 @@ class ModelFacts:
     capacity: Capacity | None  # It is None for a model that only encodes.
     seed: int | None = None  # It seeds the requests that have no seed of their own.
     chat_config: ChatConfig = field(default_factory=ChatConfig)
+    images: ImageFacts | str = "it reads only text"  # A string says why it takes none.
 
 
 class Intake:
     def __init__(
-        self, tokenizer: Any, facts: ModelFacts, check_grammar: Callable[[SamplingParams], None] | None = None
+        self,
+        tokenizer: Any,
+        facts: ModelFacts,
+        check_grammar: Callable[[SamplingParams], None] | None = None,
+        is_own: bool = False,
     ) -> None:
-        """Grammars are compiled where the engine is. If that is another process, `check_grammar` asks it to."""
+        """Grammars are compiled where the engine is. If that is another process, `check_grammar` asks it to.
+
+        With `is_own`, requests come from the user's own program, and may name any file or URL as an image.
+        """
+        self._images = None if isinstance(facts.images, str) else ImagePrompts(facts.images, tokenizer, is_own)
         self.tokenizer = tokenizer
         self.vocab_size = facts.vocab_size
         self.max_seq_len = facts.max_seq_len
@@ -57,7 +69,7 @@ class Intake:
             self._ends = self._ends | {end}
         self._seeds = random.SystemRandom() if facts.seed is None else random.Random(facts.seed)
         self._ids = itertools.count()
-        self._chats = ChatFormats(tokenizer, facts.chat_config, self._ends)
+        self._chats = ChatFormats(tokenizer, facts.chat_config, self._ends, self._images)
         self.grammars = Grammars(tokenizer if self.generates else None, self.vocab_size, self._ends)
 
     def prepare(
@@ -67,8 +79,17 @@ class Intake:
         special_tokens: bool = True,
         cache_salt: str | None = None,
         cut: Cut | None = None,
+        images: Several[object] = (),
     ) -> Request:
         params = _checked(params)
+        if images:
+            pictures = self._read_images(images, cut)
+            if not isinstance(prompt, str):
+                tokens = self.images.expand_tokens(token_ids(prompt, self.vocab_size), pictures)
+                return self._request(None, tokens, params, cache_salt, pictures=pictures)
+            self.check_length(prompt)
+            tokens = token_ids(self.encode(self.images.expand(prompt, pictures), special_tokens), self.vocab_size)
+            return self._request(prompt, tokens, params, cache_salt, pictures=pictures)
         if not isinstance(prompt, str):
             if cut is None and isinstance(prompt, list) and len(prompt) > 2 * self.max_seq_len:
                 self._check_room(len(prompt), 1)  # Reading millions of ids only to refuse them would hold the GIL.
@@ -96,11 +117,30 @@ class Intake:
             prompt = replace(prompt, guarded=self._part_to_keep(prompt.guarded, cut))
         else:
             self.check_length(prompt.text)
-        tokens = self._cut(token_ids(prompt.token_ids(), self.vocab_size), cut, params)
+        tokens, pictures = self.chat_tokens(prompt, cut)
+        tokens = self._cut(token_ids(tokens, self.vocab_size), cut, params)
         if params.max_tokens and not max_tokens_must_fit:
             params = params.unchecked(max_tokens=max(min(params.max_tokens, self.max_seq_len - len(tokens)), 1))
         rules = prompt.format.rules(prompt, params)
-        return self._request(prompt.text, tokens, prompt.format.constrain(prompt, params), cache_salt, rules)
+        return self._request(prompt.text, tokens, prompt.format.constrain(prompt, params), cache_salt, rules, pictures)
+
+    def chat_tokens(self, prompt: ChatPrompt, cut: Cut | None = None) -> tuple[list[int], list[Picture]]:
+        if not prompt.images:
+            return prompt.token_ids(), []
+        pictures = self._read_images(prompt.images, cut)
+        return replace(prompt, guarded=self.images.expand(prompt.guarded, pictures)).token_ids(), pictures
+
+    @property
+    def images(self) -> ImagePrompts:
+        if self._images is None:
+            raise RequestError(f"This model takes no images, since {self._facts.images}. Leave them out.")
+        return self._images
+
+    def _read_images(self, images: Several[object], cut: Cut | None) -> list[Picture]:
+        if cut:
+            message = "A prompt with images cannot be truncated. Leave out truncate_prompt_tokens."
+            raise RequestError(message, "truncate_prompt_tokens")
+        return self.images.read(images)
 
     @property
     def chats(self) -> ChatFormats:
@@ -148,6 +188,7 @@ class Intake:
         asked: SamplingParams,
         cache_salt: str | None,
         rules: ReplyRules | None = None,
+        pictures: Several[Picture] = (),
     ) -> Request:
         if self._facts.capacity is None:
             raise RequestError("This model does not generate text. Use it to embed, classify or rerank.")
@@ -169,6 +210,8 @@ class Intake:
             group=number if params.n > 1 else None,
             hash_keys=_salt_keys(cache_salt),
         )
+        if pictures:
+            first = self.images.attach(first, pictures)
         self._facts.capacity.check(first)
         if params.structured_outputs and self._check_grammar:
             self._check_grammar(params)

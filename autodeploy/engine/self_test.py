@@ -14,11 +14,14 @@ from autodeploy.core.sampling_params import SamplingParams
 from autodeploy.engine.engine import Engine, StepRunner
 from autodeploy.engine.in_process import run_requests
 from autodeploy.engine.intake import Intake, ModelFacts
+from autodeploy.engine.request import Request
 from autodeploy.errors import UnsupportedModelError
+from autodeploy.images.prompts import ImageFacts, ImagePrompts
 from autodeploy.model.formats.fp8_reference import rounded_arguments
 from autodeploy.model.formats.quantized_model import QuantizedModel
 from autodeploy.model.source import Source
 from autodeploy.model.tracing.obstacles import at
+from autodeploy.model.vision.probe import dummy_image
 from autodeploy.scheduling.settings import schedulers
 from autodeploy.transforms.graph import TOKENS, token_axis, value
 
@@ -31,6 +34,7 @@ _SMALL_STEP = 3  # two prompts then advance by one token and by two: decode and 
 _FLOAT32_BOUND, _HALF_BOUND, _FP8_BOUND = 0.01, 0.25, 0.5
 # Each pass is about as far from the unrounded model as any other rounding to FP8 is. A fault takes it further.
 _ERROR_RATIO, _TOP = 2.5, 20
+_MOST_IMAGE_TOKENS_ON_CPU = 128  # A tower that makes more of a small picture would delay the start by many seconds.
 
 _Scores = dict[tuple[int, int], float]  # log-probabilities, by the row of the logits and the token
 
@@ -83,6 +87,41 @@ def self_test(plan: Plan, runner: StepRunner, config: Config) -> None:
     )
 
 
+def self_test_with_image(plan: Plan, runner: StepRunner, images: ImageFacts, tokenizer: Any) -> None:
+    """The same for a prompt with a picture, which also warms up the tower."""
+    prompts = ImagePrompts(images, tokenizer, is_own=True)
+    pictures = prompts.read([dummy_image()])
+    config = plan.config
+    size = len(pictures[0].tokens)
+    if plan.program.device.type == "cpu" and size > _MOST_IMAGE_TOKENS_ON_CPU:
+        return
+    rng = random.Random(0)
+    words = rng.choices(range(plan.program.vocab_size), k=2 * _LENGTH)
+    words = [token for token in words if token not in images.needs.image_tokens]
+    prompt = words[:2] + pictures[0].tokens + words[2:]
+    if len(prompt) >= min(plan.max_seq_len, config.max_num_tokens):
+        return
+
+    def scores(step_tokens: int) -> Tensor:
+        engine, intake = _throwaway_engine(plan, runner, config, step_tokens)
+        request = intake.prepare(prompt, SamplingParams(max_tokens=1, prompt_logprobs=0))
+        [completion] = request.completions
+        completion.sequence = prompts.attach(completion.sequence, pictures)
+        return torch.tensor(list(_run(engine, [request]).values())[size + 1 :])
+
+    whole = scores(config.max_num_tokens)
+    stepwise = scores(size if images.needs.bidirectional_layers else size // 2 + 1)
+    remedy = "Compare it with transformers by `autodeploy check`, or set multimodal_config.max_images to 0"
+    if any(not len(each) or each.isnan().any() for each in (whole, stepwise)):
+        if plan.program.dtype != torch.float16:
+            raise _failure(plan, f"its results for a picture are not numbers. {remedy}")
+        return
+    is_fp8 = plan.program.fp8_weights or config.kv_cache_config.dtype == "fp8"
+    bound = _FP8_BOUND if is_fp8 else _FLOAT32_BOUND if plan.program.dtype == torch.float32 else _HALF_BOUND
+    if (whole - stepwise).abs().median() > bound * whole.std():
+        raise _failure(plan, f"a picture gives other results in several steps than in one. {remedy}")
+
+
 def _failure(plan: Plan, cause: str) -> UnsupportedModelError:
     return UnsupportedModelError(f"{plan.source.files.name} fails the start-up self-test: {cause}.")
 
@@ -90,7 +129,14 @@ def _failure(plan: Plan, cause: str) -> UnsupportedModelError:
 def _score(
     plan: Plan, runner: StepRunner, config: Config, prompts: list[list[int]], step_tokens: int, top: int = 0
 ) -> _Scores:
-    """Of the last prompt's tokens and the `top` likeliest in their places, from a scheduler that is thrown away."""
+    """Of the last prompt's tokens and the `top` likeliest in their places."""
+    engine, intake = _throwaway_engine(plan, runner, config, step_tokens)
+    # The penalty is only there to warm up its kernels.
+    params = SamplingParams(max_tokens=1, prompt_logprobs=top, repetition_penalty=1.1)
+    return _run(engine, [intake.prepare(prompt, params) for prompt in prompts])
+
+
+def _throwaway_engine(plan: Plan, runner: StepRunner, config: Config, step_tokens: int) -> tuple[Engine, Intake]:
     changes = {
         "max_num_tokens": step_tokens,
         "enable_chunked_prefill": True,
@@ -98,10 +144,10 @@ def _score(
         "kv_cache_config": config.kv_cache_config.model_copy(update={"enable_block_reuse": False}),
     }
     engine = Engine(schedulers(plan.sized_pools, config.model_copy(update=changes)), runner, overlap=False)
-    intake = Intake(None, ModelFacts({}, plan.program.vocab_size, plan.max_seq_len, engine.scheduler.capacity))
-    # The penalty is only there to warm up its kernels.
-    params = SamplingParams(max_tokens=1, prompt_logprobs=top, repetition_penalty=1.1)
-    requests = [intake.prepare(prompt, params) for prompt in prompts]
+    return engine, Intake(None, ModelFacts({}, plan.program.vocab_size, plan.max_seq_len, engine.scheduler.capacity))
+
+
+def _run(engine: Engine, requests: list[Request]) -> _Scores:
     for _ in run_requests(engine, requests):
         pass
     rows = enumerate((requests[-1].output.prompt_logprobs or [])[1:])

@@ -19,12 +19,14 @@ _LARGE = 2**20  # In elements.
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.randn, torch.rand)
 
 
-def build_skeleton(config: PreTrainedConfig, task: Task, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+def build_skeleton(
+    config: PreTrainedConfig, task: Task, dtype: torch.dtype, trust_remote_code: bool, auto_class: Any = None
+) -> Any:
     """The model with real buffers and vectors, but with matrices that take no memory.
 
     Building all of it on the meta device would lose buffers that no checkpoint holds, such as rope's frequencies.
     """
-    auto_class = task.auto_class(config)
+    auto_class = auto_class or task.auto_class(config)
 
     def build() -> Any:
         with register_module_parameter_registration_hook(_matrix_to_meta), torch.random.fork_rng(devices=[]):

@@ -29,9 +29,11 @@ from autodeploy.model.readout.sentence_pipeline import classifier_pipeline, sent
 from autodeploy.model.reference import Reference
 from autodeploy.model.skeleton import build_skeleton
 from autodeploy.model.stored_facts import stored_dtype, tied_but_different, untie
-from autodeploy.model.task import Task, read_task
+from autodeploy.model.task import Task, is_image_text, read_task
 from autodeploy.model.tokenizer import TokenizerSpec, load_tokenizer, tokenizer_spec
-from autodeploy.model.tracing.trace import trace
+from autodeploy.model.tracing.trace import Trace, trace
+from autodeploy.model.vision.needs import NoImagesError
+from autodeploy.model.vision.vision import Vision
 
 log = logging.getLogger("autodeploy")
 
@@ -41,7 +43,9 @@ _UNSTATED_CONTEXT = 8192
 class Source:
     """Opening one reads the config and traces the model. No weight is downloaded until `weights` is called."""
 
-    def __init__(self, name: str, config: Config, device: torch.device, for_gpu: bool = False) -> None:
+    def __init__(
+        self, name: str, config: Config, device: torch.device, for_gpu: bool = False, with_images: bool = False
+    ) -> None:
         self._config, self.device = config, device
         for_gpu = for_gpu or device.type == "cuda"
         self.files = open_model(name, config, for_gpu)
@@ -59,7 +63,10 @@ class Source:
         switch = positions.longrope_switch(self.skeleton)
         long = bool(switch and config.max_seq_len and config.max_seq_len > switch)
         positions.freeze_rope(self.skeleton, long)
-        self.trace = trace(self.skeleton, self.task, long)
+        self.vision: Vision | None = None
+        self.no_images = "it reads only text"  # Without `vision`, this says why.
+        self.is_image_text = self.task is Task.GENERATE and is_image_text(self.model_config)
+        self.trace = self._trace(long, with_images and self.is_image_text)
         if not self.trace.has_memory:
             raise UnsupportedModelError(
                 f"{name} has neither attention nor a recurrent layer. Run it with transformers."
@@ -75,6 +82,24 @@ class Source:
             )
             self.context_length = switch
 
+    def _trace(self, long_rope: bool, with_images: bool) -> Trace:
+        """A model whose images cannot be served still serves text."""
+        if with_images and not self._config.multimodal_config.max_images:
+            self.no_images = "multimodal_config.max_images is 0"
+        elif with_images:
+            try:
+                vision = Vision(self.files, self.skeleton, lambda: self.tokenizer_spec, self._config)
+                traced = trace(self.skeleton, self.task, long_rope, vision.marks)
+            except NoImagesError as error:
+                self.no_images = str(error)
+            except UnsupportedModelError as error:
+                log.debug("Tracing with image inputs failed: %s", error)
+                self.no_images = "its decoder cannot be traced with inputs for pictures"
+            else:
+                self.vision = vision
+                return traced
+        return trace(self.skeleton, self.task, long_rope)
+
     def _quantized_model(self) -> QuantizedModel:
         if not self._quantization and not self._config.quantization:
             return QuantizedModel()
@@ -89,9 +114,9 @@ class Source:
             gpu=target_gpu(self.device),
         )
 
-    def graph(self, device: torch.device) -> Graph:
+    def graph(self, device: torch.device, with_marks: bool = False) -> Graph:
         """The traced graph, in which a quantised weight is the constant dequantize(its packed form)."""
-        graph = self.trace.graph(device)
+        graph = self.trace.graph(device, with_marks)
         self.quantized.apply_to(graph)
         return graph
 

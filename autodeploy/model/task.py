@@ -65,6 +65,10 @@ def _task_by_name(name: str) -> Task:
     return Task.EMBED if headless else Task.GENERATE
 
 
+def is_image_text(config: PreTrainedConfig) -> bool:
+    return built_class(AutoModelForImageTextToText, config) is not None
+
+
 def built_class(auto: Any, config: PreTrainedConfig) -> str | None:
     """The class that `auto` builds for the config, by its `auto_map` or by transformers' registry."""
     if reference := (getattr(config, "auto_map", None) or {}).get(auto.__name__):

@@ -28,6 +28,12 @@ class Capacity:
                 f"A prompt of {prompt} tokens does not fit in one step of {self.max_num_tokens}. "
                 "Set enable_chunked_prefill to true, or raise max_num_tokens."
             )
+        longest = max((end - start for start, end, whole in sequence.pieces if whole), default=0)
+        if longest > self.max_num_tokens:
+            raise RequestError(
+                f"An image's {longest} tokens see each other, so they must fit in one step of {self.max_num_tokens}. "
+                "Raise max_num_tokens."
+            )
         cached = sequence.max_len - 1  # The last token is never computed.
         for sized in self.pools:
             size = sized.tokens_per_block

@@ -9,6 +9,7 @@ from autodeploy.core.step import Step, TableEntries
 from autodeploy.scheduling.block_pool import BlockPool
 from autodeploy.scheduling.hashing import extend_hashes
 from autodeploy.scheduling.memory import blocks_needed
+from autodeploy.scheduling.pieces import outside
 from autodeploy.scheduling.sequence import Sequence
 
 
@@ -50,9 +51,9 @@ class KvCache:
         while True:
             found = [pool.find(hashes, columns, own) for pool, own in pools]
             shortest = min(length for length, _ in found)
-            if all(length == shortest for length, _ in found):
-                return Hit(shortest, [blocks for _, blocks in found])
-            columns = shortest
+            columns = outside(sequence.pieces, shortest * self.block_size) // self.block_size
+            if all(length == columns for length, _ in found):
+                return Hit(columns, [blocks for _, blocks in found])
 
     def offers_next(self, sequence: Sequence) -> list[bytes]:
         """The hash, if any, of the next place in a running sequence's prompt where others will be able to start."""

@@ -11,6 +11,7 @@ from autodeploy.scheduling.chunking import POLICIES, equal_progress, first_come_
 from autodeploy.scheduling.host_cache import HostCache
 from autodeploy.scheduling.hybrid_cache import HybridCache, SnapshotPoints
 from autodeploy.scheduling.kv_cache import Hit, KvCache
+from autodeploy.scheduling.pieces import Chunk, fit
 from autodeploy.scheduling.sequence import NO_SLOT, Sequence
 
 
@@ -67,11 +68,13 @@ class Scheduler:
         chunk_unit: int = 1,
         snapshots: SnapshotPoints | None = None,
         scored_chunk: int | None = None,
+        most_pieces: int = 1,
     ) -> None:
         self.counts = Counts()
         self._max_num_tokens = max_num_tokens
         self._divide = POLICIES[chunking] if chunking else first_come_first_served
         self._chunk_unit = chunk_unit
+        self._most_pieces = most_pieces
         self._scored_chunk = max(scored_chunk, chunk_unit) if scored_chunk and chunking else None
         if states := pools[-1].states:
             self._cache: KvCache = HybridCache(pools, max_num_tokens, reuse_blocks, snapshots or SnapshotPoints())
@@ -141,7 +144,7 @@ class Scheduler:
             self._host.finish(step)
         if chunks:
             self._end_prefills(chunks)
-        if not sequences and not step.background_copies:
+        if not (sequences or step.admitted or step.background_copies):
             return None
         self._uncommitted.append((step, sequences))
         return step
@@ -298,14 +301,17 @@ class Scheduler:
         """Divide the rest of the step among the prompts."""
         while True:
             wanted = [sequence.longest_span for sequence in self._prefilling]
-            lengths = self._divide(
-                list(map(self._wanted, self._prefilling)), self._max_num_tokens - len(self._decoding)
-            )
+            budget = self._max_num_tokens - len(self._decoding)
+            lengths = self._divide(list(map(self._wanted, self._prefilling)), budget)
             if self._chunk_unit > 1:
                 lengths = [
                     length if length == rest else whole_units(sequence.computed, length, self._chunk_unit)
                     for sequence, length, rest in zip(self._prefilling, lengths, wanted, strict=True)
                 ]
+            if any(sequence.pieces for sequence in self._prefilling):
+                pairs = zip(self._prefilling, lengths, strict=True)
+                shares = [Chunk(sequence.computed, length, sequence.pieces) for sequence, length in pairs]
+                lengths = fit(shares, budget, self._most_pieces)
             chunks = [
                 _Span(sequence, length)
                 for sequence, length in zip(self._prefilling, lengths, strict=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from autodeploy.core.sampling_params import SamplingParams
+from autodeploy.scheduling.pieces import Piece
 
 NO_SLOT = -1
 
@@ -31,6 +32,7 @@ class Sequence:
     group: int | None = None  # The siblings of one prompt have the same.
     hash_keys: tuple[HashKey, ...] = ()
     extras: Mapping[str, object] = field(default_factory=dict)  # They go to the input providers with each admission.
+    pieces: tuple[Piece, ...] = ()
     takes_drafts: bool = True
     paused: bool = False  # While this is set, a decoding sequence keeps its place but gets no span.
 

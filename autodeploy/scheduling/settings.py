@@ -56,6 +56,7 @@ def schedulers(pools: list[SizedPool], config: Config, on_gpu: bool = True) -> C
         chunk_unit=kv.tokens_per_block if chunking == "FORCE_CHUNK" else 1,
         snapshots=SnapshotPoints(kv.block_reuse_config.snapshot_interval, kv.block_reuse_config.enable_branch_snapshot),
         scored_chunk=_SCORED_CHUNK_ON_GPU if on_gpu else _SCORED_CHUNK_ON_CPU,
+        most_pieces=config.multimodal_config.max_images_per_step,
     )
 
 

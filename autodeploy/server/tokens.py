@@ -34,7 +34,7 @@ def chat_tokens(intake: Intake, chat: Chat) -> list[int]:
     """Those that the chat would run, even if they are past the context."""
     prompt = intake.chats.prompt(chat, partial(_check_size, intake))
     _check_size(intake, prompt.text)
-    return prompt.token_ids()
+    return intake.chat_tokens(prompt)[0]
 
 
 def _check_size(intake: Intake, text: str) -> None:

@@ -8,12 +8,13 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from reprlib import repr as brief
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, Protocol
 
 from autodeploy.configs.schema import ChatConfig
 from autodeploy.core.sampling_params import SamplingParams, StructuredOutputsParams
 from autodeploy.errors import RequestError
 from autodeploy.text.conversation.control_tokens import ControlTokens, unguarded
+from autodeploy.text.conversation.images import labels_in
 from autodeploy.text.conversation.markers import markers_of
 from autodeploy.text.conversation.messages import Json, Message, Tool, read_messages, read_tools
 from autodeploy.text.conversation.repair import Repairs
@@ -68,6 +69,7 @@ class ChatPrompt:
     guarded: str
     callable: list[Tool]
     start: Start
+    images: Sequence[object] = ()  # These are as they were given, in the order of their markers in the text.
 
     @property
     def text(self) -> str:
@@ -78,17 +80,34 @@ class ChatPrompt:
         return self.format.controls.encode(self.guarded, self.chat.add_special_tokens)
 
 
+class ImageFormat(Protocol):
+    """How a model that takes images wants them in a chat."""
+
+    marker: str
+    chat_template: str | None
+
+
 class ChatFormats:
     """Some models have a separate template for tools. Any thread may use this."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", config: ChatConfig, ends: Collection[int]) -> None:
+    def __init__(
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        config: ChatConfig,
+        ends: Collection[int],
+        images: ImageFormat | None = None,
+    ) -> None:
         self._tokenizer = tokenizer
+        self._image_marker = images.marker if images else ""
+        self._image_template = images.chat_template if images else None
         self._config = config
         self._ends = ends
         self._formats: dict[str, ChatFormat] = {}
         self._learning = threading.Lock()
 
     def of(self, with_tools: bool, template: str | None = None) -> "ChatFormat":
+        if not (template or self._tokenizer.chat_template):
+            template = self._image_template
         if not (template or self._tokenizer.chat_template):
             raise RequestError(
                 "This model has no chat template. Give it a plain prompt, or use an instruction-tuned model."
@@ -101,7 +120,7 @@ class ChatFormats:
         with self._learning:
             if source not in self._formats:
                 # An editor may have put a byte-order mark in front, which would start every prompt.
-                clean = Template(self._tokenizer, source.removeprefix("\ufeff"))
+                clean = Template(self._tokenizer, source.removeprefix("\ufeff"), self._image_marker)
                 self._formats[source] = ChatFormat(self._tokenizer, clean, self._config, self._ends)
             return self._formats[source]
 
@@ -119,7 +138,11 @@ class ChatFormats:
         }
 
     def prompt(self, chat: Chat, check_length: CheckLength | None = None) -> ChatPrompt:
-        return self.of(bool(chat.tools), chat.template).prompt(chat, check_length)
+        chosen = self.of(bool(chat.tools), chat.template)
+        if self._image_template and not chat.template and not chosen.shows_images:
+            has_images = any(message.images for message in read_messages(chat.messages))
+            chosen = self.of(bool(chat.tools), self._image_template) if has_images else chosen
+        return chosen.prompt(chat, check_length)
 
 
 class ChatFormat:
@@ -147,7 +170,12 @@ class ChatFormat:
         self._shows_tools = TOOLS[0] in samples
         samples += template.attempt(conversations[2], (), None, True)
         # A template may build a token's text from pieces, so its source does not have them all.
+        samples += template.image_marker
         self.controls = ControlTokens(tokenizer, markers, markers.special | markers.found_in(template.source + samples))
+
+    @property
+    def shows_images(self) -> bool:
+        return self._template.shows_images("user")
 
     def describe_calls(self) -> str:
         calls = self.syntax.calls
@@ -162,6 +190,9 @@ class ChatFormat:
 
     def prompt(self, chat: Chat, check_length: CheckLength | None = None) -> ChatPrompt:
         messages = read_messages(chat.messages)
+        images = {label: image for message in messages for label, image in message.images.items()}
+        if images:
+            messages = [replace(message, images={}) for message in messages]
         if check_length:
             # This comes before the work on each message. A template may drop some of the model's own text.
             check_length("\n".join(message.text for message in messages if message.role != "assistant"))
@@ -188,7 +219,8 @@ class ChatFormat:
                 raise
             guarded = render(list(map(_filled_in, definitions)))
         start = start_after(guarded, self.syntax, chat.continue_final_message)
-        return ChatPrompt(chat, self, guarded, callable_tools, start)
+        labels = [label for message in messages for label in labels_in(message.text)] if images else []
+        return ChatPrompt(chat, self, guarded, callable_tools, start, [images[label] for label in labels])
 
     def constrain(self, prompt: ChatPrompt, params: SamplingParams) -> SamplingParams:
         """With the grammar that a forced call, a strict tool or a structured output needs."""

@@ -51,6 +51,7 @@ def attend(
     chunk: int = 0,
     first_position: int = 0,
     selected: Tensor | None = None,
+    sees_span: bool = False,
 ) -> Tensor:
     """Attention in float32 for one sequence whose last tokens are the queries. Its keys start at `first_position`.
 
@@ -58,7 +59,8 @@ def attend(
     """
     count, heads, _ = query.shape
     length = first_position + len(key)
-    ahead = 0 if causal else (window or length) - 1  # how many later tokens a query sees
+    # A query sees this many later tokens.
+    ahead = 0 if causal else length if sees_span else (window or length) - 1
     key = key.float().transpose(0, 1)
     value = value.float().transpose(0, 1)
     result = query.new_empty((count, heads, value.shape[-1]))
@@ -150,6 +152,7 @@ def cached_attention(
     plan: Tensor | None = None,
     selected: Tensor | None = None,
     slots: Tensor | None = None,
+    blocks: Tensor | None = None,
 ) -> Tensor:
     """Attend to a cache that already holds this step's keys and values (see write_kv for its layout).
 
@@ -165,6 +168,7 @@ def cached_attention(
     plan: the result of plan_attention, which never changes the result. Without it the kernels make their own.
     selected: for sparse attention, select_keys' lists of the positions that each token sees: one, or one for each KV
         head. There is then no window or chunk, and `slots` must give each token's row of the table.
+    blocks: parts of `prefills`, in the same form, whose tokens also see the later ones of their part. A picture is one.
     """
     key_dim = query.shape[2]
     result = query.new_zeros(*query.shape[:2], value_dim or key_dim)
@@ -172,12 +176,14 @@ def cached_attention(
     if query.is_cpu and not softcap and sinks is None and selected is None:
         attend_single_tokens(result, query, cache, table, decodes, scale, window, chunk)
         spans = spans[: len(prefills)] + [span for span in spans[len(prefills) :] if span[2] > 1]
-    for slot, row, count, length in spans:
+    # A block's results replace those that its rows got as part of their span.
+    for index, (slot, row, count, length) in enumerate(spans + ([] if blocks is None else blocks.tolist())):
         if count:
+            is_block = index >= len(spans)
             rows = slice(row, row + count)
             first = first_visible(length - count, window, chunk)
             key, value = keys_and_values(_read(cache, table[slot], first, length), key_dim, result.shape[2])
-            masking = causal, chunk, first, None if selected is None else selected[rows]
+            masking = causal and not is_block, chunk, first, None if selected is None else selected[rows], is_block
             result[rows] = attend(query[rows], key, value, sinks, scale, window, softcap, *masking)
     return result
 
@@ -199,6 +205,9 @@ def _(
     layer = Layer.of(query, cache, options["window"], options.get("chunk", 0), value_dim, options.get("causal", True))
     scoring = attention_kernels.Scoring(sinks, options["scale"], options["softcap"])
     division = options.get("plan"), attention_kernels.Selected.of(options)
-    return attention_kernels.run(
-        kernel.current_gpu(), layer, query, cache, table, decodes, prefills, scoring, *division
-    )
+    gpu = kernel.current_gpu()
+    result = attention_kernels.run(gpu, layer, query, cache, table, decodes, prefills, scoring, *division)
+    if (blocks := options.get("blocks")) is not None and len(prefills):
+        in_blocks = layer._replace(causal=False, sees_span=True)
+        attention_kernels.Launcher(gpu, in_blocks, query, cache, table, scoring, result).prefill(blocks)
+    return result

@@ -96,5 +96,6 @@ DEVICE bool deal_prefill(const Batch& batch, int round, Work& work) {
   work = {found.span, int(kv_head), int(row_tiles - 1 - later_tiles) * ROWS};
   work.begin = batch.first_key(work.position(0));
   work.end = CAUSAL ? work.position(ROWS - 1) + 1 : min(work.position(ROWS - 1) + batch.window, work.span.length);
+  if (SEES_SPAN) work.end = work.span.length;
   return true;
 }

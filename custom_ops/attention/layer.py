@@ -34,6 +34,7 @@ class Layer(NamedTuple):
     window: int
     chunk: int
     causal: bool
+    sees_span: bool = False  # without `causal`: the window reaches only back, and all that is ahead is seen
 
     @staticmethod
     def of(query: Tensor, cache: Tensor, window: int, chunk: int, value_dim: int = 0, causal: bool = True) -> "Layer":
@@ -108,4 +109,5 @@ class Layer(NamedTuple):
             "TOKENS_PER_BLOCK": self.tokens_per_block or 1,
             "CHUNK": self.chunk,
             "CAUSAL": self.causal,
+            "SEES_SPAN": self.sees_span,
         }

@@ -47,7 +47,8 @@ struct Softmax {
     if (!CAUSAL) {
       UNROLL for (int i = 0; i < N; i++) {
         const int column = key + lane() % 4 * 2 + i / 4 * 8 + i % 2;
-        if (column >= length || abs(position[i / 2 % 2] - column) >= batch.window) scores[i] = -INF;
+        const int back = position[i / 2 % 2] - column;
+        if (column >= length || (SEES_SPAN ? back : abs(back)) >= batch.window) scores[i] = -INF;
       }
       return;
     }

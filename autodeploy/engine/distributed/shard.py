@@ -39,7 +39,7 @@ class Shard:
     def load(self, model: str, config: Config, max_seq_len: int, pools: list[SizedPool]) -> bool:
         with quiet():  # planning has given these notices
             load_plugins(config)
-            source = Source(model, config, self._device)
+            source = Source(model, config, self._device, with_images=True)
             program = compile_program(source, config, self._device, max_seq_len, self._rank)
         self._resident = Resident(source, program, config)
         dist.barrier(self._group)  # a slow disk could outlast NCCL's patience

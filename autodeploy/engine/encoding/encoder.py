@@ -10,6 +10,7 @@ from torch.nn import functional
 from autodeploy.configs.schema import Config
 from autodeploy.core.encoder_input import Tokens
 from autodeploy.core.outputs import EncodeOutput
+from autodeploy.core.providers import Limits
 from autodeploy.engine.encoding.facts import EncoderFacts, Row, Wanted, check_finite, encode_outputs
 from autodeploy.engine.encoding.texts import Options, Texts, as_texts
 from autodeploy.errors import UnsupportedModelError
@@ -19,6 +20,7 @@ from autodeploy.model.source import Source
 from autodeploy.model.task import Task
 from autodeploy.runtime.encoder_batch import DUMMY, buckets
 from autodeploy.runtime.encoder_runner import EncoderRunner
+from autodeploy.runtime.inputs import GraphInputs
 from autodeploy.runtime.network import Network
 from autodeploy.text.prompts import Prompt
 from autodeploy.transforms.program import Program
@@ -57,7 +59,9 @@ class Encoder:
             max_len = min(program.max_seq_len, config.max_seq_len or stated)
 
         def hidden_states(inputs: dict[str, Any]) -> Tensor:
-            rows = network.body(inputs)
+            # A provider that has seen no step gives what plain text needs. A long text may be more than a step.
+            limits = Limits(program.device, config.max_batch_size, len(inputs["tokens"]))
+            rows = network.body(GraphInputs(program, limits).inputs(inputs))
             return rows.flatten(1) if source.task is Task.GENERATE else network.head(rows)
 
         graphs = config.cuda_graph_config if program.takes_cuda_graphs else None

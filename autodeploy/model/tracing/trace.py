@@ -2,6 +2,7 @@
 
 import inspect
 import json
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,11 @@ from torch.fx import Graph
 
 from autodeploy import custom_ops
 from autodeploy.core import disk_cache
+from autodeploy.errors import UnsupportedModelError
 from autodeploy.model.calling import is_own_code
 from autodeploy.model.task import Task
 from autodeploy.model.tracing.export import export
+from autodeploy.model.tracing.marks import Marks, marked_names, marking, remove_marks
 from autodeploy.model.tracing.serialize import graph_from_json, graph_to_json
 from autodeploy.model.tracing.token_wise import has_memory
 from autodeploy.transforms import graph as graph_helpers
@@ -34,23 +37,29 @@ class Trace:
     has_memory: bool  # whether it has any attention or recurrent layer
     tp_plan: dict[str, str]  # how transformers splits each module over devices
 
-    def graph(self, device: torch.device) -> Graph:
-        return graph_from_json(self.text, device)
+    def graph(self, device: torch.device, with_marks: bool = False) -> Graph:
+        graph = graph_from_json(self.text, device)
+        if not with_marks:
+            remove_marks(graph)
+        return graph
 
 
-def trace(model: Any, task: Task, long_rope: bool) -> Trace:
+def trace(model: Any, task: Task, long_rope: bool, marks: Marks | None = None) -> Trace:
     """`long_rope` is what freeze_rope was given: the one thing about the model that its config does not say."""
     if is_own_code(model):  # It may import anything, so no key could cover it.
-        entry = _build(model, task)
+        entry = _build(model, task, marks)
     else:
-        entry = disk_cache.cached("graphs", _key(model, long_rope), lambda: _build(model, task))
+        entry = disk_cache.cached("graphs", f"{marks} {_key(model, long_rope)}", lambda: _build(model, task, marks))
     constants = safetensors.torch.load(entry)
     header = json.loads(constants.pop("header").numpy().tobytes())
     return Trace(constants=constants, tp_plan=dict(model.tp_plan or {}), **header)
 
 
-def _build(model: Any, task: Task) -> bytes:
-    graph, constants, limit, evaluated = export(model, task)
+def _build(model: Any, task: Task, marks: Marks | None) -> bytes:
+    with marking(model, marks) if marks else nullcontext():
+        graph, constants, limit, evaluated = export(model, task)
+    if marks and (lost := set(marks.names) - marked_names(graph)):
+        raise UnsupportedModelError(f"Its graph does not use its decoder's {min(lost)}.")
     weights = sorted({str(node.target) for node in graph.find_nodes(op="get_attr")})
     used = set(weights) - dict(model.named_buffers()).keys()
     tensors = {name: constants[name].contiguous().clone() for name in used & constants.keys()}

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from autodeploy.errors import RequestError
+from autodeploy.text.conversation.images import image_of, new_label
 
 Json = dict[str, Any]
 Part = Json  # {"type": "text", "text": ...}
@@ -32,6 +33,7 @@ class Message:
     calls: tuple[Call, ...] = ()
     call_id: str = ""  # of the call that a tool message answers
     extra: Json = field(default_factory=dict)  # keys that only a template may know, such as `name`
+    images: Mapping[str, object] = field(default_factory=dict)  # as they were given, by their labels in the content
 
     @property
     def parts(self) -> tuple[Part, ...]:
@@ -62,7 +64,7 @@ def _read_message(given: Any) -> Message:
     content = given.get("content")
     if content is None and given["role"] in ("assistant", "tool"):
         content = ""
-    content, thoughts = _read_content(content)
+    content, thoughts, images = _read_content(content)
     reasoning = next((given[key] for key in _REASONING_KEYS if given.get(key)), thoughts)
     if not isinstance(reasoning, str):
         raise RequestError(f"A message's reasoning must be a string, not {brief(reasoning)}.", "messages")
@@ -72,18 +74,19 @@ def _read_message(given: Any) -> Message:
     # Templates test for a key, so one that is null must go.
     extra = {key: value for key, value in given.items() if key not in _READ_KEYS and value is not None}
     call_id = str(given.get("tool_call_id") or "")
-    return Message(given["role"], content, reasoning, tuple(map(_read_call, calls)), call_id, extra)
+    return Message(given["role"], content, reasoning, tuple(map(_read_call, calls)), call_id, extra, images)
 
 
-def _read_content(content: object) -> tuple[str | tuple[Part, ...], str]:
-    """The content, and the reasoning that was given as parts of it. No other code looks at a client's parts."""
+def _read_content(content: object) -> tuple[str | tuple[Part, ...], str, dict[str, object]]:
+    """The content, and the reasoning and images that were parts of it. No other code looks at a client's parts."""
     if isinstance(content, str):
-        return content, ""
-    wanted = "A message's content must be a string or a list of text parts"
+        return content, "", {}
+    wanted = "A message's content must be a string or a list of text and image parts"
     if not isinstance(content, list | tuple):
         raise RequestError(f"{wanted}, not {brief(content)}.", "messages")
     parts = []
     thoughts = []
+    images: dict[str, object] = {}
     for part in content:
         match part:
             case {"type": kind, "text": str()} if kind in _TEXT_TYPES:
@@ -92,9 +95,13 @@ def _read_content(content: object) -> tuple[str | tuple[Part, ...], str]:
                 parts.append(text_part(text))
             case {"type": "thinking", "thinking": str(text)}:
                 thoughts.append(text)
+            case _ if (image := image_of(part)) is not None:
+                label = new_label()
+                images[label] = image
+                parts.append(text_part(label))
             case _:
                 raise RequestError(f"{wanted}, not {brief(part)}.", "messages")
-    return tuple(parts) or "", "\n".join(thoughts)
+    return tuple(parts) or "", "\n".join(thoughts), images
 
 
 def _read_call(given: object) -> Call:

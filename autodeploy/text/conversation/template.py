@@ -9,6 +9,7 @@ from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from autodeploy.errors import RequestError
+from autodeploy.text.conversation.images import IMAGE_PART, labels_in, spelled, with_image_parts
 from autodeploy.text.conversation.messages import Call, Json, Message, text_part
 
 if TYPE_CHECKING:
@@ -58,11 +59,13 @@ class _Takes(NamedTuple):
 
 
 class Template:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", source: str) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", source: str, image_marker: str = "") -> None:
         self.source = source
+        self.image_marker = image_marker
         self.habits = Habits()
         self._tokenizer = tokenizer
         self._takes = cache(self._probe_content)
+        self._with_an_image = cache(self._probe_image)
 
     def render(
         self,
@@ -92,6 +95,9 @@ class Template:
             return self.render(messages, tools, variables, add_generation_prompt)
         except RequestError:
             return ""
+
+    def shows_images(self, role: str) -> bool:
+        return bool(self.image_marker) and self._with_an_image(role).count(self.image_marker) == 1
 
     def learn_habits(self, thinking_on: Mapping[str, object]) -> None:
         """A habit is taken up only if a probe comes out better with it than without."""
@@ -170,6 +176,13 @@ class Template:
     def _content(self, message: Message) -> str | list[Json]:
         """As it was given, if the template takes that."""
         role = message.role if message.role in ("system", "assistant", "tool") else "user"
+        if labels_in(message.text):
+            if self.shows_images(role):
+                return with_image_parts(message.parts)
+            # Many templates show a user's images and not a tool's, which are then written as a user's would be.
+            between = self._with_an_image("user").partition(VALUES[0])[2].partition(VALUES[1])[0]
+            spelling = between if self.image_marker in between else self.image_marker
+            message = replace(message, content=spelled(message.text, spelling))
         takes = self._takes(role)
         if takes.parts and not (takes.string and isinstance(message.content, str)):
             return list(message.parts)
@@ -189,6 +202,15 @@ class Template:
 
         parts = list(map(text_part, VALUES))
         return _Takes(prints(VALUES[0], VALUES[0]), prints(parts[:1], VALUES[0]), prints(parts, *VALUES))
+
+    def _probe_image(self, role: str) -> str:
+        """The prompt for an image between two texts, which is empty if the template drops a text or rejects it."""
+        message = {"role": role, "content": [text_part(VALUES[0]), IMAGE_PART, text_part(VALUES[1])]}
+        try:
+            prompt = self._apply([message] if role == "user" else self._around(message), ())
+        except RequestError:
+            return ""
+        return prompt if VALUES[1] in prompt and not _is_dumped(VALUES[1], prompt) else ""
 
     def _around(self, message: Json) -> list[Json]:
         """The shortest conversation that has a place for the message."""

@@ -1,0 +1,101 @@
+"""Put a request's images into its prompt. This runs where requests are prepared, outside the engine's loop."""
+
+from collections.abc import Sequence as Several
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from autodeploy.configs.schema import MultimodalConfig
+from autodeploy.core.recent import Recent
+from autodeploy.errors import RequestError
+from autodeploy.images.reading import Reader
+from autodeploy.model.vision.needs import Needs
+from autodeploy.model.vision.pictures import Picture, expand, image_runs, miscounted, place
+from autodeploy.model.vision.processor import Processor, ProcessorSpec
+from autodeploy.scheduling.pieces import Piece
+from autodeploy.scheduling.sequence import HashKey, Sequence
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+PICTURES = "pictures"  # A sequence has them under this name in its extras.
+
+_KEPT_BYTES = 512 << 20  # A conversation sends its pictures again in every turn.
+
+
+@dataclass(frozen=True)
+class ImageFacts:
+    """What an intake must know of a model that takes images."""
+
+    needs: Needs
+    processor: ProcessorSpec
+    settings: MultimodalConfig
+    keeps_template: bool  # The user has chosen a chat template, which the processor's does not replace.
+
+
+class ImagePrompts:
+    def __init__(self, facts: ImageFacts, tokenizer: "PreTrainedTokenizerBase", is_own: bool) -> None:
+        self.marker = facts.needs.marker
+        self._needs = facts.needs
+        self._most = facts.settings.max_images
+        self._tokenizer = tokenizer
+        self._reader = Reader(facts.settings, is_own)
+        self._processor = Processor(facts.processor, tokenizer)
+        self._recent = Recent[Picture](_KEPT_BYTES)
+        self.chat_template = None if facts.keeps_template else self._processor.chat_template
+
+    def read(self, images: Several[object]) -> list[Picture]:
+        if len(images) > self._most:
+            raise RequestError(
+                f"The request has {len(images)} images, and the limit is {self._most}. "
+                "Send fewer, or raise multimodal_config.max_images."
+            )
+        pictures = []
+        for number, given in enumerate(images, 1):
+            try:
+                pictures.append(self._picture(given))
+            except RequestError as error:
+                raise RequestError(f"Image {number} cannot be used: {error}.") from error
+        return pictures
+
+    def expand(self, text: str, pictures: Several[Picture]) -> str:
+        return expand(text, self.marker, pictures)
+
+    def expand_tokens(self, tokens: list[int], pictures: Several[Picture]) -> list[int]:
+        """The ids may have a marker for each picture, or be expanded already, as those of an output are."""
+        runs = [self._tokenizer.encode(picture.text, add_special_tokens=False, verbose=False) for picture in pictures]
+        if self._count(tokens) == sum(map(self._count, runs)):
+            return tokens
+        marker = self._tokenizer.convert_tokens_to_ids(self.marker)
+        if tokens.count(marker) != len(pictures):
+            raise miscounted(tokens.count(marker), self.marker, len(pictures))
+        remaining = iter(runs)
+        return [each for token in tokens for each in (next(remaining) if token == marker else [token])]
+
+    def attach(self, sequence: Sequence, pictures: Several[Picture]) -> Sequence:
+        """The sequence with what the cache, the scheduler and the graph's inputs must know of its pictures."""
+        image_tokens = self._needs.image_tokens
+        placed = place(sequence.tokens, pictures, image_tokens)
+        if self._needs.bidirectional_layers:
+            runs = [run for start, picture in placed for run in image_runs(picture.tokens, image_tokens, start)]
+            pieces = [Piece(run.start, run.stop, whole=True) for run in runs]
+        else:
+            pieces = [Piece(each.start, each.end, whole=False) for each in placed]
+        keys = [HashKey(start, b"image " + picture.digest) for start, picture in placed]
+        extras = {**sequence.extras, PICTURES: placed}
+        return replace(sequence, hash_keys=(*sequence.hash_keys, *keys), pieces=tuple(pieces), extras=extras)
+
+    def _count(self, tokens: list[int]) -> int:
+        return sum(map(tokens.count, self._needs.image_tokens))
+
+    def _picture(self, given: object) -> Picture:
+        contents, digest = self._reader.contents(given)
+        if known := self._recent.get(digest):
+            return known
+        image = self._reader.decode(contents) if isinstance(contents, bytes) else contents
+        try:
+            picture = self._processor.picture(self.marker, self._needs.image_tokens, image, digest)
+        except Exception as error:  # A processor can raise anything for a shape that it does not take.
+            shape = f"{image.width} x {image.height}"
+            raise RequestError(f"the model's processor refuses {shape} pixels ({error}). Crop or pad it") from error
+        self._recent.put(digest, picture, sum(getattr(item, "nbytes", 0) for item in picture.inputs.values()))
+        return picture
