@@ -20,7 +20,10 @@ def load_plugins(config: Config) -> None:
     for plugin in config.plugins:
         before = registered()
         try:
-            _import_file(Path(plugin)) if plugin.endswith(".py") else importlib.import_module(plugin)
+            if plugin.endswith(".py"):
+                _import_file(Path(plugin))
+            else:
+                importlib.import_module(plugin)
         except Exception as error:
             raise ConfigError(
                 f"{config.origin('plugins')}: the plugin {plugin} cannot be imported "

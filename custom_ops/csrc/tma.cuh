@@ -1,4 +1,4 @@
-// Hopper's copy engine brings a box of a matrix into shared memory, as one panel of mma.cuh: 128 bytes of each row.
+// Hopper's TMA brings a box of a matrix into shared memory, as one panel of mma.cuh: 128 bytes of each row.
 #pragma once
 #include "csrc/wgmma.cuh"
 

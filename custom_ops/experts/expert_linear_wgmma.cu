@@ -1,6 +1,6 @@
 // expert_linear.cu's product on Hopper, for tiles of 128 pairs by 256 rows of a weight. Each multiprocessor has one
 // block, which takes tiles in turn. Its first warpgroup fills a ring of stages: it gathers the pairs' rows, and has the
-// copy engine bring the weights. The other two multiply 64 pairs each, and store while the next tile arrives.
+// TMA bring the weights. The other two multiply 64 pairs each, and store while the next tile arrives.
 // Definitions: those of expert_product.cuh.
 #include "experts/expert_product.cuh"
 #include "csrc/ring.cuh"

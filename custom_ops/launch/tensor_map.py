@@ -1,4 +1,4 @@
-"""Describe a matrix to Hopper's copy engine. See csrc/tma.cuh."""
+"""Describe a matrix to Hopper's Tensor Memory Accelerator (TMA). See csrc/tma.cuh."""
 
 import ctypes
 from functools import cache, lru_cache

@@ -102,7 +102,7 @@ class Tiling(NamedTuple):
         return range(self.tokens, self.tokens // 2, -step)
 
     def height(self, rows: int) -> int:
-        """Rows are spread evenly over the tiles: the copy engine makes zeros more slowly than it reads."""
+        """Rows are spread evenly over the tiles: TMA makes zeros more slowly than it reads."""
         share = ceil_div(rows, ceil_div(rows, self.tokens))
         return min(height for height in self.heights() if height >= share)
 

@@ -8,7 +8,7 @@ from tests.helpers import deploy
 from tests.tiny import tiny_config
 
 ROOT = Path(__file__).parents[2]
-FAULTS = ROOT / "tests" / "verify" / "faults.py"
+FAULTS = ROOT / "tests" / "compiler" / "verify" / "faults.py"
 
 
 @pytest.fixture

@@ -1,9 +1,11 @@
 import pytest
+import torch
 
 from autodeploy import LLM, AutoDeployError, ConfigError
 from autodeploy.configs.layers import load_config
 from autodeploy.transforms import pipeline
-from tests.helpers import deploy, greedy
+from tests.helpers import deploy, greedy, reference_logits
+from tests.manual import examples
 
 PLUGIN = """
 import torch
@@ -32,6 +34,19 @@ def test_a_users_transform_is_named_in_yaml(tiny, tmp_path):
     assert ran[ran.index("gather_logits") - 1] == "scale_logits"
     [result] = llm.generate([[5, 6]], greedy(1, logprobs=0), use_tqdm=False)
     assert result.outputs[0].logprobs[0][0].logprob == pytest.approx(-5.5452, abs=1e-4)  # uniform over 256 tokens
+
+
+def test_the_manuals_own_input_is_fed_by_its_provider(tiny, tmp_path):
+    [code] = [code for _, code in examples("python") if code.startswith("# sharpen.py")]
+    (tmp_path / "sharpen.py").write_text(code)
+    folder, model = tiny("llama")
+    llm = deploy(folder, plugins=[str(tmp_path / "sharpen.py")], transforms={"sharpen": {"factor": 3}})
+    for result in llm.generate([[5, 6], [7, 8, 9, 10]], greedy(3, logprobs=0), use_tqdm=False):
+        [output] = result.outputs
+        logits = reference_logits(model, result.prompt_token_ids + output.token_ids[:-1])[-3:]
+        expected = (logits * torch.tensor([[1], [3], [3]])).log_softmax(-1)
+        for row, token in enumerate(output.token_ids):
+            assert output.logprobs[row][token].logprob == pytest.approx(expected[row, token].item(), abs=1e-3)
 
 
 def test_before_and_after_move_a_transform():

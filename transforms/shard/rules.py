@@ -1,7 +1,7 @@
 """How an op computes a part of its result from parts of its inputs.
 
 Each rule is an identity, so splitting can never change a result. An op that has no rule for a part is computed whole.
-The rules for ops that only move values are in shard_moves.py.
+The rules for ops that only move values are in moves.py.
 """
 
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""The ranks are threads here, so that many models are quick to try. tests/distributed/ has real processes."""
+"""The ranks are threads here, so that many models are quick to try. tests/engine/distributed/ has real processes."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
