@@ -57,7 +57,7 @@ def test_before_and_after_move_a_transform():
 
 def test_a_transform_follows_an_anchor_that_moves_too():
     moved = order(addmm_to_linear={"before": "fuse_norms"}, fuse_norms={"before": "shard"})
-    assert moved[:3] == ["addmm_to_linear", "fuse_norms", "shard"]
+    assert moved[: moved.index("shard")][-2:] == ["addmm_to_linear", "fuse_norms"]
 
 
 @pytest.mark.parametrize(

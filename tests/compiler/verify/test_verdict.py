@@ -67,9 +67,9 @@ def planted(folder, name, place, **settings):
     [
         ("wrong_epsilon", FIRST, "add"),
         ("swapped_gate_and_up", FIRST, "linear"),
-        ("window_off_by_one", FIRST, "attention"),
+        ("window_off_by_one", FIRST, "masked_attention"),
         ("window_off_by_one", CACHED, "cached_attention"),
-        ("dropped_softcap", FIRST, "attention_1"),
+        ("dropped_softcap", FIRST, "masked_attention_1"),
         ("dropped_softcap", CACHED, "cached_attention"),
         ("dropped_final_softcap", FIRST, "div"),
     ],
