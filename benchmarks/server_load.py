@@ -21,6 +21,7 @@ from server_process import TINY, TINY_MODEL, Usage, as_json, metric, serving, se
 Body = dict[str, Any]
 
 SMALL_POOL = ["--dtype=float32", "--set=kv_cache_config.max_tokens=1024", "--set=kv_cache_config.tokens_per_block=8"]
+SMALL_POOL += ["--max-seq-len=256"]  # A clumsy max_tokens may run to the end of the context.
 ROUNDS = 10
 WARM_ROUNDS = 3  # in which caches and allocators may still fill
 ALLOWED_GROWTH = 0.02
@@ -123,7 +124,7 @@ class Soak:
 
     async def _abandon(self, rng: random.Random, body: Body) -> bool:
         """Leave in the middle of the upload, while waiting, or once a stream has begun."""
-        endless = as_json(body | {"max_tokens": 500, "ignore_eos": True, "stream": rng.random() < 0.5})
+        endless = as_json(body | {"max_tokens": 200, "ignore_eos": True, "stream": rng.random() < 0.5})
         headers = {"Content-Length": str(len(endless) + rng.choice([0, 0, 0, 1]))}
         with suppress(TimeoutError):
             async with asyncio.timeout(rng.uniform(0, 0.1)):

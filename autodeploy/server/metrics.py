@@ -96,15 +96,25 @@ class Metrics:
         buckets = _SECONDS if name.endswith("_seconds") else _COUNTS
         return Histogram(name, meaning, ["model_name"], registry=self._registry, buckets=buckets).labels(self._model)
 
+    def _mean(self, name: str, meaning: str, total: float, count: float) -> Metric:
+        """A histogram of which only the sum and the count are known."""
+        family = HistogramMetricFamily(name, meaning, labels=["model_name"])
+        family.add_metric([self._model], [("+Inf", count)], total)
+        return family
+
     def _from_stats(self, stats: Stats) -> Iterator[Metric]:
         for name, (kind, key, meaning) in _FROM_STATS.items():
             family = kind(name, meaning, labels=["model_name"])
             family.add_metric([self._model], stats[key])
             yield family
 
-        steps = HistogramMetricFamily("iteration_tokens_total", "Tokens in a step.", labels=["model_name"])
-        steps.add_metric([self._model], [("+Inf", stats["steps"])], stats["step_tokens"])
-        yield steps
+        waiting = GaugeMetricFamily("num_requests_waiting_by_reason", "The queue.", labels=["model_name", "reason"])
+        waiting.add_metric([self._model, "capacity"], stats["waiting"])
+        yield waiting
+
+        ended = sum(self.total("request_success", finished_reason=reason) for reason in self.ends)
+        yield self._mean("request_num_preemptions", "A sequence's preemptions.", stats["preemptions"], ended)
+        yield self._mean("iteration_tokens_total", "Tokens in a step.", stats["step_tokens"], stats["steps"])
 
         fullest = GaugeMetricFamily("kv_cache_usage_perc", "Use of the fullest pool, 0 to 1.", labels=["model_name"])
         fullest.add_metric([self._model], cache_use(stats))

@@ -309,6 +309,7 @@ def test_forced_calls_and_formats_hold_on_the_new_routes(server, claude):
     ("path", "body", "says"),
     [
         ("responses", {"input": "?", "previous_response_id": "a"}, "Nothing is stored"),
+        ("responses", {"input": "?", "include": ["message.output_text.logprobs"]}, "log-probabilities"),
         ("responses", {"input": [{"type": "item_reference", "id": "a"}]}, "Nothing is stored"),
         ("responses", {"input": [7]}, "cannot be read"),
         ("responses", {"input": []}, "non-empty"),

@@ -72,6 +72,9 @@ class ResponsesBody(AgentBody):
         for name in ("previous_response_id", "conversation", "prompt", "background"):
             if getattr(self, name):
                 raise ApiError(400, f"{name} is not supported. {_STATELESS}", name, "unsupported_parameter")
+        if "message.output_text.logprobs" in self.include:
+            message = "include asks for log-probabilities, which only /v1/chat/completions gives. Leave that entry out."
+            raise ApiError(400, message, "include", "unsupported_parameter")
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
         for item in [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input:
             _add_item(messages, item)
