@@ -59,7 +59,8 @@ def _packed(ids: Any) -> "array[int]":
 def check_ids(where: str, ids: Iterable[int], vocab_size: int) -> None:
     for token in ids:
         if not 0 <= token < vocab_size:
-            message = f"{where} has the token id {token}. Valid ids are 0 to {vocab_size - 1}."
+            cause = f"{where} has the token id {token}, which is out of vocabulary ({vocab_size} tokens)."
+            message = f"{cause} Valid ids are 0 to {vocab_size - 1}."
             raise RequestError(message, param=where if where.isidentifier() else None)
 
 
