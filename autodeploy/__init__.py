@@ -8,6 +8,7 @@ from autodeploy.errors import AutoDeployError, CheckpointError, ConfigError, Req
 if TYPE_CHECKING:
     from autodeploy.async_llm import AsyncLLM
     from autodeploy.cli.engine_args import EngineArgs
+    from autodeploy.core.lora_request import LoRARequest
     from autodeploy.core.outputs import CompletionOutput, EncodeOutput, Logprob, RequestOutput
     from autodeploy.core.sampling_params import SamplingParams, StructuredOutputsParams
     from autodeploy.llm import LLM
@@ -23,6 +24,7 @@ _MODULES = {
     "EncodeOutput": "core.outputs",
     "EngineArgs": "cli.engine_args",
     "LLM": "llm",
+    "LoRARequest": "core.lora_request",
     "Logprob": "core.outputs",
     "Program": "transforms.program",
     "RequestOutput": "core.outputs",
@@ -40,6 +42,7 @@ __all__ = [
     "ConfigError",
     "EncodeOutput",
     "EngineArgs",
+    "LoRARequest",
     "Logprob",
     "Program",
     "RequestError",

@@ -10,6 +10,7 @@ from typing import Any, Self
 from autodeploy.configs.layers import File, Files, load_config
 from autodeploy.core.abandon import run_in_thread
 from autodeploy.core.call_shapes import either, unpacked, without_images
+from autodeploy.core.lora_request import LoRARequest
 from autodeploy.core.outputs import EncodeOutput, RequestOutput
 from autodeploy.core.sampling_params import SamplingParams
 from autodeploy.engine import calls
@@ -45,6 +46,7 @@ class AsyncLLM:
         params: SamplingParams | None = None,
         *,
         sampling_params: SamplingParams | None = None,
+        lora_request: LoRARequest | None = None,
     ) -> Stream:
         """Continue one prompt: a string, token ids, or a dict of either."""
 
@@ -52,7 +54,7 @@ class AsyncLLM:
             bare, cache_salt, images = unpacked(prompt)
             return self._client.intake.prepare(bare, own, cache_salt=cache_salt, images=images)
 
-        return self._stream(prepare, _as_it_is_now(either(params, sampling_params)))
+        return self._stream(prepare, _as_it_is_now(either(params, sampling_params)), lora_request)
 
     def chat(
         self,
@@ -62,10 +64,11 @@ class AsyncLLM:
         *,
         sampling_params: SamplingParams | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        lora_request: LoRARequest | None = None,
     ) -> Stream:
         """Answer one conversation."""
         prepare = partial(self._client.intake.prepare_chat, Chat(messages, tools, variables=chat_template_kwargs or {}))
-        return self._stream(prepare, _as_it_is_now(either(params, sampling_params)))
+        return self._stream(prepare, _as_it_is_now(either(params, sampling_params)), lora_request)
 
     def parse_reply(self, prompt: str, reply: str, tools: Sequence[Any] | None = None) -> dict[str, Any]:
         """The assistant message for the text of a reply to a rendered prompt. Both have their special tokens."""
@@ -147,8 +150,13 @@ class AsyncLLM:
             self._encoder_client = self._encoder_client or client  # Calls that came at once must share one.
         return self._encoder_client
 
-    async def _stream(self, prepare: Callable[..., Request], *arguments: Any) -> Stream:
-        request = await run_in_thread(None, partial(prepare, *arguments))  # A long prompt would hold up other streams.
+    async def _stream(
+        self, prepare: Callable[..., Request], params: SamplingParams | None, adapter: LoRARequest | None
+    ) -> Stream:
+        request = await run_in_thread(None, partial(prepare, params))  # A long prompt would hold up other streams.
+        if adapter is not None:
+            found = await asyncio.to_thread(self._client.adapters.find, adapter)
+            found.apply_to(request)
         async with aclosing(self._client.stream([request])) as updates:
             async for outputs in updates:
                 yield as_it_stands(outputs[0])

@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 from autodeploy.configs.layers import File, Files, load_config
 from autodeploy.configs.schema import Config
 from autodeploy.core.call_shapes import either, refuse_others, truncation, unpacked, without_images
+from autodeploy.core.lora_request import LoRARequest
 from autodeploy.core.outputs import Classification, Embedding, EncodeOutput, PoolingOutput, RequestOutput, Score
 from autodeploy.core.sampling_params import SamplingParams
 from autodeploy.engine.deployment import Deployment
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 
 Prompts = PromptOrDict | Sequence[PromptOrDict]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 
 
 class LLM:
@@ -40,6 +42,11 @@ class LLM:
         merged = load_config(model, config, settings)
         self._open: Deployment | None = Deployment(merged.model_location, merged)
         self._turn = threading.RLock()  # calls from several threads run one after another
+        try:
+            self._deployment.catalog.load_modules()
+        except BaseException:
+            self.close()
+            raise
         if self._deployment.plan.program.device.type == "cuda":
             gc.collect()  # start-up has made a full collection due, which would stall traffic for a quarter second
 
@@ -50,11 +57,12 @@ class LLM:
         use_tqdm: bool = True,
         *,
         sampling_params: Params = None,
+        lora_request: Adapters = None,
         **others: Any,
     ) -> list[RequestOutput]:
         """Continue one prompt or many, each a string, token ids, or a dict of either. If one is invalid, none runs."""
         refuse_others(others)
-        return self._complete(self.prepare, as_list(prompts), either(params, sampling_params), use_tqdm)
+        return self._complete(self.prepare, as_list(prompts), either(params, sampling_params), lora_request, use_tqdm)
 
     def chat(
         self,
@@ -64,6 +72,7 @@ class LLM:
         tools: Sequence[Any] | None = None,
         *,
         sampling_params: Params = None,
+        lora_request: Adapters = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
@@ -82,7 +91,7 @@ class LLM:
             variables=chat_template_kwargs or {},
             template=chat_template,
         )
-        return self._complete(prepare, conversations, either(params, sampling_params), use_tqdm)
+        return self._complete(prepare, conversations, either(params, sampling_params), lora_request, use_tqdm)
 
     def parse_reply(self, prompt: str, reply: str, tools: Sequence[Any] | None = None) -> dict[str, Any]:
         """The assistant message for the text of a reply to a rendered prompt. Both have their special tokens."""
@@ -224,13 +233,20 @@ class LLM:
 
         A request that fails raises its error. With `keep_going` it only finishes, and the caller reads `request.error`.
         """
-        updates = run_requests(self._deployment.engine, requests, concurrency)
+        updates = run_requests(self._deployment.engine, map(self._checked, requests), concurrency)
         with self._turn, running_on(self._deployment.device), closing(updates):
             self._deployment.control.check_ready()
             for request in updates:
                 if request.error and not keep_going:
                     raise request.error
                 yield request.output
+
+    def with_adapter(self, request: Request, wanted: LoRARequest) -> Request:
+        return self._deployment.catalog.find(wanted).apply_to(request)
+
+    def _checked(self, request: Request) -> Request:
+        self._deployment.prepare_for(request.completions[0].sequence)
+        return request
 
     @property
     def _deployment(self) -> Deployment:
@@ -244,15 +260,26 @@ class LLM:
             return self._deployment.encoder.encode(bare, wanted, Options(truncate_prompt_tokens))
 
     def _complete(
-        self, prepare: Callable[[Any, Any], Request], items: list[Any], params: Params, use_tqdm: bool
+        self,
+        prepare: Callable[[Any, Any], Request],
+        items: list[Any],
+        params: Params,
+        adapters: Adapters,
+        use_tqdm: bool,
     ) -> list[RequestOutput]:
         each = params if isinstance(params, list | tuple) else [params] * len(items)
         if len(each) != len(items):
             raise RequestError(f"{len(items)} prompts have {len(each)} SamplingParams. Give one, or one for each.")
+        wanted: Sequence[Any] = adapters if isinstance(adapters, list | tuple) else [adapters] * len(items)
+        if len(wanted) != len(items):
+            message = f"{len(items)} prompts have {len(wanted)} LoRARequests. Give one, or one or None for each."
+            raise RequestError(message, "lora_request")
+        found = self._deployment.catalog.find_all(wanted)
         requests = []
-        for index, (item, own) in enumerate(zip(items, each, strict=True)):
+        for index, (item, own, adapter) in enumerate(zip(items, each, found, strict=True)):
             with numbered(index, len(items)):
-                requests.append(prepare(item, own))
+                request = prepare(item, own)
+            requests.append(adapter.apply_to(request) if adapter else request)
         with (
             tqdm(total=len(requests), unit="prompt", disable=not use_tqdm) as bar,
             closing(self.stream(requests)) as outputs,

@@ -48,6 +48,12 @@ multimodal_config:
   max_pixels: null
   max_images_per_step: 4
   allowed_media_domains: []
+enable_lora: false
+max_loras: 8
+max_lora_rank: 64
+max_expert_lora_rank: null
+max_cpu_loras: 32
+lora_modules: {}
 chat_config:
   parse_reasoning: true
   allow_control_tokens: false
@@ -81,8 +87,9 @@ transforms:
   fuse_rope: {}
   fuse_latent_rope: {}
   fuse_residuals: {}
-  fuse_experts: {}
   fuse_recurrent: {}
+  apply_lora: {}
+  fuse_experts: {}
   pack_cpu_weights: {}
   quantize_fp8: {}
   pack_experts: {}

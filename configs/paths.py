@@ -51,6 +51,7 @@ PATHS = {
     "base_model": model_in,
     "tokenizer": model_in,
     "speculative_config.model": model_in,
+    "lora_modules": model_in,
     "chat_template": _template_in,
     "registry_file": file_in,
     "plugins": _plugin_in,

@@ -46,7 +46,10 @@ REFUSALS = {
         "A quantised checkpoint needs no setting. To quantise another as it loads, set quantization: fp8."
     ),
     "spec_* speculative_* num_speculative_tokens decoding_config": "Give it inside speculative_config.",
-    "*lora* peft_cache_config": "Merge the adapter: give its folder as the model.",
+    "lora_config peft_cache_config": "Set enable_lora, max_loras, max_lora_rank and lora_modules.",
+    "lora_dtype fully_sharded_loras lora_extra_* lora_target_modules *_lora *_loras *_lora_*": (
+        "With enable_lora, every layer takes adapters, in the model's dtype and split as the model is. Leave it out."
+    ),
     "*mm_* *media* video_* encoder_cache_size": "Images follow multimodal_config, and video is not served.",
     "max_input_len": "max_seq_len limits a prompt and its output together.",
     "max_beam_width": "There is no beam search. Sample several continuations with `n`.",

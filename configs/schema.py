@@ -345,6 +345,23 @@ class Config(Section):
         default=None, description="Speculative decoding, which verifies several drafted tokens in a step. null is off."
     )
     multimodal_config: MultimodalConfig = Field(default=MultimodalConfig(), description="Images in requests.")
+    enable_lora: bool = Field(default=False, description="Let each request have a LoRA adapter of its own.")
+    # The head reads a row's slot as a number in bfloat16, which is exact up to 256.
+    max_loras: Annotated[Count, Field(le=256)] = Field(
+        default=8, description="The most adapters on the device at once. More wait in host memory."
+    )
+    max_lora_rank: Count = Field(default=64, description="The highest rank of an adapter. It costs memory, not time.")
+    max_expert_lora_rank: Annotated[int, Field(ge=0), BeforeValidator(_refuse_bool)] | None = Field(
+        default=None,
+        description="The same for adapters on experts, which then run unfused. 0 leaves them no room, and null is "
+        "as much of max_lora_rank as fits in 2 GiB.",
+    )
+    max_cpu_loras: Count = Field(
+        default=32, description="How many adapters that were given by their paths stay in host memory when unused."
+    )
+    lora_modules: dict[Name, Location] = Field(
+        default={}, description="Adapters to load at start-up: a folder or hub id for each name. Turns enable_lora on."
+    )
     chat_config: ChatConfig = Field(default=ChatConfig(), description="How chats are written and read.")
     server: ServerConfig = Field(default=ServerConfig(), description="The HTTP server. Only `serve` reads it.")
     enable_sleep_mode: bool = Field(
@@ -369,6 +386,10 @@ class Config(Section):
     def origin(self, key: str) -> str:
         """Where a dotted key got its value, such as "my.yaml:12" or "an argument"."""
         return origin(self._origins, key)
+
+    @property
+    def uses_lora(self) -> bool:
+        return self.enable_lora or bool(self.lora_modules)
 
     @property
     def model_location(self) -> str:

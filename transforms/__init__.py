@@ -28,4 +28,5 @@ from autodeploy.transforms import (  # noqa: F401
     unify_spellings,
 )
 from autodeploy.transforms.generate import generate_kernels  # noqa: F401
+from autodeploy.transforms.lora import apply_lora  # noqa: F401
 from autodeploy.transforms.shard import shard  # noqa: F401

@@ -21,6 +21,14 @@ class Rank(NamedTuple):
     world_size: int
 
 
+class LoraRoom(NamedTuple):
+    """What a program holds of the adapters that requests bring."""
+
+    slots: int
+    max_rank: int
+    max_expert_rank: int | None  # None leaves it to the size of the experts.
+
+
 @dataclass(frozen=True)
 class OpCosts:
     """What a compiled program's ops say of themselves on its GPU."""
@@ -67,6 +75,7 @@ class Program:
     caches: dict[str, CacheSpec] = field(default_factory=dict)  # by the name of the graph input
     tables: dict[str, list[str]] = field(default_factory=dict)  # each block table input, and the caches it serves
     gpu: Gpu | None = None  # what it is compiled for. One that is not here is planned with `device` the CPU
+    lora: LoraRoom | None = None
     capturable: bool = True  # a plugin may clear it, which turns the CUDA graphs off
     providers: dict[str, ProviderFactory] = field(default_factory=dict)  # by the name of the graph input
     extensions: list[Extension] = field(default_factory=list)

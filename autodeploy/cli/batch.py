@@ -12,6 +12,7 @@ from autodeploy.cli.input_file import Record, parse_line
 from autodeploy.cli.options import Target
 from autodeploy.cli.output_file import REQUEST_KEY, Write, partial_results, results
 from autodeploy.cli.terminal import progress, say
+from autodeploy.core.lora_request import ADAPTER, LoRARequest
 from autodeploy.core.sampling_params import SamplingParams
 from autodeploy.errors import RequestError
 
@@ -23,12 +24,13 @@ if TYPE_CHECKING:
 _MODEL_SETTINGS = {"model", "revision", "tokenizer", "chat_template", "model_kwargs", "quantization", "load_format"}
 
 
-def prepare(llm: "LLM", record: Record, defaults: SamplingParams, chat: bool) -> "Request":
-    """A request's own sampling fields win over the flags."""
+def prepare(llm: "LLM", record: Record, defaults: SamplingParams, chat: bool, adapter: str | None = None) -> "Request":
+    """A request's own adapter and sampling fields win over the flags."""
     given = {key: value for key, value in record.items() if value is not None and key != "id"}
     prompt = given.pop("prompt", None)
     messages = given.pop("messages", None)
     tools = given.pop("tools", None)
+    adapter = given.pop("adapter", adapter)
     if (prompt is None) == (messages is None):
         keys = ", ".join(map(repr, record)) or "none"
         raise RequestError(f'A request needs a value for either "prompt" or "messages". Its keys are {keys}.')
@@ -38,10 +40,12 @@ def prepare(llm: "LLM", record: Record, defaults: SamplingParams, chat: bool) ->
     if chat and messages is None:
         messages = [{"role": "user", "content": prompt}]
     if messages is not None:
-        return llm.prepare_chat(messages, params, tools=tools)
-    if tools is not None:
+        request = llm.prepare_chat(messages, params, tools=tools)
+    elif tools is not None:
         raise RequestError('"tools" needs "messages" or --chat.')
-    return llm.prepare(prompt, params)
+    else:
+        request = llm.prepare(prompt, params)
+    return request if adapter is None else llm.with_adapter(request, LoRARequest(adapter))
 
 
 class _EarlierResults:
@@ -83,6 +87,7 @@ class Batch:
     where: str  # It goes before a line's number in a message.
     params: SamplingParams
     chat: bool
+    adapter: str | None = None  # It is for the requests that name none.
     failed: int = 0
 
     def run(self, output: Path | None, resume: bool) -> None:
@@ -110,11 +115,13 @@ class Batch:
                 record = parse_line(line)
                 if "id" in record:
                     label["id"] = record["id"]
-                request = prepare(llm, record, self.params, self.chat)
+                request = prepare(llm, record, self.params, self.chat, self.adapter)
             except RequestError as error:
                 self._fail(write, label, error)
                 continue
-            label[REQUEST_KEY] = hashlib.sha256(json.dumps([context, record]).encode()).hexdigest()[:16]
+            digest = request.completions[0].sequence.extras.get(ADAPTER)
+            asked = [context, record, digest] if digest else [context, record]
+            label[REQUEST_KEY] = hashlib.sha256(json.dumps(asked).encode()).hexdigest()[:16]
             if result := earlier.take(label, request):
                 write(result)
             else:

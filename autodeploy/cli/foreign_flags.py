@@ -9,7 +9,7 @@ from autodeploy.configs.schema import Config
 from autodeploy.errors import ConfigError
 
 # vLLM's take several values in a row. Ours are repeated.
-_LISTS = ("--served-model-name", "--allowed-origins", "--allowed-hosts")
+_LISTS = ("--served-model-name", "--allowed-origins", "--allowed-hosts", "--lora-modules")
 
 
 def translated(arguments: list[str], takes_value: Mapping[str, bool], serves: bool) -> list[str]:

@@ -30,6 +30,7 @@ def generate(
     images: Annotated[
         list[str] | None, Option("--image", help="A file or URL to show with each prompt, as a chat. Repeatable.")
     ] = None,
+    adapter: Annotated[str | None, Option(help="The name, among --lora-modules, of the adapter to use.")] = None,
     source: Annotated[Path | None, Option("--input", help="A JSON Lines file of requests; - is stdin.")] = None,
     output: Annotated[Path | None, Option(help="A JSON Lines file for the results.")] = None,
     resume: Annotated[bool, Option("--resume", help="Keep what an interrupted run for --output finished.")] = False,
@@ -49,13 +50,13 @@ def generate(
         raise ConfigError('--image goes with prompts after the model. In a file, put images into the "messages".')
     records = [_record(text, images) for text in texts or []]
     if source:
-        Batch(target, _read_requests(source, output), f"{source}:", params, chat).run(output, resume)
+        Batch(target, _read_requests(source, output), f"{source}:", params, chat, adapter).run(output, resume)
     elif output or as_json:
         lines = {number: json.dumps(record) for number, record in enumerate(records, start=1)}
-        Batch(target, lines, "prompt ", params, chat).run(output, resume)
+        Batch(target, lines, "prompt ", params, chat, adapter).run(output, resume)
     else:
         with target.start() as llm:
-            _stream_text(llm, [prepare(llm, record, params, chat) for record in records])
+            _stream_text(llm, [prepare(llm, record, params, chat, adapter) for record in records])
 
 
 def _record(text: str, images: list[str] | None) -> dict[str, object]:

@@ -144,11 +144,24 @@ def _overrides(flags: dict[str, Any], assignments: list[str]) -> dict[str, Any]:
 
 def parse_value(key: str, given: Any) -> Any:
     """A flag's value is YAML."""
+    if key == "lora_modules" and isinstance(given, list):
+        return {name: path for text in given for name, path in _named_adapters(text).items()}
     if isinstance(given, list) and len(given) == 1 and given[0].startswith('["'):
         given = given[0]  # the whole list in JSON, as vLLM takes it
     if not isinstance(given, str) or (key in _TEXT and given != "null"):
         return given
     return parse_yaml(given, f"the argument for {key}").data
+
+
+def _named_adapters(text: str) -> dict[str, Any]:
+    """NAME=PATH, a mapping of names to paths, or vLLM's {"name": NAME, "path": PATH}."""
+    name, equals, path = text.partition("=")
+    given = parse_yaml(text, "the argument for lora_modules").data if text.startswith("{") else None
+    if isinstance(given, dict):
+        return {given["name"]: given["path"]} if given.keys() >= {"name", "path"} else given
+    if not (name and equals and path):
+        raise ConfigError(f"--lora-modules takes NAME=PATH, not {text!r}.")
+    return {name: path}
 
 
 def _parameter_name(key: str) -> str:
@@ -161,7 +174,7 @@ def _setting_option(key: str, field: FieldInfo) -> inspect.Parameter:
     meaning = field.description
     if field.annotation is bool:
         return _option(name, bool, f"--{dashed}/--no-{dashed}", None, meaning)
-    if get_origin(field.annotation) is list or key == "server.served_model_name":
+    if get_origin(field.annotation) is list or key in ("server.served_model_name", "lora_modules"):
         return _option(name, list[str], f"--{dashed}", "TEXT", f"{meaning} Repeatable.")
     if get_origin(field.annotation) is Literal:
         meaning = f"{meaning} One of {', '.join(get_args(field.annotation))}."

@@ -20,6 +20,7 @@ from autodeploy.custom_ops.attention.attention import attention
 from autodeploy.custom_ops.launch.kernel import target_gpu
 from autodeploy.errors import ConfigError
 from autodeploy.images.extension import Images
+from autodeploy.lora.room import lora_room
 from autodeploy.model.source import Source
 from autodeploy.scheduling.memory import tokens_per_block_for
 from autodeploy.speculation.extension import Speculation
@@ -118,6 +119,7 @@ def traced_program(
     program.fp8_weights, program.tp_plan = source.fp8_weights, source.trace.tp_plan
     program.gpu = target_gpu(device)
     program.rank = Rank(0, config.world_size) if config.world_size > 1 else None
+    program.lora = lora_room(config, source.task)
     program.select_logit_rows()
     if kv.max_attention_window:
         _limit_windows(program, kv.max_attention_window)

@@ -10,7 +10,6 @@ Params = TypeVar("Params")
 
 # vLLM's keywords that we cannot honour, each with its remedy. None asks for nothing, and is accepted.
 NOT_HERE = {
-    "lora_request": "Give the adapter's folder as the model, which merges it.",
     "priority": "Requests run in the order that they came.",
     "chat_template_content_format": "It is read from the template.",
     "tokenization_kwargs": "Give token ids for a prompt that is tokenized in another way.",

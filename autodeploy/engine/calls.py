@@ -36,6 +36,11 @@ def encode(deployment: "Deployment", sequences: list[Tokens], wanted: Wanted) ->
     return deployment.encoder.run(sequences, wanted)
 
 
+def load_adapter(deployment: "Deployment", location: str) -> Future[str]:
+    """Read an adapter beside the loop. Its digest is given back with a `Release`."""
+    return deployment.threads.submit(deployment.adapters.load, location)
+
+
 def update_weights(deployment: "Deployment", folder: str) -> None:
     deployment.control.update_weights(folder)
 

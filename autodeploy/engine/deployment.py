@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ from autodeploy.compiler.planner import plan
 from autodeploy.configs.schema import Config
 from autodeploy.core.generation_config import GenerationConfig
 from autodeploy.custom_ops.launch import compiles
+from autodeploy.engine.adapters.catalog import Catalog
+from autodeploy.engine.adapters.library import Library
 from autodeploy.engine.distributed import torchrun
 from autodeploy.engine.distributed.ranks import Ranks
 from autodeploy.engine.distributed.remote_runner import RemoteRunner
@@ -34,6 +36,7 @@ from autodeploy.model.generation_config import read_generation_config
 from autodeploy.model.task import Task
 from autodeploy.runtime.devices import running_on
 from autodeploy.scheduling.scheduler import Counts
+from autodeploy.scheduling.sequence import Sequence
 from autodeploy.scheduling.settings import schedulers
 from autodeploy.speculation.extension import speculation_of
 
@@ -89,6 +92,7 @@ class Deployment:
             else:
                 self._resident = Resident(source, program, config)
             self._images = image_facts(source, config)
+            self.adapters = Library(self.plan, ranks or self._resident)
             enter_stage("warming up")
             if self.generates:
                 self._engine = self._start_engine()
@@ -113,6 +117,16 @@ class Deployment:
         if not self.generates:
             raise RequestError("Only a model that generates text can sleep or take new weights. Start this one anew.")
         return self._control
+
+    @cached_property
+    def catalog(self) -> Catalog:
+        """For a caller in this process."""
+        return Catalog(self._config, self.adapters.load, self.adapters.released.append)
+
+    def prepare_for(self, sequence: Sequence) -> None:
+        """This goes before `engine.add`, and raises if the sequence cannot run now."""
+        self.control.check_ready()
+        self.adapters.prepare(sequence, self.control.has_new_weights)
 
     @property
     def encoder(self) -> Encoder:
@@ -144,6 +158,8 @@ class Deployment:
         return Engine(new_scheduler, runner, overlap, speculation.policy() if speculation else None)
 
     def _start_encoder(self) -> Encoder:
+        if self.plan.program.lora:
+            raise RequestError("A model with room for adapters only generates. Encode without enable_lora.")
         if self._ranks:
             raise RequestError("A model that is split over several ranks only generates. Encode with world_size 1.")
         return Encoder(self.plan.source, self.plan.program, self._resident.network, self.tokenizer, self._config)
@@ -168,6 +184,7 @@ class Deployment:
             "compiles_after_warmup": self._compiles() - self._compiles_when_ready,
             "max_seq_len": self.facts.max_seq_len,
             **asdict(scheduler.counts if scheduler else Counts()),
+            "loaded_adapters": len(self.adapters),
             "running": scheduler.running if scheduler else 0,
             "waiting": scheduler.waiting if scheduler else 0,
         }

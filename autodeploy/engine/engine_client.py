@@ -9,6 +9,7 @@ import time
 from collections.abc import AsyncGenerator, Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, overload
 
@@ -16,10 +17,11 @@ from autodeploy.configs.schema import Config
 from autodeploy.core.outputs import RequestOutput
 from autodeploy.core.sampling_params import SamplingParams
 from autodeploy.engine import calls, child
+from autodeploy.engine.adapters.catalog import Catalog
 from autodeploy.engine.child import Call, Close, Failed, Reply
 from autodeploy.engine.distributed import torchrun
 from autodeploy.engine.intake import Intake
-from autodeploy.engine.messages import Abort, Add, Ready, Stage, Start, Stepped
+from autodeploy.engine.messages import Abort, Add, Ready, Release, Stage, Start, Stepped
 from autodeploy.engine.request import OpenRequests, Request
 from autodeploy.errors import AutoDeployError
 from autodeploy.model.tokenizer import load_tokenizer
@@ -68,6 +70,12 @@ class EngineClient:
             self._hang_up()
             raise
         threading.Thread(target=self._read, daemon=True).start()
+        self.adapters = Catalog(config, self._load_adapter, partial(_release, self._outbox))
+        try:
+            self.adapters.load_modules()
+        except BaseException:
+            self.close()
+            raise
 
     @property
     def silent_seconds(self) -> float:
@@ -163,6 +171,9 @@ class EngineClient:
     def _check_grammar(self, params: SamplingParams) -> None:
         self.call(calls.check_grammar, params).result()
 
+    def _load_adapter(self, location: str) -> str:
+        return self.call(calls.load_adapter, location).result()
+
     def _start(self, requests: list[Request], reader: _Reader) -> None:
         sequences = [completion.sequence for request in requests for completion in request.completions]
         message = child.pack(Add(sequences))
@@ -232,6 +243,10 @@ class EngineClient:
     def _raise(error: AutoDeployError | None) -> None:
         if error:
             raise copy.copy(error)  # Every raise of the original would lengthen its traceback.
+
+
+def _release(outbox: SimpleQueue[bytes | None], digest: str) -> None:
+    outbox.put(child.pack(Release(digest)))
 
 
 def _wake(readers: Iterable[_Reader]) -> None:

@@ -17,8 +17,8 @@ from autodeploy.engine.child import Call, Parent, Reply
 from autodeploy.engine.deployment import Deployment
 from autodeploy.engine.distributed import ranks
 from autodeploy.engine.events import Failure
-from autodeploy.engine.messages import Abort, Add, Ready, Stage, Start, Stepped
-from autodeploy.errors import AutoDeployError, UnavailableError
+from autodeploy.engine.messages import Abort, Add, Ready, Release, Stage, Start, Stepped
+from autodeploy.errors import AutoDeployError
 from autodeploy.runtime.devices import running_on
 from autodeploy.scheduling.sequence import Sequence
 from autodeploy.text.grammar import Matcher
@@ -80,13 +80,16 @@ class _Worker:
                 self._add_compiled(sequence, matcher)
             case Abort(sequence_ids):
                 self._abort(sequence_ids)
+            case Release(digest):
+                self._deployment.adapters.released.append(digest)
+                self._deployment.adapters.collect()
             case Call():
                 self._call(message)
 
     def _add(self, sequence: Sequence) -> None:
         try:
-            self._deployment.control.check_ready()
-        except UnavailableError as error:
+            self._deployment.prepare_for(sequence)
+        except AutoDeployError as error:
             self._parent.send(Stepped([Failure(sequence.id, error)]))
             return
         if sequence.params.structured_outputs is None:

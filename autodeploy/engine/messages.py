@@ -44,6 +44,13 @@ class Abort:
 
 
 @dataclass
+class Release:
+    """The client has no more use for an adapter that it has loaded."""
+
+    digest: str
+
+
+@dataclass
 class Stepped:
     """The events of one step. An empty list is a sign of life."""
 

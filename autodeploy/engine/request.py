@@ -74,6 +74,7 @@ class Request:
     error: AutoDeployError | None = None  # It says why the request was aborted, if not by its caller.
     scheduled_at: float | None = None  # This is time.monotonic() at its first step, known with its first token.
     unread_scores: list[Scores] = field(default_factory=list)
+    held: list[object] = field(default_factory=list)  # These must outlive its sequences, as its adapter must.
 
     def read_scores(self) -> None:
         """Put the prompt's scores into the output. That is slow for a long prompt, so the caller picks the thread."""

@@ -46,10 +46,11 @@ def resident_values(graph: Graph, read: Callable[..., Tensor], tidy: bool = True
     readers = Counter(source for node in constant - parts for source in node.all_input_nodes) + Counter(kept)
     values: dict[Node, Any] = {}
 
-    def compute(node: Node) -> Any:
+    # `read` is an argument, since a closure that refers to itself keeps what it holds until a garbage collection.
+    def compute(node: Node, read: Callable[..., Tensor]) -> Any:
         """The node's value, for one of its readers."""
         if node not in values:
-            sources = {} if node in parts else {source: compute(source) for source in node.all_input_nodes}
+            sources = {} if node in parts else {source: compute(source, read) for source in node.all_input_nodes}
             if tidy:
                 # Or torch would cut this value out of a larger freed block, whose remainder the cache could never use.
                 torch.cuda.empty_cache()
@@ -64,7 +65,7 @@ def resident_values(graph: Graph, read: Callable[..., Tensor], tidy: bool = True
         return values[node] if readers[node] else values.pop(node)
 
     for node in kept:
-        yield node, compute(node)
+        yield node, compute(node, read)
 
 
 @torch.no_grad()

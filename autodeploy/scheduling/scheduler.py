@@ -8,6 +8,7 @@ from autodeploy.core.cache_spec import SizedPool
 from autodeploy.core.step import NOT_FINITE, PENDING, Admission, Scoring, Step
 from autodeploy.scheduling.capacity import Capacity
 from autodeploy.scheduling.chunking import POLICIES, equal_progress, first_come_first_served, whole_units
+from autodeploy.scheduling.gates import Gate, Verdict
 from autodeploy.scheduling.host_cache import HostCache
 from autodeploy.scheduling.hybrid_cache import HybridCache, SnapshotPoints
 from autodeploy.scheduling.kv_cache import Hit, KvCache
@@ -68,12 +69,14 @@ class Scheduler:
         chunk_unit: int = 1,
         snapshots: SnapshotPoints | None = None,
         scored_chunk: int | None = None,
+        gates: tuple[Gate, ...] = (),
         most_pieces: int = 1,
     ) -> None:
         self.counts = Counts()
         self._max_num_tokens = max_num_tokens
         self._divide = POLICIES[chunking] if chunking else first_come_first_served
         self._chunk_unit = chunk_unit
+        self._gates = gates
         self._most_pieces = most_pieces
         self._scored_chunk = max(scored_chunk, chunk_unit) if scored_chunk and chunking else None
         if states := pools[-1].states:
@@ -251,11 +254,18 @@ class Scheduler:
 
         for sequence in self._prefilling:
             set_aside(sequence, cache.to_continue(sequence))
+        for gate in self._gates:
+            gate.open(self._prefilling + self._decoding)
         known = len(self._prefilling)
         # A sequence that is passed over keeps its claim to a slot, which also bounds this scan.
         for sequence, _ in zip(self._waiting, range(len(self._free_slots)), strict=False):
             if tokens <= 0 or sequence.sample_in_flight:
                 break
+            verdicts = [gate.judge(sequence) for gate in self._gates]
+            if Verdict.STOP in verdicts:
+                break
+            if Verdict.SKIP in verdicts:
+                continue
             if self._unmet and self._unmet.sequence is sequence and not self._unmet.met_by(tokens, blocks):
                 break
             hit = cache.find(sequence)
@@ -292,6 +302,8 @@ class Scheduler:
             self.counts.prefix_hit_tokens += sequence.computed
         if self._host:
             self.counts.host_hit_tokens += self._host.supplied(sequence, hit)
+        for gate in self._gates:
+            gate.started(sequence)
         self._prefilling.append(sequence)
         self._unmet = None
         tokens = sequence.tokens.copy()

@@ -6,7 +6,9 @@ from functools import partial
 
 from autodeploy.configs.schema import Config, KvCacheConfig
 from autodeploy.core.cache_spec import Pool, SizedPool, StateSpec
+from autodeploy.core.lora_request import ADAPTER
 from autodeploy.errors import ConfigError
+from autodeploy.scheduling.gates import FewValues
 from autodeploy.scheduling.hybrid_cache import SnapshotPoints
 from autodeploy.scheduling.memory import takes_snapshots
 from autodeploy.scheduling.scheduler import Scheduler
@@ -55,6 +57,7 @@ def schedulers(pools: list[SizedPool], config: Config, on_gpu: bool = True) -> C
         reuse_blocks=reuse,
         chunk_unit=kv.tokens_per_block if chunking == "FORCE_CHUNK" else 1,
         snapshots=SnapshotPoints(kv.block_reuse_config.snapshot_interval, kv.block_reuse_config.enable_branch_snapshot),
+        gates=(FewValues(ADAPTER, config.max_loras),) if config.uses_lora else (),
         scored_chunk=_SCORED_CHUNK_ON_GPU if on_gpu else _SCORED_CHUNK_ON_CPU,
         most_pieces=config.multimodal_config.max_images_per_step,
     )

@@ -3,9 +3,11 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from reprlib import repr as brief
 from typing import Any
 
 from fastapi import APIRouter, Request
+from pydantic import Field
 
 from autodeploy.engine import calls
 from autodeploy.errors import CheckpointError, UnsupportedModelError
@@ -20,6 +22,49 @@ router = APIRouter()
 
 class WeightsBody(Body):
     model_path: str  # This is a folder on the server's machine, or a hub id.
+
+
+class AdapterName(Body):
+    lora_name: str = Field(min_length=1)
+    lora_int_id: int | None = None  # vLLM's clients send it.
+
+
+class NewAdapter(AdapterName):
+    lora_path: str = Field(min_length=1)  # This is a folder on the server's machine, or a hub id.
+    load_inplace: bool = False
+
+
+@router.post("/v1/load_lora_adapter")
+async def load_lora_adapter(request: Request) -> dict[str, bool]:
+    """Requests that are running keep the adapter that they started with."""
+    body = await NewAdapter.read(request)
+    service = service_of(request)
+    name = body.lora_name
+
+    def check_name() -> None:
+        if name in service.names:
+            raise ApiError(400, f"{name} is the base model's name. Choose another.", "lora_name")
+        if name in service.adapters and not body.load_inplace:
+            raise ApiError(400, f"The adapter {name} is loaded already. Set load_inplace to replace it.", "lora_name")
+
+    check_name()
+    try:
+        adapter = await asyncio.to_thread(service.engine.adapters.read, name, body.lora_path)
+    except (CheckpointError, UnsupportedModelError) as error:
+        raise ApiError(400, str(error), "lora_path") from None
+    check_name()  # Another call may have taken it meanwhile.
+    service.adapters[name] = adapter
+    log.info("The adapter %a is now that of %a.", name, body.lora_path)
+    return {"success": True}
+
+
+@router.post("/v1/unload_lora_adapter")
+async def unload_lora_adapter(request: Request) -> dict[str, bool]:
+    body = await AdapterName.read(request)
+    if service_of(request).adapters.pop(body.lora_name, None) is None:
+        raise ApiError(404, f"There is no adapter {brief(body.lora_name)}.", "lora_name", "model_not_found")
+    log.info("The adapter %a is unloaded.", body.lora_name)
+    return {"success": True}
 
 
 @router.post("/update_weights_from_disk")

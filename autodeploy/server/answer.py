@@ -97,6 +97,7 @@ class Answer(ABC):
 
     def __init__(self, service: Service, stream: bool, sequences: int = 1) -> None:
         self.service = service
+        self.model = service.answering_model
         self.stream = stream
         self.usage = Usage()
         self._sequences = sequences

@@ -18,7 +18,7 @@ from autodeploy.core.sampling_params import SamplingParams
 from autodeploy.server import limits
 from autodeploy.server.errors import ApiError
 from autodeploy.server.parsing import parse, read_bytes
-from autodeploy.server.service import service_of
+from autodeploy.server.service import Service, service_of
 from autodeploy.text.chat import loosened
 from autodeploy.text.length import Cut, Side
 
@@ -81,8 +81,12 @@ class Body(Strict):
     @classmethod
     async def read(cls, request: Request) -> Self:
         body = await parse(await read_bytes(request), cls._from_json)
-        service_of(request).check_model(body.model)
+        service = service_of(request)
+        service.check_model(body.model_to_check(service))
         return body
+
+    def model_to_check(self, service: Service) -> str | None:
+        return self.model
 
     @classmethod
     def _from_json(cls, given: Any) -> Self:

@@ -31,7 +31,7 @@ class Choices(Answer):
             "id": f"{self.id_prefix}-{current_exchange().id}",
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
-            "model": service.name,
+            "model": self.model,
         }
 
     @abstractmethod

@@ -12,6 +12,7 @@ from urllib.parse import quote
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from autodeploy.engine.adapters.catalog import Adapter
 from autodeploy.server import limits
 from autodeploy.server.errors import ApiError
 
@@ -38,6 +39,7 @@ class Exchange:
         self.arrived = time.monotonic()
         self.status = _HUNG_UP
         self.facts: dict[str, str | int | float] = {}  # for the log line, so never a client's text
+        self.adapter: Adapter | None = None  # It is set if the request's model is one.
         self.size = limits.SMALL
         self.until_sent = ExitStack()  # It is closed once the answer has gone out, or has been abandoned.
         self._bodies = bodies

@@ -15,7 +15,7 @@ from autodeploy.core.outputs import RequestOutput
 from autodeploy.engine.encoding.client import EncoderClient
 from autodeploy.engine.engine_client import EngineClient
 from autodeploy.engine.request import Request
-from autodeploy.errors import AutoDeployError
+from autodeploy.errors import AutoDeployError, ConfigError
 from autodeploy.server.errors import ApiError
 from autodeploy.server.exchange import Exchange, current_exchange
 from autodeploy.server.metrics import Metrics, Timeline
@@ -50,7 +50,10 @@ class Service:
         self.engine = engine
         self.intake = engine.intake
         self.names = settings.names(model)
-        self.name = self.names[0]  # the one that answers and metrics carry
+        self.name = self.names[0]  # the one that metrics and the base model's answers carry
+        self.adapters = engine.adapters.named
+        if taken := self.adapters.keys() & set(self.names):
+            raise ConfigError(f"{min(taken)} names both the model and one of lora_modules. Rename one of them.")
         self.started = int(time.time())
         self.metrics = Metrics(self.name, lambda: engine.stats(timeout=1))
         self.queue = Places(settings.max_queue, "sequences", on_refusal=self.metrics.rejections.inc)
@@ -61,14 +64,25 @@ class Service:
                 log.info("%s: %s", subject, learned)
 
     def check_model(self, name: str | None) -> None:
-        if name and name not in self.names:
+        """If it is an adapter, the exchange holds that from now on, whatever is loaded or unloaded meanwhile."""
+        current_exchange().adapter = self.adapters.get(name or "")
+        if name and name not in self.names and name not in self.adapters:
             message = f"The model {brief(name)} is not served here. Ask for {self.name!r}."
             raise ApiError(404, message, "model", "model_not_found")
+
+    @property
+    def answering_model(self) -> str:
+        """The name that the current exchange's answer carries."""
+        adapter = current_exchange().adapter
+        return adapter.name if adapter else self.name
 
     async def run(self, requests: list[Request], arrived: float) -> AsyncGenerator[dict[int, RequestOutput], None]:
         """The engine's stream, measured."""
         exchange = current_exchange()
         exchange.release_body()
+        if exchange.adapter:
+            for request in requests:
+                exchange.adapter.apply_to(request)
         timelines = [Timeline(self.metrics, request, arrived) for request in requests]
         try:
             async with aclosing(self.engine.stream(requests)) as updates:

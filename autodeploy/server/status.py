@@ -46,7 +46,7 @@ async def version() -> dict[str, str]:
 @router.get("/v1/models")
 async def models(request: Request) -> dict[str, Any]:
     service = service_of(request)
-    return {"object": "list", "data": [_card(service, name) for name in service.names]}
+    return {"object": "list", "data": [_card(service, name) for name in (*service.names, *service.adapters)]}
 
 
 @router.get("/v1/models/{name:path}")
@@ -62,5 +62,6 @@ def _card(service: Service, name: str) -> dict[str, Any]:
         "created": service.started,
         "owned_by": "autodeploy",
         "root": service.name,
+        **({"parent": service.name} if name in service.adapters else {}),
         "max_model_len": service.intake.max_seq_len,
     }

@@ -35,13 +35,19 @@ def _(weight: Tensor) -> Tensor:
     return weight.new_empty(weight.shape, dtype=torch.float16)  # what the handle stands for
 
 
+def replace_packed(old: Tensor, new: Tensor) -> None:
+    """Have one result of pack_weight stand for another from now on. A copy would not do, since a handle is empty."""
+    _packed[old] = _packed.get(new, new)
+
+
 @op()
 def packed_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if weight.is_floating_point():
-        return torch.nn.functional.linear(x, weight, bias)
+    matrix = _packed.get(weight, weight)
+    if type(matrix) is Tensor or matrix is weight:
+        return torch.nn.functional.linear(x, matrix, bias)
     # Looking for __torch_function__ on FBGEMM's object throws a C++ exception, which takes longer than a small matmul.
     with torch._C.DisableTorchFunctionSubclass():
-        result = torch.ops.quantized.linear_dynamic_fp16(x, _packed[weight])
+        result = torch.ops.quantized.linear_dynamic_fp16(x, matrix)
     return result if bias is None else result.add_(bias)
 
 

@@ -25,6 +25,7 @@ def test_classify_and_pooling_give_transformers_probabilities(tmp_path):
     thread = ThreadPoolExecutor(1)
     engine = SimpleNamespace(
         intake=deployment._intake,
+        adapters=deployment.catalog,
         stats=lambda timeout: deployment.stats(),
         call=lambda function, *arguments: thread.submit(function, deployment, *arguments),
     )

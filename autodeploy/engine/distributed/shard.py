@@ -14,6 +14,7 @@ from autodeploy.core.step import Step, StepResult
 from autodeploy.custom_ops.launch import compiles
 from autodeploy.engine.distributed.seats import Seat
 from autodeploy.engine.live.resident import Resident
+from autodeploy.lora.weights import AdapterWeights
 from autodeploy.model.source import Source
 from autodeploy.runtime.devices import free_memory
 from autodeploy.runtime.runner import Masks
@@ -52,6 +53,12 @@ class Shard:
         done = method(self._resident, *arguments)
         dist.barrier(self._group)  # The caller hears only from rank 0.
         return done
+
+    def add_adapter(self, digest: str, weights: AdapterWeights) -> None:
+        self._resident.adapters.add(digest, weights)
+
+    def remove_adapter(self, digest: str) -> None:
+        self._resident.adapters.remove(digest)
 
     def forward(self, step: Step) -> None:
         self._step = step

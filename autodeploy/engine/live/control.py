@@ -25,6 +25,7 @@ class Control:
         self._holder = holder
         self._asleep: set[str] = set()
         self._has_weights = True
+        self.has_new_weights = False
 
     @property
     def is_sleeping(self) -> bool:
@@ -77,6 +78,7 @@ class Control:
 
     def _begin_update(self) -> None:
         self.reset_prefix_cache()
+        self.has_new_weights = True
         self._has_weights = False  # If the update is interrupted, no request is answered from two versions.
 
     def _on_every_device(self, method: Callable[..., bool], *arguments: Any) -> None:

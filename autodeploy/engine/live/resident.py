@@ -1,5 +1,7 @@
 """One device's part of a running model. With several ranks, each has one."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
@@ -7,12 +9,15 @@ from torch.utils._pytree import tree_leaves
 from autodeploy.compiler.loading import load_network, warm_runner
 from autodeploy.configs.schema import Config
 from autodeploy.core.cache_spec import SizedPool
+from autodeploy.custom_ops.linear.packed_linear import pack_weight, replace_packed
 from autodeploy.engine.live.new_weights import Read, WeightReaders
 from autodeploy.engine.live.transport import NewWeights
+from autodeploy.lora.slots import AdapterInputs, Slots
 from autodeploy.model.load import resident_values
 from autodeploy.model.source import Source
 from autodeploy.runtime.runner import Runner
 from autodeploy.runtime.sleeping_memory import SleepingMemory
+from autodeploy.transforms.lora.sites import SLOTS_INPUT, TILES_INPUT, sites_of
 from autodeploy.transforms.program import Program
 
 
@@ -22,6 +27,9 @@ class Resident:
         self._config = config
         self.network = load_network(source, program, config)
         self.readers = WeightReaders(source, program, config)
+        self.adapters = Slots(program.lora.slots if program.lora else 0, sites_of(program), self.network.constants)
+        if program.lora:
+            program.providers |= dict.fromkeys((SLOTS_INPUT, TILES_INPUT), partial(AdapterInputs, self.adapters))
         self._memories: dict[str, SleepingMemory] = {}  # The keys are the tags of `wake_up`.
         if config.enable_sleep_mode and program.device.type == "cuda":
             self._memories = {tag: SleepingMemory(program.device) for tag in ("weights", "kv_cache")}
@@ -38,9 +46,11 @@ class Resident:
     @torch.inference_mode()
     def overwrite(self, read: Read) -> None:
         """Runs the load plan again, into the tensors that the captured graphs read."""
+        self.adapters.clear()
         for node, value in resident_values(self._program.graph, read, tidy=False):
+            overwrite = replace_packed if node.target is pack_weight else _copy
             for old, new in zip(_tensors(self.network.constants[node.name]), _tensors(value), strict=True):
-                _copy(old, new)
+                overwrite(old, new)
         self.readers.remember(read)
         self.wait()
 

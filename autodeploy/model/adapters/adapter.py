@@ -16,7 +16,7 @@ from autodeploy.model.model_config import read_config
 from autodeploy.model.task import Task, built_class, read_task
 
 CONFIG_FILE = "adapter_config.json"
-_WEIGHTS_FILE = "adapter_model.safetensors"
+WEIGHTS_FILE = "adapter_model.safetensors"
 _TASKS = {"CAUSAL_LM": Task.GENERATE, "SEQ_CLS": Task.CLASSIFY, "FEATURE_EXTRACTION": Task.EMBED}
 _ODD_SIZE = 7919  # With this many labels, the head is known by its shape.
 
@@ -35,7 +35,7 @@ class Adapter:
     def shapes(self) -> dict[str, list[int]]:
         """Of its tensors, by their names without PEFT's wrappers."""
         remedy = "Only safetensors are read: load the adapter with PEFT, and save it again."
-        [path] = self.files.fetch([_WEIGHTS_FILE], remedy)
+        [path] = self.files.fetch([WEIGHTS_FILE], remedy)
         try:
             with safe_open(path, framework="pt") as file:
                 return {_plain(key): file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118

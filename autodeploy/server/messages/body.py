@@ -3,12 +3,13 @@
 from reprlib import repr as brief
 from typing import Any
 
-from pydantic import ConfigDict, Field, field_validator
+from pydantic import ConfigDict, Field
 
 from autodeploy.server.agents import AgentBody, function_tool, ignore
 from autodeploy.server.bodies import Json, JsonSchema, Strict
 from autodeploy.server.chat import Effort, ThinkingOptions
 from autodeploy.server.errors import ApiError
+from autodeploy.server.service import Service
 from autodeploy.text.chat import Chat, ToolChoice
 from autodeploy.text.syntax.effort import NONE, ON
 
@@ -32,11 +33,13 @@ class MessagesBody(AgentBody):
     output_config: OutputConfig = OutputConfig()
     output_format: Json | None = None  # the earlier place of output_config.format
 
-    @field_validator("model")
-    @classmethod
-    def _any_model(cls, name: str | None) -> None:
-        """Claude Code names several of Anthropic's."""
-        return
+    def model_to_check(self, service: Service) -> str | None:
+        """Claude Code names several of Anthropic's, so any other name stands for the model.
+
+        With adapters it must be one of those, or a misspelt adapter would get the base model's answers.
+        """
+        is_anthropics = (self.model or "").startswith("claude") and self.model not in service.adapters
+        return self.model if service.engine.adapters.is_enabled and not is_anthropics else None
 
     def chat(self) -> Chat:
         messages = _system_messages(self.system)

@@ -120,7 +120,7 @@ class MessagesAnswer(Answer):
             "id": self._id,
             "type": "message",
             "role": "assistant",
-            "model": self.service.name,
+            "model": self.model,
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,

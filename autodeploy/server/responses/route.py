@@ -207,7 +207,7 @@ class ResponsesAnswer(Answer):
             "id": self._id,
             "object": "response",
             "created_at": self._created,
-            "model": self.service.name,
+            "model": self.model,
             "status": status,
             "error": None,
             "incomplete_details": None,

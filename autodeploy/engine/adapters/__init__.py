@@ -1,0 +1,1 @@
+"""The adapters of a running model, on both sides of the engine."""

@@ -1,0 +1,1 @@
+"""The low-rank products of adapters, for batches in which each token has an adapter of its own."""
