@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from hypothesis import settings
 
@@ -15,8 +17,11 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True, scope="session")
 def private_compile_cache(tmp_path_factory):
+    """One for the whole run. Each of xdist's workers has its own folder within the run's."""
+    own = tmp_path_factory.getbasetemp()
+    run = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("AUTODEPLOY_CACHE", str(tmp_path_factory.mktemp("compile-cache")))
+        patch.setenv("AUTODEPLOY_CACHE", str(run / "compile-cache"))
         yield
 
 

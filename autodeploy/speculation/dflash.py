@@ -20,6 +20,7 @@ from autodeploy.transforms.graph import argument
 class DFlash(Head):
     def __init__(self, head: HeadConfig, dtype: torch.dtype) -> None:
         self.taps = head.taps
+        self.options = head.options, len(head.taps)
         self._head = head
         self._tap_width = len(head.taps) * head.target_width
         self._rank = head.options.get("markov_rank", 0)
@@ -41,7 +42,7 @@ class DFlash(Head):
         parts = {
             "step": Part(self._block, width),
             "write": Part(self._context, self._tap_width, only_writes=True),
-            "head": Part(lambda tokens, positions, state: self.model.lm_head(state), width),
+            "head": Part(self._logits, width),
         }
         return parts | {"correct": Part(self._correction, width)} if self._rank else parts
 
@@ -66,6 +67,9 @@ class DFlash(Head):
             mask = create_mask(decoder.config, context, None, None, position_ids=positions)
             results.append(layer.self_attn(context, position_embeddings=rotation, attention_mask=mask)[0])
         return sum(results[1:], results[0])
+
+    def _logits(self, tokens: Tensor, positions: Tensor, state: Tensor) -> Tensor:
+        return self.model.lm_head(state)
 
     def _correction(self, previous: Tensor, positions: Tensor, state: Tensor) -> Tensor:
         markov = self.model.markov_head

@@ -40,6 +40,7 @@ class _FirstLayer(nn.Module):
 class Eagle3(Head):
     def __init__(self, head: HeadConfig, dtype: torch.dtype) -> None:
         self.taps = head.taps
+        self.options = head.options, len(head.taps)
         self._head = head
         self._tap_width = len(head.taps) * head.target_width
         eps = head.layers.rms_norm_eps

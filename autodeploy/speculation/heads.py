@@ -5,8 +5,11 @@ which are traced one by one.
 """
 
 import copy
+import inspect
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -14,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Graph
 
+from autodeploy.model.calling import is_own_code
 from autodeploy.model.task import Task
 from autodeploy.model.tracing.trace import trace
 from autodeploy.transforms.graph import TOKENS
@@ -25,7 +29,10 @@ _FEATURE_TABLE = "feature_table.weight"
 
 
 class Part(NamedTuple):
-    """`function(tokens, positions, features)`, where each has a batch axis of 1 and features are rows of `width`."""
+    """`function(tokens, positions, features)`, where each has a batch axis of 1 and features are rows of `width`.
+
+    The function is a method of the head, since the compile cache knows it by its name.
+    """
 
     function: Callable[[Tensor, Tensor, Tensor], Tensor]
     width: int
@@ -35,6 +42,7 @@ class Part(NamedTuple):
 class Head(ABC):
     model: Any  # This is the skeleton that holds the drafter's weights.
     taps: list[int]  # Tap i is the input of the target's layer i, and FINAL_HIDDEN the input of its lm_head.
+    options: object = None  # This is whatever shapes the parts besides the model's config.
 
     @abstractmethod
     def parts(self) -> dict[str, Part]: ...
@@ -63,13 +71,21 @@ class Head(ABC):
         model.__class__ = type("DrafterPart", (type(self.model),), {"forward": forward, "__module__": __name__})
         model.feature_table = weightless_linear(part.width, 1, self.model.dtype)
         try:
-            traced = trace(model, Task.GENERATE, long_rope=False)
+            traced = trace(model, Task.GENERATE, long_rope=False, extra_key=self._key(part))
         finally:
             del model.feature_table
         graph = traced.graph(device)
         _features_as_input(graph, part.width, self.model.dtype)
         self.edit(graph)
         return graph, traced.constants
+
+    def _key(self, part: Part) -> str:
+        """What the compile cache must know of a part. A checkpoint's own code gets no key, and is traced anew."""
+        if is_own_code(self.model):
+            return ""
+        files = [Path(inspect.getfile(type(self.model))), *sorted(Path(__file__).parent.glob("*.py"))]
+        sources = [file.read_text("utf-8") for file in files]
+        return json.dumps([part.function.__qualname__, part.width, self.options, sources])
 
 
 def weightless_linear(inputs: int, outputs: int, dtype: torch.dtype, bias: bool = False) -> nn.Linear:

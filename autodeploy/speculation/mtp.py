@@ -52,7 +52,7 @@ class Mtp(Head):
         return {
             "step": Part(self._step, self._width),
             "write": Part(self._step, self._width, only_writes=True),
-            "head": Part(lambda tokens, positions, state: self.model.lm_head(state), self._width),
+            "head": Part(self._logits, self._width),
         }
 
     def rename(self, key: str) -> str | None:
@@ -70,6 +70,9 @@ class Mtp(Head):
         halves = [model.enorm(model.get_input_embeddings()(tokens)), model.hnorm(state)]
         joined = model.eh_proj(torch.cat(halves[::-1] if self._state_first else halves, dim=-1))
         return model.model(inputs_embeds=joined, position_ids=positions, use_cache=False)[0]
+
+    def _logits(self, tokens: Tensor, positions: Tensor, state: Tensor) -> Tensor:
+        return self.model.lm_head(state)
 
 
 def _one_layer(text: PreTrainedConfig) -> PreTrainedConfig:

@@ -1,4 +1,5 @@
 import json
+import sys
 
 import pytest
 
@@ -65,6 +66,14 @@ def test_tensorrt_llms_names_and_synthetic_rates(target, caplog):
     llm.generate([[3]] * 16, greedy(60), use_tqdm=False)
     stats = llm.stats()
     assert stats["accepted_tokens"] / stats["drafted_tokens"] == pytest.approx(0.6, abs=0.06)
+
+
+def test_a_heads_traces_are_cached_by_its_options(target, tmp_path, monkeypatch):
+    planned(target, model=save_eagle3(tmp_path))
+    monkeypatch.setattr("autodeploy.model.tracing.trace.export", lambda *_: sys.exit("traced anew"))
+    planned(target, model=tmp_path)
+    with pytest.raises(SystemExit, match="traced anew"):
+        planned(target, model=edited(tmp_path, norm_output=True))
 
 
 def test_the_plan_counts_the_drafters_weights_and_cache(target, tiny):

@@ -44,12 +44,16 @@ class Trace:
         return graph
 
 
-def trace(model: Any, task: Task, long_rope: bool, marks: Marks | None = None) -> Trace:
-    """`long_rope` is what freeze_rope was given: the one thing about the model that its config does not say."""
-    if is_own_code(model):  # It may import anything, so no key could cover it.
+def trace(model: Any, task: Task, long_rope: bool, marks: Marks | None = None, extra_key: str = "") -> Trace:
+    """`long_rope` is what freeze_rope was given: the one thing about the model that its config does not say.
+
+    A class of our own making is cached too, given an `extra_key` that spells out all else that shapes its graph.
+    """
+    if is_own_code(model) and not extra_key:  # It may import anything, so no key could cover it.
         entry = _build(model, task, marks)
     else:
-        entry = disk_cache.cached("graphs", f"{marks} {_key(model, long_rope)}", lambda: _build(model, task, marks))
+        key = f"{marks} {extra_key} {_key(model, long_rope)}"
+        entry = disk_cache.cached("graphs", key, lambda: _build(model, task, marks))
     constants = safetensors.torch.load(entry)
     header = json.loads(constants.pop("header").numpy().tobytes())
     return Trace(constants=constants, tp_plan=dict(model.tp_plan or {}), **header)
