@@ -47,7 +47,7 @@ PROMPTS = [random_tokens(length, seed=length) for length in (1, 5, 23, 14)]
 CAUSES = {
     "both an encoder and a decoder": "An encoder and a decoder",
     "requires the .* library": "Needs a library that the sweep does not install",
-    r"takes (block_)?indices": "Sparse attention",
+    r"takes (block_)?indices|sparse attention|indexer": "Sparse attention of another form",
     "position_bias|adds a bias|mask or a bias": "A bias on the attention scores",
     "is not causal|neither causal|Its cache": "A mask that is not causal, windowed or chunked",
     "control flow|depend on their values": "Control flow or shapes that depend on values",
