@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -5,6 +6,9 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
+
+# Each of the many processes that the tests start would otherwise compile all of our modules again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 def pytest_runtest_setup(item):
@@ -23,6 +27,13 @@ def private_compile_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AUTODEPLOY_CACHE", str(run / "compile-cache"))
         yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    """What outlives a test file is mostly imported modules. Unless it is frozen, every full collection walks it."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,7 @@
 A message is a pickled dataclass. Those here serve every child, and each kind of child has more of its own.
 """
 
+import gc
 import io
 import json
 import logging
@@ -20,6 +21,7 @@ from logging.handlers import QueueHandler
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
+from types import ModuleType
 from typing import Any
 
 from autodeploy.errors import AutoDeployError, RequestError
@@ -148,6 +150,16 @@ def run(module: str, descriptor: int) -> None:
     log.setLevel(logging.DEBUG)  # the parent filters
     log.propagate = False
     try:
-        import_module(module).main(parent)
+        _import_for_good(module).main(parent)
     except AutoDeployError as error:
         parent.send(Failed(error))
+
+
+def _import_for_good(module: str) -> ModuleType:
+    """What torch and transformers make as they load is never garbage. Walking it would cost an eighth of the import."""
+    gc.disable()
+    try:
+        return import_module(module)
+    finally:
+        gc.freeze()
+        gc.enable()
