@@ -69,7 +69,8 @@ def rewrites(source: Source, config: Config, device: torch.device, max_seq_len: 
             started = time.perf_counter()
             pipeline.run(stage, program)
             seconds = time.perf_counter() - started
-        before, after = after, _snapshot(program)
+        before = after
+        after = _snapshot(program)
         yield Rewrite(stage, seconds, before, after)
 
 
@@ -116,7 +117,8 @@ def traced_program(
     block = tokens_per_block_for(kv, max_seq_len)
     graph = source.graph(device, with_marks)
     program = Program(graph, device, source.dtype, max_seq_len, block, kv, source.stored_dtype)
-    program.fp8_weights, program.tp_plan = source.fp8_weights, source.trace.tp_plan
+    program.fp8_weights = source.fp8_weights
+    program.tp_plan = source.trace.tp_plan
     program.gpu = target_gpu(device)
     program.rank = Rank(0, config.world_size) if config.world_size > 1 else None
     program.lora = lora_room(config, source.task)

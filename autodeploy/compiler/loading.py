@@ -50,7 +50,8 @@ def warm_runner(
 
 def _shapes(config: Config, task: Task) -> list[Shape]:
     """Kernels are specialised no finer than by powers of two, so these shapes need all that any batch can."""
-    tokens, batch_size = config.max_num_tokens, config.max_batch_size
+    tokens = config.max_num_tokens
+    batch_size = config.max_batch_size
     if task is not Task.GENERATE:
         return [Shape(count, decodes=0, prefills=1, rows=1) for count in powers_of_two(tokens)]
     mixed = [mixed_shape(count, batch_size) for count in powers_of_two(tokens)]

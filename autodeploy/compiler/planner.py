@@ -94,7 +94,8 @@ class Plan:
         return requests.index(min(requests)) if requests else None
 
     def _describe(self, sized: SizedPool) -> dict[str, Any]:
-        spec, chunk = sized.pool.spec, self.config.max_num_tokens
+        spec = sized.pool.spec
+        chunk = self.config.max_num_tokens
         facts = {
             "kind": spec.kind,
             "window": spec.window,
@@ -223,7 +224,8 @@ def _weight_bytes(program: Program) -> int:
 
 def _working_bytes(program: Program, config: Config) -> int:
     """An estimate from the graph's shapes, so that `plan` needs no weights and start-up no trial run."""
-    graph, batch_size = program.graph, config.max_batch_size
+    graph = program.graph
+    batch_size = config.max_batch_size
     [selection] = program.input("logit_rows").users
     varying = set(graph.nodes) - constants(graph)
     body = [node for node in varying if node < selection and token_axis(node) is not None]

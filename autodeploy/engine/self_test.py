@@ -31,9 +31,12 @@ _LENGTH = 10
 _SMALL_STEP = 3  # two prompts then advance by one token and by two: decode and prefill, side by side
 # Of the log-probabilities' own spread. Half precision rounds differently in each batch, and experts amplify that.
 # With FP8, the least difference can move a value to the next code. Unrelated results would be 0.95 apart.
-_FLOAT32_BOUND, _HALF_BOUND, _FP8_BOUND = 0.01, 0.25, 0.5
+_FLOAT32_BOUND = 0.01
+_HALF_BOUND = 0.25
+_FP8_BOUND = 0.5
 # Each pass is about as far from the unrounded model as any other rounding to FP8 is. A fault takes it further.
-_ERROR_RATIO, _TOP = 2.5, 20
+_ERROR_RATIO = 2.5
+_TOP = 20
 _MOST_IMAGE_TOKENS_ON_CPU = 128  # A tower that makes more of a small picture would delay the start by many seconds.
 
 _Scores = dict[tuple[int, int], float]  # log-probabilities, by the row of the logits and the token
@@ -41,7 +44,8 @@ _Scores = dict[tuple[int, int], float]  # log-probabilities, by the row of the l
 
 def self_test(plan: Plan, runner: StepRunner, config: Config) -> None:
     """Score a prompt whole and alone, then in small cached steps beside another."""
-    rng, length = random.Random(0), min(_LENGTH, plan.max_seq_len - 1)
+    rng = random.Random(0)
+    length = min(_LENGTH, plan.max_seq_len - 1)
     if length < _SMALL_STEP:
         return
     other, prompt = ([rng.randrange(plan.program.vocab_size) for _ in range(length)] for _ in range(2))
@@ -164,7 +168,8 @@ class _Recorder(Interpreter):
 
     def __init__(self, source: Source, rounds: bool = False, fp8_cache: bool = False) -> None:
         super().__init__(torch.nn.Module(), graph=source.trace.graph(source.device))
-        self._read, self._device = source.weights([]), source.device
+        self._read = source.weights([])
+        self._device = source.device
         self._quantized = source.quantized if rounds else QuantizedModel()
         self._fp8_cache = fp8_cache
         self._values: dict[Node, Tensor] = {}

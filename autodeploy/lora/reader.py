@@ -116,7 +116,8 @@ class _Reading:
         for key, tensor in sorted(tensors.items()):
             if not (found := _KEY.fullmatch(key)):
                 raise self._refusal(key, "which is no part of a low-rank adapter")
-            module, role = found[1], _ROLES[found[3]]
+            module = found[1]
+            role = _ROLES[found[3]]
             wrappers = 0 if role in ("bias", "weight") else found[2].count("base_layer")
             layers.setdefault((module, wrappers), _Layer(module, key, wrappers)).tensors[role] = tensor
         return layers

@@ -47,7 +47,9 @@ class Checkpoint:
         packed: dict[str, PackedWeight] | None = None,
         rename: Rename | None = None,
     ) -> None:
-        self._model, self._device, self._folder = model, device, paths[0].parent
+        self._model = model
+        self._device = device
+        self._folder = paths[0].parent
         self._expected = model.state_dict(keep_vars=True)
         self._files = {key: file for file in map(_open, paths) for key in file.keys()}  # noqa: SIM118
         self._packed = packed or {}
@@ -142,7 +144,8 @@ class Checkpoint:
             return self._checked(key, part(mapped).to(self._device)) if is_plain else None
         if key or part.dim:
             return None
-        converter, experts = self._converted[name][1], [index for run in part.runs for index in run]
+        converter = self._converted[name][1]
+        experts = [index for run in part.runs for index in run]
         stacked = isinstance(first := converter.operations[0], MergeModulelist) and first.dim == 0
         if not stacked or any(len(sources) != shape[0] for sources in converter.collected_tensors.values()):
             return None

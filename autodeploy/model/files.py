@@ -28,7 +28,8 @@ _DECISIVE_FILES = [
     "config_sentence_transformers.json",
 ]
 _OTHER_FORMATS = ["onnx/*", "openvino/*", "coreml/*", "original/*"]
-_SINGLE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_SINGLE_FILE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
 _ONLY_SAFETENSORS = (
     "Only safetensors are read: convert other formats with transformers' save_pretrained, "
     "or set load_format: dummy for random weights."

@@ -41,7 +41,8 @@ class SharedReader:
 
 def resident_values(graph: Graph, read: Callable[..., Tensor], tidy: bool = True) -> Iterator[tuple[Node, Any]]:
     """Each resident constant in turn. Without `tidy` it is faster, for values that are not kept."""
-    constant, kept = constants(graph), resident(graph)
+    constant = constants(graph)
+    kept = resident(graph)
     parts = {node for node in constant if node.target is take and node.all_input_nodes[0].op == "get_attr"}
     readers = Counter(source for node in constant - parts for source in node.all_input_nodes) + Counter(kept)
     values: dict[Node, Any] = {}

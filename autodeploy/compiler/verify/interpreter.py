@@ -34,7 +34,8 @@ _STALE = torch.finfo(FP8).max  # what a cache holds where nothing was written: l
 
 class Interpreter:
     def __init__(self, program: Program, sample: Sample) -> None:
-        self._program, self._sample = program, sample
+        self._program = program
+        self._sample = sample
         self._constant = constants(program.graph)
         self._providers = GraphInputs(program, Limits(program.device, sample.size, sample.tokens))
         self.pieces = _pieces(program)
@@ -67,7 +68,9 @@ class Interpreter:
         return self._sample.serve(self._program)
 
     def _run_in_steps(self, piece: Piece, sources: dict[Node, Any], weights: dict[Node, Any]) -> dict[Node, Any]:
-        (pools, steps), caches, tables = self._service, self.caches(piece), list(self._program.tables.items())
+        (pools, steps) = self._service
+        caches = self.caches(piece)
+        tables = list(self._program.tables.items())
         read = {node.target for node in _outside(piece)}
         used = [pool for pool, (table, names) in enumerate(tables) if not read.isdisjoint([table, *names])]
         own = {tables[pool][0]: [name for name in tables[pool][1] if name in caches] for pool in used}

@@ -41,8 +41,11 @@ class _Reference:
     """The graph before, run as far as it is asked for. `wanted` says until which piece a node may be asked for."""
 
     def __init__(self, interpreter: Interpreter, read: Read, wanted: dict[Node, int]) -> None:
-        self._interpreter, self._read, self._wanted = interpreter, read, wanted
-        self._pieces, self._done = iter(interpreter.pieces), set[Node]()
+        self._interpreter = interpreter
+        self._read = read
+        self._wanted = wanted
+        self._pieces = iter(interpreter.pieces)
+        self._done = set[Node]()
         self._values: dict[Node, Any] = {}
 
     def value(self, node: Node, now: int) -> Any:
@@ -61,8 +64,10 @@ class _Reference:
 
 class Lockstep:
     def __init__(self, before: Program, after: Program, changes: Changes, sample: Sample) -> None:
-        self._before, self._after = Interpreter(before, sample), Interpreter(after, sample)
-        self._dtype, self._device = after.dtype, after.device
+        self._before = Interpreter(before, sample)
+        self._after = Interpreter(after, sample)
+        self._dtype = after.dtype
+        self._device = after.device
         computed = {node for piece in self._before.pieces for node in piece}
         self._twins = {
             node: [twin for twin in changes.twins(node) if twin in computed]
@@ -88,12 +93,14 @@ class Lockstep:
 
     def comparisons(self, read: Read) -> Iterator[Comparison]:
         """Those that agree, in order. If a difference reaches the result, the last is the node where it began."""
-        read, pieces = lru_cache(_RECENT_WEIGHTS)(read), self._after.pieces
+        read = lru_cache(_RECENT_WEIGHTS)(read)
+        pieces = self._after.pieces
         last_use = {node: now for now, piece in enumerate(pieces) for node in (*piece, *self._after.sources(piece))}
         wanted = {
             twin: last_use[node] for node in sorted(last_use, key=last_use.__getitem__) for twin in self._twins[node]
         }
-        reference, generator = _Reference(self._before, read, wanted), torch.Generator(self._device).manual_seed(0)
+        reference = _Reference(self._before, read, wanted)
+        generator = torch.Generator(self._device).manual_seed(0)
         own: dict[Node, _Own] = {}
         for now, piece in enumerate(pieces):
             own = {node: held for node, held in own.items() if last_use[node] >= now}

@@ -37,7 +37,9 @@ def compare(
         rows = tensor.where(finite, 0).flatten()[None] if axis is None else tensor.where(finite, 0).movedim(axis, 0)
         return torch.linalg.vector_norm(rows.reshape(len(rows), -1), dim=1, dtype=torch.float64)
 
-    actual, noisy, expected = actual.float(), noisy.float(), expected.float()
+    actual = actual.float()
+    noisy = noisy.float()
+    expected = expected.float()
     sizes = lengths(expected.abs() + torch.finfo(dtype).tiny)
     sizes = sizes.clamp(min=sizes.median())  # a row that is nearly zero is no more precise than the others
     error = (lengths(actual - expected) / sizes).nan_to_num(nan=torch.inf, posinf=torch.inf).max()

@@ -29,13 +29,16 @@ class Served(NamedTuple):
 
 class Sample:
     def __init__(self, program: Program, longest: int, vocab_size: int, generates: bool) -> None:
-        self._device, self._decodes = program.device, _DECODES if generates else 0
+        self._device = program.device
+        self._decodes = _DECODES if generates else 0
         # The first has a prompt of one token. A sequence's last position is never computed.
         lengths = [max(1, min(length, program.max_seq_len - 1)) for length in (_DECODES + 1, longest, 19)]
         generator = torch.Generator().manual_seed(0)
         self._sequences = [torch.randint(vocab_size, (length,), generator=generator).tolist() for length in lengths]
         self._first_rows = list(accumulate(lengths, initial=0))
-        self.tokens, self.size, spans = sum(lengths), _SEQUENCES, list(range(_SEQUENCES))
+        self.tokens = sum(lengths)
+        self.size = _SEQUENCES
+        spans = list(range(_SEQUENCES))
         self.step = Step(spans, [0] * _SEQUENCES, lengths, [*chain(*self._sequences)], spans)
         self.inputs = self._inputs(self.step)
 
@@ -66,6 +69,7 @@ class Sample:
         return pools, served
 
     def _inputs(self, step: Step) -> dict[str, Any]:
-        layout, shape = BatchLayout(_SEQUENCES), Buckets(None, _SEQUENCES, self.tokens).shape(step)
+        layout = BatchLayout(_SEQUENCES)
+        shape = Buckets(None, _SEQUENCES, self.tokens).shape(step)
         batch = layout.views(torch.from_numpy(layout.pack(step, shape)).to(self._device), shape)
         return {**batch, "token_types": torch.zeros_like(batch["tokens"])}

@@ -29,7 +29,8 @@ class Verdict:
 
 @torch.inference_mode()
 def verify(before: Program, after: Program, source: Source) -> Verdict:
-    old, new = _windows(before), _windows(after)
+    old = _windows(before)
+    new = _windows(after)
     # In half precision, rounding could hide one token of a wide window.
     for was, (node, now) in zip(old.values(), new.items(), strict=True) if len(old) == len(new) else ():
         if now != was:
@@ -56,7 +57,8 @@ def verify(before: Program, after: Program, source: Source) -> Verdict:
     }
     if _fp8_caches(after) > _fp8_caches(before):
         del trials["small random weights"]  # their keys and values are below the least that such a cache holds
-    compared, worst = set[Node](), 0.0
+    compared = set[Node]()
+    worst = 0.0
     for weights, (trial, read) in trials.items():
         for found in trial.comparisons(read):
             if found.error > found.bound:

@@ -32,7 +32,8 @@ def seats(config: Config) -> list[Seat]:
         choose_devices,  # here, since a server's own process has no other need of torch
     )
 
-    size, rank = config.world_size, torchrun_rank(config)
+    size = config.world_size
+    rank = torchrun_rank(config)
     devices = choose_devices(config.device, size if rank is None else int(os.environ["LOCAL_WORLD_SIZE"]))
     own = dict(enumerate(devices)) if rank is None else {rank: devices[int(os.environ["LOCAL_RANK"])]}
     backend = "nccl" if devices[0].type == "cuda" else "gloo"

@@ -30,7 +30,9 @@ class Outcome(NamedTuple):
 class Shard:
     def __init__(self, seat: Seat, group: dist.ProcessGroup) -> None:
         """`group` is on the host, and waits for any length of time."""
-        self._rank, self._device, self._group = Rank(seat.rank, seat.world_size), torch.device(seat.device), group
+        self._rank = Rank(seat.rank, seat.world_size)
+        self._device = torch.device(seat.device)
+        self._group = group
 
     def least_free_memory(self) -> int:
         dist.all_reduce(torch.zeros(1, device=self._device))  # NCCL allocates its buffers on first use

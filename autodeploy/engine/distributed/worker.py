@@ -46,7 +46,8 @@ def _join(seat: Seat, listener: socket.socket) -> None:
         if seat.by_torchrun:
             store = next(dist.rendezvous("env://"))[0]
         else:
-            (host, port), own = listener.getsockname(), None if seat.rank else listener.detach()
+            (host, port) = listener.getsockname()
+            own = None if seat.rank else listener.detach()
             store = dist.TCPStore(host, port, is_master=not seat.rank, master_listen_fd=own)
     store = dist.PrefixStore(f"autodeploy/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
     device = torch.device(seat.device) if seat.backend == "nccl" else None

@@ -161,14 +161,18 @@ def _compressed_format(group: Json, container: str | None, scale_dtype: str) -> 
     if weights.get("actorder") in (True, "group", "dynamic"):
         raise _refusal("compressed-tensors with activation order by group (actorder: group)")
     if kind in ("int4", "int8") and not activations and weights.get("strategy") in (None, "group", "channel"):
-        family, stored = "int", PackQuantized(weights["num_bits"], size, symmetric, scale_dtype)
+        family = "int"
+        stored = PackQuantized(weights["num_bits"], size, symmetric, scale_dtype)
     elif kind == "float8" and symmetric and activations != "fp4":
         block = (1, size) if size else _block(weights.get("block_structure"))
-        family, stored = "e4m3", Fp8(block, activations=activations)
+        family = "e4m3"
+        stored = Fp8(block, activations=activations)
     elif kind == "float4" and symmetric and size == 16:
-        family, stored = "nvfp4", Nvfp4(activations=activations)
+        family = "nvfp4"
+        stored = Nvfp4(activations=activations)
     elif kind == "float4" and symmetric and size == 32:
-        family, stored = "mxfp4", Mxfp4(activations=activations)
+        family = "mxfp4"
+        stored = Mxfp4(activations=activations)
     else:
         details = [
             f"strategy {weights.get('strategy')}",

@@ -52,7 +52,8 @@ def classifier_readout(model: Any, weights: Callable[[list[str]], Callable[[str]
         return head(inputs_embeds=hidden, attention_mask=mask).logits
 
     # Which pooling a head does is written only in its code, so try each.
-    size, generator = model.config.get_text_config().hidden_size, torch.Generator().manual_seed(0)
+    size = model.config.get_text_config().hidden_size
+    generator = torch.Generator().manual_seed(0)
     sample = torch.randn(2, 5, size, generator=generator).to(next(head.parameters()).device)
     expected = classify(sample)
     for pooling, pool in _POOLINGS.items():

@@ -104,7 +104,8 @@ def permutation(node: Node) -> list[int] | None:
     if is_call(node, aten.transpose.int):
         first, second = node.args[1:]
     elif is_call(node, aten.mT.default, aten.t.default) and len(order) > 1:
-        first, second = -2, -1
+        first = -2
+        second = -1
     else:
         return None
     order[first], order[second] = order[second], order[first]  # type: ignore[index]

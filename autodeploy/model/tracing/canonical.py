@@ -57,7 +57,8 @@ def remove_dead_nodes(graph: Graph) -> None:
 
 
 def _like_its_input(node: Node) -> bool:
-    result, source = value(node), value(node.all_input_nodes[0])
+    result = value(node)
+    source = value(node.all_input_nodes[0])
     return (result.shape, result.dtype) == (source.shape, source.dtype)
 
 
@@ -84,4 +85,6 @@ def _reshape_without_sizes(node: Node) -> None:
     A node with two such axes cannot run, but it is either replaced with the rest of its attention or refused.
     """
     shape = [-1 if size and size % TOKENS == 0 else size for size in value(node).shape]
-    node.target, node.args, node.kwargs = aten.reshape.default, (node.args[0], shape), {}
+    node.target = aten.reshape.default
+    node.args = (node.args[0], shape)
+    node.kwargs = {}

@@ -46,7 +46,8 @@ def _from_arange(node: Node, positions: Node) -> Node | None:
 
 def _from_table(node: Node, positions: Node) -> Node | None:
     """table[start : start + tokens]"""
-    dim, start = argument(node, "dim"), argument(node, "start") or 0
+    dim = argument(node, "dim")
+    start = argument(node, "start") or 0
     is_plain = family(node) == "narrow" or argument(node, "step") == 1
     if value(node).shape[dim] != TOKENS or not is_plain or isinstance(start, Node) or start < 0:
         return None

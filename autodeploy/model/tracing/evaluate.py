@@ -146,7 +146,8 @@ def _repeat(evaluator: Evaluator, node: Node, index: Index) -> Tensor:
 
 
 def _slice(evaluator: Evaluator, node: Node, index: Index) -> Tensor:
-    source, dim = node.all_input_nodes[0], argument(node, "dim")
+    source = node.all_input_nodes[0]
+    dim = argument(node, "dim")
     start, _, _ = slice(evaluator.number(node, "start"), None).indices(evaluator.shape(source)[dim])
     moved = list(index)
     moved[dim] = start + index[dim] * evaluator.number(node, "step")
@@ -169,7 +170,8 @@ def _index_select(evaluator: Evaluator, node: Node, index: Index) -> Tensor:
 
 def _index(evaluator: Evaluator, node: Node, index: Index) -> Tensor:
     """source[:, rows, columns, :]"""
-    source, indices = node.all_input_nodes[0], argument(node, "indices")
+    source = node.all_input_nodes[0]
+    indices = argument(node, "indices")
     first = next(axis for axis, each in enumerate(indices) if each is not None)
     if None in indices[first:]:
         return evaluator.whole(node)[tuple(index)]

@@ -227,7 +227,8 @@ def _unlift(program: ExportedProgram, model: Any, obstacles: Obstacles) -> bool:
     for node in graph.nodes:
         if node.op == "placeholder" and (name := weights.get(node.name)):
             name = name.removeprefix("model.")
-            node.op, node.target = "get_attr", untied.get(name, name)
+            node.op = "get_attr"
+            node.target = untied.get(name, name)
         node.meta = {"val": lengths.concrete(node.meta.get("val")), "source": sources[node]}
     canonicalize(graph, keep=uneven)
     if first := next((node for node in graph.nodes if node in uneven), None):

@@ -57,7 +57,8 @@ def _fills_private_slice(copy: Node) -> bool:
 
 def _scatter(copy: Node) -> None:
     view = copy.all_input_nodes[0]
-    whole, copy.target = view.all_input_nodes[0], aten.copy.default
+    whole = view.all_input_nodes[0]
+    copy.target = aten.copy.default
     with copy.graph.inserting_after(copy):
         filled = copy.graph.call_function(aten.slice_scatter.default, (whole, copy, *view.args[1:]), view.kwargs)
     filled.meta = copy.meta | {"val": whole.meta["val"]}

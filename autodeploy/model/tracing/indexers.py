@@ -156,7 +156,8 @@ def _selection(marker: Node) -> Node:
     total = _unscaled(scores)
     weights = None
     if family(total) in ("squeeze", "reshape") and family(weighted := total.all_input_nodes[0]) == "matmul":
-        weights, by_head = argument(weighted, "self"), argument(weighted, "other")
+        weights = argument(weighted, "self")
+        by_head = argument(weighted, "other")
     elif is_call(total, aten.sum.dim_IntList) and list(argument(total, "dim")) in ([2], [-2]):
         by_head = total.all_input_nodes[0]
     else:
@@ -164,7 +165,8 @@ def _selection(marker: Node) -> Node:
     rectified = _unscaled(by_head)
     if family(rectified) != "relu" or family(product := _unscaled(rectified.all_input_nodes[0])) != "matmul":
         raise _unrecognized()
-    query, key = argument(product, "self"), argument(product, "other")
+    query = argument(product, "self")
+    key = argument(product, "other")
     heads, dim = value(query).shape[-2:]
     shapes = [value(each).shape for each in (scores, query, key)]
     if shapes != [(1, TOKENS, TOKENS), (1, TOKENS, heads, dim), (1, 1, dim, TOKENS)] or budget < group_size:

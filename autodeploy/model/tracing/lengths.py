@@ -31,7 +31,8 @@ class Branch(NamedTuple):
 def recording_branches(obstacles: Obstacles) -> Iterator[list[Branch]]:
     """torch has guards of its own, such as that a slice is longer than 1. Those do not change what a graph means."""
     branches: list[Branch] = []
-    decide, fix = torch.SymBool.__bool__, torch.SymInt.__int__
+    decide = torch.SymBool.__bool__
+    fix = torch.SymInt.__int__
 
     def note(condition: sympy.Basic) -> None:
         caller = sys._getframe(2)

@@ -72,14 +72,16 @@ def read_scoring(scores: Scores, limit: int | None, must_be_causal: bool) -> Sco
     # A stored mask can be odd at any one pair, but it bounds the length. Otherwise a shorter sequence does.
     length = longest if longest <= _MOST_TRIED_WHOLE else _MOST_TRIED_WHOLE // 4
     for pairs in torch.arange(length**2).split(_PAIRS_AT_ONCE):
-        queries, keys = pairs // length, pairs % length
+        queries = pairs // length
+        keys = pairs % length
         _compare(scores(length, _TRIALS[:1], queries, keys), scoring, queries, keys)
     return scoring
 
 
 def _first_to_lose_the_start(sees: Callable[[Tensor, Tensor], Tensor], length: int) -> int:
     """The first query that does not see key 0, which is the size of a window or a chunk."""
-    low, high = 1, length - 1
+    low = 1
+    high = length - 1
     while True:
         queries = torch.linspace(low, high, min(256, high - low + 1), dtype=torch.float64).long()
         blind = queries[~sees(queries, torch.zeros_like(queries))]
@@ -128,7 +130,8 @@ def _compare(results: Tensor, scoring: Scoring, queries: Tensor, keys: Tensor) -
     wrong = (hidden == scoring.reach.sees(queries, keys)).any(0)
     if wrong.any():
         first = int(wrong.nonzero()[0])
-        query, key = int(queries[first]), int(keys[first])
+        query = int(queries[first])
+        key = int(keys[first])
         if key > query and scoring.reach.causal:
             raise Obstacle(f"Its attention is not causal: token {query} sees the later token {key}", _MASK_REMEDY)
         verb = "does not see" if hidden[:, first].any() else "sees"
