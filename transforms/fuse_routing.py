@@ -152,6 +152,7 @@ def _fuse(weights: Node, found: Found) -> None:
         wide=value(linear).dtype == torch.float32,
         wide_scores=_wide_scores(found),
         sigmoid="late_sigmoid" in found or is_call(found.get("scores"), aten.sigmoid.default),
+        by_logits="scores" not in found,
         groups=value(found["grouped"]).shape[1] if "grouped" in found else 1,
         group_best=2 if "best_two" in found else 1,
         top_groups=found.get("top_groups", 1),

@@ -1,5 +1,6 @@
 // From a router's logits to its choices and their weights, as route.py describes. A warp takes a token.
-// Definitions: WARPS, EXPERTS, TOP_K, SIGMOID, GROUPS, TOP_GROUPS, GROUP_BEST, NORMALIZE, SHARED and SHARED_GATE.
+// Definitions: WARPS, EXPERTS, TOP_K, SIGMOID, BY_LOGITS, GROUPS, TOP_GROUPS, GROUP_BEST, NORMALIZE, SHARED and
+// SHARED_GATE.
 #include "csrc/activation.cuh"
 #include "csrc/mma.cuh"
 
@@ -51,9 +52,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
   EACH_HELD(i, expert) if (expert < EXPERTS) scores[i] += logits[expert];
   const float shared_weight = SHARED_GATE ? sigmoid(logits[EXPERTS]) : 1.f;
 
-  // Where only their order counts, the logits are the merits: unlike the scores, they do not saturate.
-  const bool by_logits = !choice_bias && TOP_GROUPS >= GROUPS;
-  if (by_logits) EACH_HELD(i, expert) merits[i] = scores[i];
+  if (BY_LOGITS) EACH_HELD(i, expert) merits[i] += scores[i];
 
   if (SIGMOID) {
     EACH_HELD(i, expert) scores[i] = sigmoid(scores[i]);
@@ -67,7 +66,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
   }
   EACH_HELD(i, expert) {
     all_scores[threadIdx.x / 32][expert] = scores[i];
-    if (!by_logits) merits[i] += scores[i];
+    if (!BY_LOGITS) merits[i] += scores[i];
   }
   __syncwarp();
 

@@ -25,6 +25,7 @@ class Rule(NamedTuple):
     wide: bool = False  # The logits are float32, as they always are on a GPU.
     wide_scores: bool = True  # So are the scores, whatever the logits are.
     sigmoid: bool = False  # The scores are the logits' sigmoid, or else their softmax.
+    by_logits: bool = False  # The logits choose, and not the scores, which may tie where those do not.
     groups: int = 1  # Neighbouring experts form so many groups.
     group_best: int = 2  # A group is ranked by the sum of its best one or two.
     top_groups: int = 1  # So many groups are open to a token.
@@ -48,6 +49,7 @@ def route(
     wide: bool,
     wide_scores: bool,
     sigmoid: bool,
+    by_logits: bool,
     groups: int,
     group_best: int,
     top_groups: int,
@@ -68,14 +70,14 @@ def route(
     logits = logits.float() if wide_scores else logits
     scores = logits.sigmoid() if sigmoid else logits.softmax(-1)
 
-    merits = scores if choice_bias is None else scores + choice_bias
+    merits = logits if by_logits else scores
+    if choice_bias is not None:
+        merits = merits + choice_bias
     if top_groups < groups:
         merits = merits.unflatten(1, (groups, -1))
         ranks = merits.topk(group_best).values.sum(-1)
         is_open = torch.zeros_like(ranks, dtype=torch.bool).scatter(1, ranks.topk(top_groups).indices, True)
         merits = merits.where(is_open[..., None], closed).flatten(1)
-    elif choice_bias is None and wide_scores:
-        merits = logits  # They are in the same order, and do not saturate.
     choices = merits.topk(top_k).indices
 
     weights = scores.gather(1, choices)
@@ -115,6 +117,7 @@ def _(x: Tensor, weight: Tensor, *vectors: Tensor | None, **fields: Any) -> tupl
         EXPERTS=rule.experts,
         TOP_K=rule.top_k,
         SIGMOID=rule.sigmoid,
+        BY_LOGITS=rule.by_logits,
         GROUPS=rule.groups,
         TOP_GROUPS=rule.top_groups,
         GROUP_BEST=rule.group_best,

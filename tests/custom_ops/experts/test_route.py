@@ -10,7 +10,7 @@ from tests.custom_ops.fusion_checks import CAPABILITIES, compiling, device_work,
 RULES = {
     "softmax": Rule(64, 6, scale=2.0, shared=2),
     "normalised": Rule(512, 10, normalize=True, shared=1),
-    "odd": Rule(61, 4, normalize=True),
+    "odd": Rule(61, 4, by_logits=True, normalize=True),
     "all": Rule(8, 8, sigmoid=True),
     "groups": Rule(160, 6, sigmoid=True, groups=8, top_groups=3, normalize=True, eps=0.5, scale=2.5),
     "best of each group": Rule(48, 5, groups=4, group_best=1, top_groups=2, closed=0.0),
@@ -113,5 +113,5 @@ def test_ties_and_nan_choose_different_real_experts(name):
 def test_logits_whose_sigmoids_are_all_one_still_choose_the_largest(device):
     x = torch.ones(1, 8, device=device, dtype=torch.bfloat16)
     weight = torch.tensor([3, 5, 9, 4], device=device, dtype=torch.bfloat16)[:, None].repeat(1, 8)
-    weights, choices = route(x, weight, None, None, None, **Rule(4, 1, sigmoid=True)._asdict())
+    weights, choices = route(x, weight, None, None, None, **Rule(4, 1, sigmoid=True, by_logits=True)._asdict())
     assert (weights.item(), choices.item()) == (1, 2)
