@@ -51,7 +51,8 @@ def assignments(settings: Mapping[Any, Any], lines: dict[str, str]) -> list[Assi
 
 
 def _in_our_names(given: Assignment) -> Iterator[Assignment]:
-    name, value = given.key, given.value
+    name = given.key
+    value = given.value
     if name in ALIASES:
         if value is not None:
             yield _converted(given, ALIASES[name])

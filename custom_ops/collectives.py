@@ -32,7 +32,8 @@ def _(x: Tensor) -> Tensor:
 @op()
 def all_gather(x: Tensor, dim: int, size: int) -> Tensor:
     """Every rank's `x`, joined along `dim`. Where `size` does not divide, the last part overlaps the one before."""
-    pieces, width = x.new_empty(dist.get_world_size(), *x.shape), x.shape[dim]
+    pieces = x.new_empty(dist.get_world_size(), *x.shape)
+    width = x.shape[dim]
     gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # torch has renamed it
     gather(pieces.flatten(0, 1), x.contiguous())
     new = [min(max(size - rank * width, 0), width) for rank in range(len(pieces))]

@@ -56,7 +56,8 @@ def _rope_write_kv(*args: Any, **options: Any) -> Tensor:
         return references[rope_write_kv](*args, **options)
     query, key, heads, half = query.numpy(), key.numpy(), query.shape[1], cos.shape[-1] // 2
     if query_weight is not None:
-        query, key = _rms_norm(query, query_weight, eps), _rms_norm(key, key_weight, eps)
+        query = _rms_norm(query, query_weight, eps)
+        key = _rms_norm(key, key_weight, eps)
     both = np.concatenate([query, key], 1)
     turning = both[..., : 2 * half]
     turned = np.concatenate([-turning[..., half:], turning[..., :half]], -1) * sin.numpy()

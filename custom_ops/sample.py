@@ -20,7 +20,10 @@ Floats = NDArray[np.float32]
 FAILED = -1  # in place of a token, for a row with NaN or without a finite maximum
 
 # A token's mark is three flags, plus GENERATED for each time that it was generated.
-IN_PROMPT, STOPS, BIASED, GENERATED = 1, 2, 4, 8
+IN_PROMPT = 1
+STOPS = 2
+BIASED = 4
+GENERATED = 8
 MARKS_ALIGNMENT = 8  # the kernel reads this many marks at once
 
 

@@ -19,7 +19,9 @@ def addmm_to_linear(program: Program) -> int:
     for node in program.calls(aten.addmm.default):
         if not (found := match(ADDMM, node)):
             continue
-        x, weight, bias = found["x"], found["weight"], found["bias"]
+        x = found["x"]
+        weight = found["weight"]
+        bias = found["bias"]
         # A weight that others read too would be held twice.
         if not constant.issuperset([weight, bias]) or not only_user(weight) or token_axis(x) != 0:
             continue

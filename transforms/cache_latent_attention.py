@@ -20,7 +20,8 @@ def _filled(target: object, source: object, start: object, end: object) -> Call:
 
 
 # A head's key is a part of its own and then one that all heads share.
-OWN, SHARED = Capture("own"), Call(aten.expand.default, Capture("shared"), ...)
+OWN = Capture("own")
+SHARED = Call(aten.expand.default, Capture("shared"), ...)
 JOINED = Call(aten.cat.default, [OWN, SHARED], Either(-1, 3))
 COPIED = _filled(_filled(..., OWN, 0, Capture("seam")), SHARED, Capture("seam"), torch.iinfo(torch.int64).max)
 # Without a rotary part, the first copy fills the whole key, and the second nothing.
@@ -41,7 +42,8 @@ class Compressed(NamedTuple):
 @transform(after="normalize_sliding_window", before="insert_cached_attention")
 def cache_latent_attention(program: Program) -> int:
     """Where keys and values are projections of one latent, cache that in their place."""
-    constant, count = constants(program.graph), 0
+    constant = constants(program.graph)
+    count = 0
     for node in program.calls(attention):
         compressed = _compressed(node) if argument(node, "causal") else None
         if compressed and compressed.weight in constant and value(node).dtype == program.dtype:
@@ -55,9 +57,11 @@ def _compressed(node: Node) -> Compressed | None:
     if not found or not (projection := match(HEADS, source := part(found["own"]).source)):
         return None
     _, heads, value_dim = value(node).shape
-    key_dim, own_dim = value(argument(node, "key")).shape[-1], value(found["own"]).shape[-1]
+    key_dim = value(argument(node, "key")).shape[-1]
+    own_dim = value(found["own"]).shape[-1]
     shared = found.get("shared")
-    width, latent = own_dim + value_dim, value(projection["latent"])
+    width = own_dim + value_dim
+    latent = value(projection["latent"])
     if (
         (part(found["own"]), part(found["value"])) == (Part(source, 0, own_dim), Part(source, own_dim, width))
         and found.get("seam", own_dim) == own_dim
@@ -71,7 +75,8 @@ def _compressed(node: Node) -> Compressed | None:
 
 
 def _attend(program: Program, node: Node, latent: Node, shared_key: Node | None, weight: Node) -> Node:
-    heads, (outputs, rank) = value(node).shape[1], value(weight).shape
+    heads = value(node).shape[1]
+    (outputs, rank) = value(weight).shape
     stored = as_one_head(node, latent)
     if shared_key:
         stored = call(node, aten.cat.default, [stored, as_one_head(node, shared_key)], 2)

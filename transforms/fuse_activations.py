@@ -27,7 +27,8 @@ def fuse_activations(program: Program) -> int:
             replace(node, call(node, aten.gelu.default, found["x"], approximate="tanh"))
             count += 1
         elif alike(node, *node.args):
-            a, b = node.all_input_nodes[0], node.all_input_nodes[-1]
+            a = node.all_input_nodes[0]
+            b = node.all_input_nodes[-1]
             count += _fuse_gate(node, a, b) or _fuse_gate(node, b, a)
     return count
 

@@ -91,7 +91,9 @@ def _rope(result: Node) -> Rope | None:
     if rotated := find_rotation(result):
         return Rope(*rotated, sorts=False)
     for found in matches(SORTED, result):
-        x, cos, sin = found["x"], found["cos"], found["sin"]
+        x = found["x"]
+        cos = found["cos"]
+        sin = found["sin"]
         if alike(x, result) and alike(cos, sin) and are_angles(cos, result, value(result).shape[-1] // 2):
             return Rope(x, Rotation(unviewed(cos), unviewed(sin), interleaved=True), sorts=True)
     return None

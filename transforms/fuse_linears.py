@@ -32,7 +32,8 @@ def fuse_linears(program: Program) -> int:
 
 def is_plain(linear: Node, constant: set[Node]) -> bool:
     """The kernel starts to read its weights while earlier kernels still run, so they must be constants."""
-    weight, bias = argument(linear, "weight"), argument(linear, "bias")
+    weight = argument(linear, "weight")
+    bias = argument(linear, "bias")
     if linear in constant or weight not in constant or value(weight).ndim != 2 or not value(weight).is_contiguous():
         return False
     return bias is None or (bias in constant and value(bias).shape == value(weight).shape[:1])

@@ -64,7 +64,8 @@ def fuse_recurrent(program: Program) -> int:
     """A gated delta layer becomes one op between its projections, whose rows are put in the order that it reads."""
     if not program.calls(cached_scan):
         return 0
-    constant, count = hoist_constants(program.graph), 0
+    constant = hoist_constants(program.graph)
+    count = 0
     for product in program.calls(aten.mul.Tensor):
         user = only_user(product)
         result = user if user and is_call(user, aten.to.dtype) else product
@@ -78,8 +79,11 @@ def fuse_recurrent(program: Program) -> int:
 
 
 def _fits(result: Node, found: Found, constant: set[Node]) -> bool:
-    conv, scan, dtype = found["conv"], found["scan"], value(result).dtype
-    (_, heads, value_dim), key_dim = value(scan).shape, value(argument(scan, "key")).shape[2]
+    conv = found["conv"]
+    scan = found["scan"]
+    dtype = value(result).dtype
+    (_, heads, value_dim) = value(scan).shape
+    key_dim = value(argument(scan, "key")).shape[2]
     sizes = {"rate": heads, "decay_bias": heads, "norm_weight": value_dim}
     linears = [each.source for each in _inputs(found)]
     weights = [argument(linear, "weight") for linear in linears]
@@ -105,7 +109,8 @@ def _inputs(found: Found) -> list[Columns]:
 def _groups(conv: Node, scan: Node) -> int | None:
     """How many keys the convolution gives, if the scan reads its channels as queries, keys and values in turn."""
     query, key, values = (argument(scan, name) for name in ("query", "key", "value"))
-    (_, key_heads, key_dim), channels = value(key).shape, value(conv).shape[1]
+    (_, key_heads, key_dim) = value(key).shape
+    channels = value(conv).shape[1]
     groups, rest = divmod(channels - value(values)[0].numel(), 2 * key_dim)
     if rest or groups < 1 or key_heads % groups:
         return None
@@ -116,7 +121,8 @@ def _groups(conv: Node, scan: Node) -> int | None:
 
 
 def _fuse(result: Node, found: Found, groups: int) -> None:
-    conv, scan = found["conv"], found["scan"]
+    conv = found["conv"]
+    scan = found["scan"]
     _, taps, _, *batch = conv.args
     vectors = [cast(result, found[name], torch.float32) for name in ("decay_bias", "rate", "norm_weight")]
     options = {name: scan.kwargs[name] for name in ("scale", "tokens_per_block", "backend")}

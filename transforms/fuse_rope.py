@@ -81,7 +81,9 @@ class _Fuser:
         return True
 
     def alone(self, attention: Node, query: Rope) -> bool:
-        heads, weight, eps = query.heads, None, 0.0
+        heads = query.heads
+        weight = None
+        eps = 0.0
         if query.norm:
             heads, weight, eps = (argument(query.norm, name) for name in ("x", "weight", "eps"))
         packed = pack(attention, heads)

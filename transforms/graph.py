@@ -70,7 +70,8 @@ def reshape(before: Node, node: Node, shape: tuple[int, ...] | list[int]) -> Nod
 
 def replace(old: Node, new: Node) -> None:
     """Give `old`'s users `new` instead, unless they are `new` itself. The pipeline removes what falls dead."""
-    was, now = value(old), value(new)
+    was = value(old)
+    now = value(new)
     if isinstance(was, torch.Tensor) and (was.shape, was.dtype) != (now.shape, now.dtype):
         raise ValueError(f"{new} is {now.dtype} {list(now.shape)}, but {old} was {was.dtype} {list(was.shape)}")
     old.replace_all_uses_with(new, delete_user_cb=lambda user: user is not new)

@@ -131,7 +131,8 @@ def _choose_backends(program: Program, backend: str) -> None:
 
 def obstacle(node: Node) -> str | None:
     """Why the kernels do not cover a cached or a latent attention, or None if they do."""
-    query, cache = value(argument(node, "query")), value(argument(node, "cache"))
+    query = value(argument(node, "query"))
+    cache = value(argument(node, "cache"))
     if node.target is latent_attention:
         return latent_unsupported(query, cache, value(argument(node, "weight")))
     return unsupported(query, cache, argument(node, "value_dim"))

@@ -29,7 +29,8 @@ def insert_cached_state(program: Program) -> int:
     sizes = [size + -size % _ALIGNMENT for size in map(math.prod, shapes)]
     # A layer with a scan may have any number of convolutions ahead of it.
     spec = StateSpec(size=sum(sizes), layers=len(program.calls(scan) or nodes))
-    program.caches["states"], program.tables["snapshots"] = spec, ["states"]
+    program.caches["states"] = spec
+    program.tables["snapshots"] = ["states"]
 
     def integers(name: str, *shape: int) -> Node:
         return program.input(name, torch.empty(shape, dtype=torch.int32, device="meta"))

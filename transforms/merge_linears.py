@@ -43,7 +43,8 @@ def _without_shared_weights(groups: list[list[Node]]) -> list[list[Node]]:
 
 
 def _can_merge(linear: Node, constant: set[Node]) -> bool:
-    weight, bias = argument(linear, "weight"), argument(linear, "bias")
+    weight = argument(linear, "weight")
+    bias = argument(linear, "bias")
     if linear in constant or weight not in constant or value(weight).ndim != 2:
         return False
     outputs = len(value(weight))

@@ -31,7 +31,8 @@ class Call:
 
     def __init__(self, target: OpOverload, *args: Any) -> None:
         declared = target._schema.arguments
-        self.target, self.names = target, [arg.name for arg in declared]
+        self.target = target
+        self.names = [arg.name for arg in declared]
         self.orders = [[*args, *(arg.default_value for arg in declared[len(args) :])]]
         if target in (aten.add.Tensor, aten.mul.Tensor):
             self.orders.append([args[1], args[0], *self.orders[0][2:]])
@@ -148,7 +149,8 @@ def only_user(node: Node) -> Node | None:
 
 def between(first: Node, last: Node) -> set[Node] | None:
     """`first` and all that depends on it up to `last`, or None if any of it is used elsewhere."""
-    reached, waiting = set(), [first]
+    reached = set()
+    waiting = [first]
     while waiting:
         if (node := waiting.pop()) > last:
             return None
@@ -169,7 +171,8 @@ def as_one_head(before: Node, node: Node) -> Node:
 
 def hoist_constants(graph: Graph) -> set[Node]:
     """The constants, moved to the top so that a fused op can use them wherever it goes."""
-    constant, first = constants(graph), None
+    constant = constants(graph)
+    first = None
     for node in list(graph.nodes):
         if first and node in constant:
             first.prepend(node)

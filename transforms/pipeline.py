@@ -73,7 +73,8 @@ def transform(function: Any = None, /, *, before: Names = (), after: Names = (),
     """
 
     def register(function: Function) -> Function:
-        name, earlier = function.__name__, _registered.get(function.__name__)
+        name = function.__name__
+        earlier = _registered.get(function.__name__)
         if earlier and earlier.function.__module__.startswith("autodeploy.transforms."):
             raise ConfigError(f"{name} is a built-in transform. Give the one in {function.__module__} another name.")
         hints = get_type_hints(function)

@@ -88,14 +88,19 @@ def _quantize_experts(layer: Node) -> None:
 def _quantize_linear(linear: Node, left: list[Node]) -> None:
     """If only an activation lies between it and a linear layer that is `left` to do, it takes that one too."""
     first, x, norms = norms_before(linear)
-    activation, gated = "identity", False
+    activation = "identity"
+    gated = False
     if norms is NO_NORMS:
         x, activation, gated = _activation_before(x)
-    op, layers = fp8_linear, [linear]
+    op = fp8_linear
+    layers = [linear]
     inner, name, is_gated = activation_after(linear)
     down = only_user(inner) if inner is not linear and (activation, gated) == ("identity", False) else None
     if down and down in left and is_call(down, aten.linear.default):
-        op, layers, activation, gated = fp8_mlp, [linear, down], name, is_gated
+        op = fp8_mlp
+        layers = [linear, down]
+        activation = name
+        gated = is_gated
         left.remove(down)
     weights = [part for one in layers for part in (*_stored(first, argument(one, "weight")), argument(one, "bias"))]
     hints = {"before_attention": True} if op is fp8_linear and _feeds_attention(linear) else {}

@@ -22,7 +22,8 @@ MAX_TABLE_BYTES = 128 * 2**20  # beyond this, the memory is worth more than the 
 @transform
 def tabulate_positions(program: Program) -> int:
     """What depends only on a token's position, such as rope's cos and sin, is computed at load time and looked up."""
-    positions, constant = program.input("positions"), constants(program.graph)
+    positions = program.input("positions")
+    constant = constants(program.graph)
     derived = {positions: None}  # a set in graph order
     for node in program.graph.nodes:
         varying = [source for source in node.all_input_nodes if source not in constant]

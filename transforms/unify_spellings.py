@@ -118,7 +118,9 @@ def _over_root(node: Node, found: Found) -> Node | None:
 
 def _masked_write(node: Node, found: Found) -> Node | None:
     """where(mask, number, x). Indexing by a mask would wait for the GPU."""
-    x, mask, number = found["x"], found["mask"], found["number"]
+    x = found["x"]
+    mask = found["mask"]
+    number = found["number"]
     if not mask or value(mask).dtype != torch.bool or value(number).ndim:
         return None
     trailing = [1] * (value(x).ndim - value(mask).ndim)
@@ -165,7 +167,8 @@ class _Angles:
         return _rotated(node, x, swapped, self._doubled(cos), self._doubled(sin))
 
     def rope_as_complex(self, node: Node, found: Found) -> Node | None:
-        x, turns = found["x"], found["turns"]
+        x = found["x"]
+        turns = found["turns"]
         if not alike(x, node) or value(x).ndim != 4 or not isinstance(turns, Node):
             return None
         *rows, width = value(x).shape

@@ -27,7 +27,8 @@ _ATTEMPTS = 2  # no more, in case it is the request that kills them
 
 def create_gateway(replicas: Any, max_requests: int) -> ASGIApp:
     """`replicas` is their deployment's handle."""
-    router, places = APIRouter(), Places(max_requests, "requests")
+    router = APIRouter()
+    places = Places(max_requests, "requests")
 
     async def ask_all(method: str) -> list[Any]:
         """The replies of those that are well."""
@@ -75,7 +76,9 @@ async def _relay(ask: Any, path: str, send: Send) -> None:
     """If the replica dies before any of its answer has gone out, another gets the request."""
     failure = ApiError(500, "The replica that ran this request died. Send the request again.")
     for _ in range(_ATTEMPTS):
-        messages, start, started = ask(), None, False
+        messages = ask()
+        start = None
+        started = False
         try:
             async for message in messages:
                 if message["type"] == "http.response.start":

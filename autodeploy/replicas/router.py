@@ -49,7 +49,8 @@ class PrefixRouter(ConsistentHashRouter):  # type: ignore[misc]
         ranks = await super().choose_replicas(candidate_replicas, pending_request)
         if not (ranks and pending_request) or pending_request.future.done():
             return ranks
-        load, request = Counter(self._placed.values()), pending_request.metadata.internal_request_id
+        load = Counter(self._placed.values())
+        request = pending_request.metadata.internal_request_id
         least = min(load[replica.replica_id] for replica in candidate_replicas)
         most = min(_RATIO * least + _SLACK, self._max_queue - 1)
         ranks.sort(key=lambda rank: load[rank[0].replica_id] > most)

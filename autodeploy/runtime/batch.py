@@ -54,7 +54,8 @@ class BatchLayout:
         }
 
     def views(self, array: Integers, shape: Shape) -> dict[str, Integers]:
-        views, offset = {}, 0
+        views = {}
+        offset = 0
         for name, size in self._sizes(shape).items():
             views[name] = array[offset : offset + size]
             offset += _aligned(size)
@@ -68,7 +69,9 @@ class BatchLayout:
         slots, starts, lengths = np.array([step.slots, step.starts, step.lengths], np.int32)
         ends = lengths.cumsum()
         spans = np.stack([slots, ends - lengths, lengths, starts + lengths], axis=1)
-        decodes, tokens, sampled = step.lengths.count(1), len(step.tokens), np.array(step.sampled, np.intp)
+        decodes = step.lengths.count(1)
+        tokens = len(step.tokens)
+        sampled = np.array(step.sampled, np.intp)
 
         views["decodes"][:decodes] = spans[:decodes]
         views["prefills"][: len(spans) - decodes] = spans[decodes:]

@@ -69,7 +69,8 @@ class _Recording:
         self._open.capture_begin(pool=self._pool, capture_error_mode="thread_local")
 
     def _end_graph(self) -> None:
-        graph, self._open = self._open, None
+        graph = self._open
+        self._open = None
         if graph:
             graph.capture_end()
             self._steps.append(graph.replay)

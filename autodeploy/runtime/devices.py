@@ -24,7 +24,8 @@ def choose_devices(setting: str, ranks: int) -> list[torch.device]:
     """One for each rank on this machine: GPUs in a row, from the one that the setting names, or else the first."""
     if (first := choose_device(setting)).type == "cpu":
         return [first] * ranks
-    start, count = first.index if ":" in setting else 0, torch.cuda.device_count()
+    start = first.index if ":" in setting else 0
+    count = torch.cuda.device_count()
     if start + ranks > count:
         raise ConfigError(
             f"{ranks} ranks need a GPU each from cuda:{start} on, but torch sees {count} on this machine. "

@@ -71,13 +71,17 @@ def pack(batch: list[Tokens], bucket: Bucket, tokens_per_block: int) -> NDArray[
     Rows left over belong to no request: their slot is batch_size, and their keys go to the null block.
     """
     lengths = np.array([len(request.ids) for request in batch])
-    starts, blocks, slots = lengths.cumsum() - lengths, -(-lengths // tokens_per_block), np.arange(len(batch))
-    count, rows = lengths.sum(), np.zeros((4, bucket.num_tokens), np.int32)
+    starts = lengths.cumsum() - lengths
+    blocks = -(-lengths // tokens_per_block)
+    slots = np.arange(len(batch))
+    count = lengths.sum()
+    rows = np.zeros((4, bucket.num_tokens), np.int32)
     rows[0, :count] = list(chain.from_iterable(request.ids for request in batch))
     for request, start in zip(batch, starts.tolist(), strict=True):
         if request.types:
             rows[1, start : start + len(request.types)] = request.types
     rows[2, :count] = np.arange(count) - starts.repeat(lengths)
-    rows[3, :count], rows[3, count:] = slots.repeat(lengths), len(batch)
+    rows[3, :count] = slots.repeat(lengths)
+    rows[3, count:] = len(batch)
     spans = np.stack([slots, starts, lengths, lengths], axis=1)
     return np.concatenate([spans.ravel(), 1 + blocks.cumsum() - blocks, [0], rows.ravel()], dtype=np.int32)

@@ -31,8 +31,12 @@ class EncoderRunner:
         captured: list[Bucket],
         pad: bool,
     ) -> None:
-        self._hidden_states, self._program, self._usual = hidden_states, program, usual
-        self._captured, self._pad, self._graphs = captured, pad, CudaGraphs()
+        self._hidden_states = hidden_states
+        self._program = program
+        self._usual = usual
+        self._captured = captured
+        self._pad = pad
+        self._graphs = CudaGraphs()
         if captured:
             self._capture()
 
@@ -82,7 +86,8 @@ class EncoderRunner:
         return head(pooled).float() if head else pooled
 
     def _scratch(self, first_blocks: Tensor, bucket: Bucket) -> dict[str, Tensor]:
-        program, device = self._program, first_blocks.device
+        program = self._program
+        device = first_blocks.device
         columns = torch.arange(-(-bucket.seq_len // _TOKENS_PER_BLOCK), dtype=torch.int32, device=device)
         blocks = 1 + bucket.batch_size + bucket.num_tokens // _TOKENS_PER_BLOCK
         shapes = {name: spec.shape(blocks, _TOKENS_PER_BLOCK) for name, spec in program.caches.items()}
@@ -92,7 +97,8 @@ class EncoderRunner:
 
 
 def _pool(hidden: Tensor, pooling: str, spans: Tensor, slots: Tensor) -> Tensor:
-    starts, lengths = spans[:, 1], spans[:, 2]
+    starts = spans[:, 1]
+    lengths = spans[:, 2]
     if pooling == "mean":
         # Rows that belong to no request may hold NaN. They add up in a row of their own.
         # A GPU adds in no fixed order, which in float32 would show in the last bit.

@@ -27,7 +27,8 @@ class Sampler:
     """Slot `max_batch_size` is for padding rows. It is never admitted, so it stays plain greedy."""
 
     def __init__(self, max_batch_size: int, vocab_size: int, device: torch.device | str) -> None:
-        slots, width = max_batch_size + 1, _padded(vocab_size)
+        slots = max_batch_size + 1
+        width = _padded(vocab_size)
         self.last_tokens = torch.zeros(slots, dtype=torch.int32, device=device)
         self._both_settings = torch.zeros(2, slots, SETTINGS_LAYOUT.size // 8, dtype=torch.int64, device=device)
         self._settings, self._unmarked_settings = self._both_settings

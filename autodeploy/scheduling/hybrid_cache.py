@@ -86,7 +86,8 @@ class HybridCache(KvCache):
         del self._branches[sequence]
 
     def _snapshot_columns(self, sequence: Sequence, first: int, end: int) -> list[int]:
-        interval, branch = self._points.interval, self._branches[sequence]
+        interval = self._points.interval
+        branch = self._branches[sequence]
         return [
             column
             for column in range(first, end)
@@ -95,7 +96,8 @@ class HybridCache(KvCache):
 
     def _branch(self, sequence: Sequence) -> int:
         """The last column that the sequence has in common with an earlier one. Remembers it for later ones."""
-        hashes, seen = sequence.hashes, self._seen
+        hashes = sequence.hashes
+        seen = self._seen
         usable = (len(sequence.tokens) - 1) // self.block_size
         common = next((column for column in range(usable) if hashes[column] not in seen), usable)
         for digest in reversed(hashes):  # so that a prompt's end is forgotten before its start

@@ -83,7 +83,8 @@ def _size_recurrent_pool(
     pools: list[Pool], memory: int | None, kv: KvCacheConfig, max_seq_len: int, chunk: int, max_batch_size: int
 ) -> SizedPool:
     """Size the last pool: first the running requests' states, then snapshots. The others keep their minimum."""
-    block_size, points = tokens_per_block_for(kv, max_seq_len), kv.block_reuse_config
+    block_size = tokens_per_block_for(kv, max_seq_len)
+    points = kv.block_reuse_config
     state = block_bytes(pools[-1], block_size)
     budget = _CPU_STATE_BYTES if memory is None else memory
     kept = 0 if memory is None else _bytes(pools, _floors(pools, kv, max_seq_len, chunk), block_size)
@@ -108,7 +109,8 @@ def _size_recurrent_pool(
 def _size_token_pools(
     pools: list[Pool], memory: int | None, kv: KvCacheConfig, max_seq_len: int, chunk: int, max_batch_size: int
 ) -> list[SizedPool]:
-    block_size, windows = tokens_per_block_for(kv, max_seq_len), _windows(pools, kv, max_seq_len)
+    block_size = tokens_per_block_for(kv, max_seq_len)
+    windows = _windows(pools, kv, max_seq_len)
     floors = _floors(pools, kv, max_seq_len, chunk)
     caps = [] if memory is None else [memory // block_size]
     if kv.max_tokens is not None:

@@ -31,7 +31,8 @@ def check_snapshots(pools: list[Pool], kv: KvCacheConfig) -> None:
             "kv_cache_config.host_cache_size keeps blocks for reuse. "
             "Set it to 0, or kv_cache_config.enable_block_reuse to true and its layout to paged."
         )
-    interval, block = kv.block_reuse_config.snapshot_interval or 0, kv.tokens_per_block
+    interval = kv.block_reuse_config.snapshot_interval or 0
+    block = kv.tokens_per_block
     if interval % block and takes_snapshots(kv) and any(isinstance(pool.spec, StateSpec) for pool in pools):
         raise ConfigError(
             f"kv_cache_config.block_reuse_config.snapshot_interval is {interval}, but a snapshot must end a block of "
@@ -40,7 +41,8 @@ def check_snapshots(pools: list[Pool], kv: KvCacheConfig) -> None:
 
 
 def schedulers(pools: list[SizedPool], config: Config, on_gpu: bool = True) -> Callable[[], Scheduler]:
-    kv, recurrent = config.kv_cache_config, bool(pools[-1].states)
+    kv = config.kv_cache_config
+    recurrent = bool(pools[-1].states)
     if kv.layout == "contiguous" and kv.enable_block_reuse:
         log.warning("Block reuse is off: the contiguous layout has no blocks to share.")
     reuse = takes_snapshots(kv) if recurrent else kv.enable_block_reuse and kv.layout == "paged"
@@ -74,12 +76,15 @@ def _chosen_chunking(config: Config) -> str | None:
 
 def _force_chunking(config: Config) -> str:
     """The policy that snapshots need. Warns once, under a key, if that overrides the user."""
-    points, policy = config.kv_cache_config.block_reuse_config, config.scheduler_config.context_chunking_policy
+    points = config.kv_cache_config.block_reuse_config
+    policy = config.scheduler_config.context_chunking_policy
     setting = "enable_block_reuse" if points.snapshot_interval else "block_reuse_config.enable_branch_snapshot"
     if not config.enable_chunked_prefill:
-        key, change = "enables_chunking", "enable_chunked_prefill is now true, with the policy FORCE_CHUNK"
+        key = "enables_chunking"
+        change = "enable_chunked_prefill is now true, with the policy FORCE_CHUNK"
     elif policy not in (None, "FORCE_CHUNK"):
-        key, change = "replaces_chunking_policy", f"context_chunking_policy is now FORCE_CHUNK, not {policy}"
+        key = "replaces_chunking_policy"
+        change = f"context_chunking_policy is now FORCE_CHUNK, not {policy}"
     else:
         return "FORCE_CHUNK"
     remedy = f"kv_cache_config.{setting}"

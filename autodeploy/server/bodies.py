@@ -181,7 +181,8 @@ class Generation(Body):
                 raise ApiError(400, f"{message} {limits.LISTED_IDS} in all. Give fewer, or split the request.", name)
 
     def structure(self) -> dict[str, Any] | None:
-        kind, schema = self.response_format.type, self.response_format.json_schema
+        kind = self.response_format.type
+        schema = self.response_format.json_schema
         if (kind == "json_schema") != bool(schema):
             raise ApiError(
                 400, "response_format's type json_schema and its json_schema go together.", "response_format"

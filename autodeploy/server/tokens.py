@@ -44,8 +44,10 @@ def _check_size(intake: Intake, text: str) -> None:
 
 @router.post("/tokenize")
 async def tokenize(request: Request) -> JSONResponse:
-    body, service = await TokenizeBody.read(request), service_of(request)
-    intake, tokenizer = service.intake, need_tokenizer(service.intake.tokenizer, "Tokenizing")
+    body = await TokenizeBody.read(request)
+    service = service_of(request)
+    intake = service.intake
+    tokenizer = need_tokenizer(service.intake.tokenizer, "Tokenizing")
     if (body.prompt is None) != bool(body.messages):
         raise ApiError(400, "Give either prompt or messages.", "prompt")
 
@@ -66,7 +68,8 @@ async def tokenize(request: Request) -> JSONResponse:
 
 @router.post("/detokenize")
 async def detokenize(request: Request) -> JSONResponse:
-    body, service = await DetokenizeBody.read(request), service_of(request)
+    body = await DetokenizeBody.read(request)
+    service = service_of(request)
     most = max(limits.DETOKENIZE_TOKENS, service.intake.max_seq_len)
     if len(body.tokens) > most:
         raise ApiError(400, f"tokens holds {len(body.tokens)} ids, and the limit is {most}. Split them.", "tokens")

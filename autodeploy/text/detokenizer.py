@@ -174,7 +174,8 @@ class _Decoder:
         self._shown += piece
         if piece or len(self._pending) >= _WINDOW:
             held = len(text) - len(self._shown)
-            self._context, self._pending = (self._context + self._pending)[-_WINDOW:], []
+            self._context = (self._context + self._pending)[-_WINDOW:]
+            self._pending = []
             text = self._decode(self._context)
             self._shown = text[: len(text) - held]
         return piece

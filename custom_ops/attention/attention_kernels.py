@@ -144,7 +144,8 @@ class Launcher:
 
     def prefill(self, spans: Tensor, plan: Plan | None = None, partials: Tensor | None = None) -> None:
         """For spans whose keys are not cut, and on Hopper for a plan's medium spans."""
-        gpu, layer = self._gpu, self._layer
+        gpu = self._gpu
+        layer = self._layer
         if tilings.has_wgmma(gpu, layer):
             wgmma = tilings.wgmma_tiling(gpu, layer)
             planned = (plan.integers, plan.division.wgmma.workers) if plan else (None, 0)
@@ -200,7 +201,9 @@ class Launcher:
         return self.result.new_empty((rows, self._layer.partial_floats), dtype=torch.float32)
 
     def _batch(self, spans: Tensor) -> _Batch:
-        layer, query, table = self._layer, self._query, self._table
+        layer = self._layer
+        query = self._query
+        table = self._table
         keys, values = keys_and_values(self._cache, layer.key_dim, layer.value_dim)
         tensors = query, keys, values, table, spans, self._sinks
         return _Batch(

@@ -197,7 +197,8 @@ def _(query: Tensor, *args: object, value_dim: int = 0, **kwargs: object) -> Ten
 def _(
     query: Tensor, cache: Tensor, table: Tensor, decodes: Tensor, prefills: Tensor, sinks: Tensor | None, **options: Any
 ) -> Tensor:
-    tensors, value_dim = (query, cache, table, decodes, prefills, sinks), options.get("value_dim", 0)
+    tensors = (query, cache, table, decodes, prefills, sinks)
+    value_dim = options.get("value_dim", 0)
     if options["backend"] == "torch":
         return references[cached_attention](*tensors, **options)
     if reason := unsupported(query, cache, value_dim):

@@ -46,7 +46,9 @@ class _Job(NamedTuple):
     WARP_ROWS: int
 
 
-_ABSORB, _PROJECT, _EXPAND = _Job(0, 64, 4, 16), _Job(1, 32, 4, 16), _Job(2, 128, 8, 32)
+_ABSORB = _Job(0, 64, 4, 16)
+_PROJECT = _Job(1, 32, 4, 16)
+_EXPAND = _Job(2, 128, 8, 32)
 
 
 def absorbed_example(query: Tensor, cache: Tensor) -> Tensor:
@@ -69,7 +71,8 @@ def run(
 ) -> Tensor:
     """latent_attention for a case that the kernels cover. `layer` is that of the absorbed form."""
     check_cache(cache, table, decodes, prefills)
-    sizes, query = Sizes.of(query, cache, weight), aligned(query)
+    sizes = Sizes.of(query, cache, weight)
+    query = aligned(query)
     if min(sizes) < 0 or (weight.dtype, len(weight), cache.shape[3]) != (query.dtype, query.shape[1], 1):
         raise ValueError(
             f"A weight of {weight.dtype} {tuple(weight.shape)} does not fit queries of {query.dtype} "

@@ -57,7 +57,9 @@ def _(query: Tensor, *args: object) -> Tensor:
 @cuda(rope_write_latent)
 def _(*args: Any) -> Tensor:
     query, latent, shared_key, cos, sin, interleaved, weight, eps, cache, table, slots, positions = args
-    (tokens, heads, head_dim), rank, shared = query.shape, latent.shape[2], shared_key.shape[2]
+    (tokens, heads, head_dim) = query.shape
+    rank = latent.shape[2]
+    shared = shared_key.shape[2]
     reason = obstacle(query, head_dim) or obstacle(latent, rank, _MAX_RANK) or obstacle(shared_key, shared)
     if reason := reason or fp8_obstacle(query.dtype, rank + shared, cache.dtype):
         return torch_path(rope_write_latent, reason)(*args)

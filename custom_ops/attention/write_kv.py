@@ -24,7 +24,8 @@ def write_kv(key: Tensor, value: Tensor, cache: Tensor, table: Tensor, slots: Te
     table: [slots, columns] of block ids. It, `slots` and `positions` are int32.
     """
     tokens_per_block = cache.shape[2]
-    blocks, offsets = table[slots, positions // tokens_per_block], positions % tokens_per_block
+    blocks = table[slots, positions // tokens_per_block]
+    offsets = positions % tokens_per_block
     keys, values = keys_and_values(cache, key.shape[2], value.shape[2])
     keys[blocks, offsets] = as_stored(key, cache.dtype)
     values[blocks, offsets] = as_stored(value, cache.dtype)

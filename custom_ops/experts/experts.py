@@ -84,7 +84,8 @@ def _empty_tokens(rows: Tensor, weights: Tensor) -> Tensor:
 
 @cuda(mix_experts)
 def _(rows: Tensor, weights: Tensor) -> Tensor:
-    (tokens, top_k), width = weights.shape, rows.shape[1]
+    (tokens, top_k) = weights.shape
+    width = rows.shape[1]
     if reason := obstacle(rows, width):
         return torch_path(mix_experts, reason)(rows, weights)
     if len(rows) != tokens * top_k:

@@ -110,14 +110,17 @@ class Kernel:
 
         config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1, 1)[:3]
-        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+        config.blockDimX = threads
+        config.blockDimY = 1
+        config.blockDimZ = 1
         config.sharedMemBytes = shared
         config.hStream = driver.CUstream(torch.cuda.current_stream().cuda_stream)
         if gpu.capability >= 90:
             overlap = driver.CUlaunchAttribute()
             overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             overlap.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [overlap], 1
+            config.attrs = [overlap]
+            config.numAttrs = 1
         values = [_to_c(arg) for arg in args]
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         function = _load(self.name, cubin, torch.cuda.current_device())

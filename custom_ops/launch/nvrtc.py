@@ -100,7 +100,8 @@ def _nvrtc() -> Any:
 
 def _compile(name: str, text: str, headers: dict[str, str], options: list[str]) -> bytes:
     nvrtc = _nvrtc()
-    bodies, names = [body.encode() for body in headers.values()], [header.encode() for header in headers]
+    bodies = [body.encode() for body in headers.values()]
+    names = [header.encode() for header in headers]
     _, program = nvrtc.nvrtcCreateProgram(text.encode(), name.encode(), len(headers), bodies, names)
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])

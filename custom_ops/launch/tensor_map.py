@@ -21,7 +21,9 @@ def tensor_map(matrix: Tensor, height: int, interleaved: bool = False) -> Any:
     """
     if matrix.is_meta:
         return _TensorMap()
-    rows, row_bytes, stride = len(matrix), matrix.shape[1] * matrix.itemsize, matrix.stride(0) * matrix.itemsize
+    rows = len(matrix)
+    row_bytes = matrix.shape[1] * matrix.itemsize
+    stride = matrix.stride(0) * matrix.itemsize
     if interleaved:
         strides = stride, stride * rows // 2, stride * 8
         return _encode(matrix.data_ptr(), (row_bytes, 8, 2, rows // 16), strides, (PANEL, 8, 2, height // 16))
@@ -34,7 +36,8 @@ def _encode(address: int, sizes: tuple[int, ...], strides: tuple[int, ...], box:
 
     room = ctypes.create_string_buffer(_ALIGNMENT + ctypes.sizeof(_TensorMap))
     described = _TensorMap.from_buffer(room, -ctypes.addressof(room) % _ALIGNMENT)
-    wide, narrow = ctypes.c_uint64 * len(sizes), ctypes.c_uint32 * len(sizes)
+    wide = ctypes.c_uint64 * len(sizes)
+    narrow = ctypes.c_uint32 * len(sizes)
     status = _encode_tiled()(
         described,
         int(driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8),

@@ -43,7 +43,8 @@ def _(x: Tensor, activation: str) -> Tensor:
         raise ValueError(f"gated_activation needs gate and up of one size, but got {x.shape[-1]} columns.")
     if reason := obstacle(x, width):
         return torch_path(gated_activation, reason)(x, activation)
-    out, rows = _empty_result(x, activation), as_rows(x)
+    out = _empty_result(x, activation)
+    rows = as_rows(x)
     if len(rows):
         variant = kernel("gated_activation", BF16=x.dtype == torch.bfloat16, ACTIVATION=ACTIVATION_NUMBERS[activation])
         variant.launch((len(rows), ceil_div(width, VECTOR * THREADS)), THREADS, out, rows, rows.stride(0), width)

@@ -131,7 +131,8 @@ class Quantizer(NamedTuple):
 
     def launch(self, x: Tensor, discard: bool = False) -> tuple[Tensor, Tensor, Tensor]:
         """`reference` in one kernel. With `discard` it leaves x undefined, which spares writing x to memory."""
-        (codes, scales), (arguments, total) = _empty_results(self.inputs(x)), self.arguments(x)
+        (codes, scales) = _empty_results(self.inputs(x))
+        (arguments, total) = self.arguments(x)
         if x.numel():
             halved = self.norms.present or arguments.width <= _NARROW
             defines = self.defines(x, _THREADS // (1 + halved)) | {"DISCARD": discard}

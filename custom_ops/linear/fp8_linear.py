@@ -58,7 +58,8 @@ def _empty_results(x: Tensor, weight: Tensor, *args: Any, before_attention: bool
 def _(
     x: Tensor, weight: Tensor, factors: Tensor, bias: Tensor | None, *steps: Any, before_attention: bool = False
 ) -> tuple[Tensor, Tensor]:
-    layer, quantizer = Layer(weight, factors, bias), Quantizer(steps[0], steps[1], Norms(*steps[2:]))
+    layer = Layer(weight, factors, bias)
+    quantizer = Quantizer(steps[0], steps[1], Norms(*steps[2:]))
     if reason := layer.obstacle(x, quantizer):
         return torch_path(fp8_linear, reason)(x, *layer, *steps)
     return layer.launch(x, quantizer, before_attention=before_attention)[:2]
@@ -97,18 +98,21 @@ class Layer(NamedTuple):
     ) -> tuple[Tensor, Tensor, Quantizer]:
         """The result, the total, and what remains of `after`: our matmuls end with its activation, but not cuBLAS."""
         weight, factors, bias = self
-        rows, (outputs, width) = x.numel() // x.shape[-1], weight.shape
+        rows = x.numel() // x.shape[-1]
+        (outputs, width) = weight.shape
         activated = (*x.shape[:-1], outputs // (1 + after.gated))
         in_blocks = factors.ndim == 2
         layout = next((layout for layout in _LAYOUTS if layout.fits(1, width // 2)), None) if rows == 1 else None
         if layout and (defines := before.defines(x, layout.threads))["VECTORS"] <= _MAX_VECTORS:
-            out, (arguments, total) = x.new_empty(activated), before.arguments(x)
+            out = x.new_empty(activated)
+            (arguments, total) = before.arguments(x)
             ending = ACTIVATION_NUMBERS[after.activation], after.gated
             defines |= {"FP8": True, "BLOCK_SCALES": in_blocks}
             layout.launch(out, (arguments, weight, bias), width // 2, *ending, factors, **defines)
             return out, total, PLAIN
         codes, scales, total = before.launch(x, discard)
-        codes, scales = codes.view(rows, width), scales.view(rows, 1)
+        codes = codes.view(rows, width)
+        scales = scales.view(rows, 1)
         if tiling := tiling_for(rows, weight, after.gated, always=in_blocks or x.dtype == torch.float16):
             out = x.new_empty(activated)
             # If L2 keeps these weights, they push the last layer's results out to memory now, while that has time to

@@ -30,7 +30,8 @@ def fp8_mlp(
     center: bool,
 ) -> tuple[Tensor, Tensor]:
     """fp8_linear with the norms, then fp8_linear with the activation. Returns the result and add_norm's total."""
-    linear, norms = references[fp8_linear], Norms(residual, inner_weight, norm_weight, norm_bias, eps, center)
+    linear = references[fp8_linear]
+    norms = Norms(residual, inner_weight, norm_weight, norm_bias, eps, center)
     inner, total = linear(x, up, up_scales, up_bias, "identity", False, *norms)
     return linear(inner, down, down_scales, down_bias, activation, gated, *NO_NORMS)[0], total
 

@@ -40,7 +40,8 @@ class Layout(NamedTuple):
 
     def launch(self, out: Tensor, operands: tuple[Any, ...], width: int, *rest: Any, **defines: int) -> None:
         """The kernel takes `operands` before its sizes, and the `rest` after them."""
-        outputs, gpu = out.shape[-1], current_gpu()
+        outputs = out.shape[-1]
+        gpu = current_gpu()
         rows = out.numel() // outputs
         # Blocks start wherever the last kernel leaves room. If one more fitted, some multiprocessors would get none.
         crowding_out = gpu.shared_memory // (self.blocks + 1) + 1024
@@ -90,7 +91,8 @@ def _empty_results(
 def _(
     x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, gated: bool, *norm_args: Any
 ) -> tuple[Tensor, Tensor]:
-    norms, width = Norms(*norm_args), x.shape[-1]
+    norms = Norms(*norm_args)
+    width = x.shape[-1]
     if reason := (norms.obstacle(x) if norms.present else obstacle(x, width)) or _obstacle(x, weight, bias, gated):
         return torch_path(fused_linear, reason)(x, weight, bias, activation, gated, *norm_args)
 

@@ -70,7 +70,8 @@ class Norms(NamedTuple):
         }
 
     def arguments(self, x: Tensor, total: Tensor) -> "NormArguments":
-        x, residual = as_rows(x), None if self.residual is None else as_rows(self.residual)
+        x = as_rows(x)
+        residual = None if self.residual is None else as_rows(self.residual)
         weights = (None if w is None else dense_weight(w) for w in (self.inner_weight, self.weight, self.bias))
         tensors = (x, residual, *weights, total)
         pointers = (None if tensor is None else tensor.data_ptr() for tensor in tensors)
@@ -87,7 +88,8 @@ class Norms(NamedTuple):
         total = x if self.residual is None else x.new_empty(x.shape)
         normed = total if self.weight is None else x.new_empty(x.shape)
         if x.numel():
-            width, defines = x.shape[-1], self.defines(x, THREADS)
+            width = x.shape[-1]
+            defines = self.defines(x, THREADS)
             threads = 32 * ceil_div(width, 32 * VECTOR * defines["VECTORS"])
             kernel("add_norm", **defines).launch((x.numel() // width,), threads, normed, self.arguments(x, total))
         return normed, total

@@ -50,9 +50,13 @@ class Tiling(NamedTuple):
         FP8 codes come with `scales`: those of x, and of the weight. L2 evicts the weights before anything else,
         unless it should `keep` them, or a long batch will read them again.
         """
-        rows, outputs, channels = len(x), out.shape[-1], 64 * self.consumers
-        height, gated = self.height(rows), len(weight) > outputs
-        token_tiles, output_tiles = ceil_div(rows, height), ceil_div(len(weight), channels)
+        rows = len(x)
+        outputs = out.shape[-1]
+        channels = 64 * self.consumers
+        height = self.height(rows)
+        gated = len(weight) > outputs
+        token_tiles = ceil_div(rows, height)
+        output_tiles = ceil_div(len(weight), channels)
         tiles = token_tiles * output_tiles
         turns = 1 if self.split > 1 else ceil_div(tiles, current_gpu().multiprocessors)
         stages, staging, shared = self._shared_memory(height, gated, turns)
@@ -86,7 +90,8 @@ class Tiling(NamedTuple):
     def _shared_memory(self, height: int, gated: bool, turns: int) -> tuple[int, int, int]:
         """The stages of the ring, where the results are staged, and the bytes in all."""
         channels = 64 * self.consumers
-        stage, results = (channels + height) * PANEL, 2 * height * channels // (1 + gated)
+        stage = (channels + height) * PANEL
+        results = 2 * height * channels // (1 + gated)
         room = current_gpu().shared_memory - _STATIC_BYTES
         if turns > 1:
             stages = min(max(_STREAM_STAGES, _STREAM_BYTES // stage), (room - results) // stage)
@@ -117,7 +122,8 @@ def tiling_for(rows: int, weight: Tensor, gated: bool, always: bool = False) -> 
     if current_gpu().capability != 90 or not rows or len(weight) % (VECTOR << gated):
         return None
     # Choosing by the next power of two means that warming up on those has compiled all there is.
-    rows, half = max(16, next_power_of_two(rows)), weight.itemsize == 2
+    rows = max(16, next_power_of_two(rows))
+    half = weight.itemsize == 2
     if rows > MAX_ROWS:  # what gains is the activation's pass, once every multiprocessor has a few tiles
         plenty = _blocks(_LARGEST, rows, weight) >= 2 * current_gpu().multiprocessors
         return _LARGEST if always or (gated and half and plenty) else None

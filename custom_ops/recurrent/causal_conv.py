@@ -18,7 +18,9 @@ from autodeploy.custom_ops.recurrent.state import (
     scalar_defines,
 )
 
-_THREADS, _TILE, _MAX_HISTORY = 256, 16, 32
+_THREADS = 256
+_TILE = 16
+_MAX_HISTORY = 32
 
 
 def state_shape(weight: Tensor, dilation: int) -> tuple[int, int]:
@@ -90,7 +92,8 @@ def _(*args: Any, **options: Any) -> Tensor:
         return torch_path(cached_causal_conv, obstacle)(*args, **options)
     if x.shape[1] != len(weight) or any(it is not None and it.dtype != x.dtype for it in (weight, bias)):
         raise ValueError(f"The convolution kernel needs a weight and bias of {x.dtype} for {x.shape[1]} channels.")
-    weight, bias = dense_weight(weight), None if bias is None else dense_weight(bias)
+    weight = dense_weight(weight)
+    bias = None if bias is None else dense_weight(bias)
     x, result = dense_rows(x), x.new_empty(x.shape)
     own = part(states, options["offset"], state_shape(weight, options["dilation"]))
     tiles = ceil_div(len(x), _TILE) if len(prefills) else 0

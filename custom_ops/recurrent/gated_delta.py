@@ -16,7 +16,8 @@ from autodeploy.custom_ops.recurrent.causal_conv import cached_causal_conv
 from autodeploy.custom_ops.recurrent.scan import cached_scan
 from autodeploy.custom_ops.recurrent.state import dense_rows, kernel_arguments, part, scalar_defines, with_strides
 
-_THREADS, _NORM_THREADS = 512, 128
+_THREADS = 512
+_NORM_THREADS = 128
 _HEAD_SIZES = 64, 128, 256
 
 
@@ -81,11 +82,14 @@ def _scan(
 ) -> Tensor:
     """Everything before the norm, from the two ops that it consists of."""
     x, b, a, taps, decay_bias, rate, slots = inputs
-    convolve, scan, keys = paths[cached_causal_conv], paths[cached_scan], options.groups * options.key_dim
+    convolve = paths[cached_causal_conv]
+    scan = paths[cached_scan]
+    keys = options.groups * options.key_dim
     common = {"tokens_per_block": options.tokens_per_block, "backend": options.backend}
     mixed = convolve(x, taps, None, slots, *batch, dilation=1, silu=True, offset=options.conv_offset, **common)
     query, key = mixed[:, : 2 * keys].view(len(x), 2, options.groups, -1).unbind(1)
-    value, decay = mixed[:, 2 * keys :].view(*b.shape, -1), F.softplus(a + decay_bias)[..., None]
+    value = mixed[:, 2 * keys :].view(*b.shape, -1)
+    decay = F.softplus(a + decay_bias)[..., None]
     rule = {"delta_rule": True, "normalize": True, "scale": options.scale, "offset": options.scan_offset}
     return scan(query, key, value, b.sigmoid().float(), decay, rate[:, None], None, *batch, **rule, **common)
 
@@ -104,7 +108,9 @@ def _(*args: Any, **given: Any) -> Tensor:
     x, gate, b, a = map(dense_rows, args[:4])
     taps, decay_bias, rate, norm_weight = map(dense_weight, args[4:8])
     slots, states, table, decodes, prefills = args[8:]
-    heads, value_dim, eps = len(rate), len(norm_weight), float(options.eps)
+    heads = len(rate)
+    value_dim = len(norm_weight)
+    eps = float(options.eps)
 
     if len(prefills):  # these go first, because their norm also runs over the rows of decodes
         batch = states, table, decodes[:0], prefills
@@ -141,7 +147,8 @@ def _(*args: Any, **given: Any) -> Tensor:
 
 def _check(args: Sequence[Tensor], options: Options) -> None:
     x, gate, b, a, taps, decay_bias, rate, norm_weight = tensors = args[:8]
-    heads, values = len(rate), len(rate) * len(norm_weight)
+    heads = len(rate)
+    values = len(rate) * len(norm_weight)
     channels = 2 * options.groups * options.key_dim + values
     sizes = [rows.shape[1] for rows in (x, gate, b, a)], len(taps), len(decay_bias), heads % options.groups
     dtypes = [tensor.dtype for tensor in tensors] == [x.dtype] * 5 + [torch.float32] * 3

@@ -101,7 +101,8 @@ def cached_scan(
 ) -> Tensor:
     """The same for spans that continue from `states` (see state.py)."""
     advance = partial(_advance, (query, key, value, step, decay, rate, skip), delta_rule, normalize, scale)
-    own, spans = part(states, offset, state_shape(key, value)), torch.cat([decodes, prefills])
+    own = part(states, offset, state_shape(key, value))
+    spans = torch.cat([decodes, prefills])
     return over_spans(advance, value.new_zeros(value.shape), own, table, spans, tokens_per_block)
 
 

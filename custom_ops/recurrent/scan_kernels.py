@@ -14,7 +14,8 @@ MAX_KEY_DIM = 256
 _THREADS, _ROWS = 256, 32  # as in scan.cu
 _CHUNK_THREADS, _CHUNK = 128, 64  # as in scan_chunks.cuh
 # Enough to fill a GPU. A block for each span would mostly be blocks for padding.
-_SPANS_AT_ONCE, _PROMPTS_AT_ONCE = 64, 16
+_SPANS_AT_ONCE = 64
+_PROMPTS_AT_ONCE = 16
 
 
 def run(
@@ -37,7 +38,8 @@ def run(
         "TOKENS_PER_BLOCK": options["tokens_per_block"],
     }
     rate, skip = (None if weight is None else dense_weight(weight, torch.float32) for weight in (rate, skip))
-    rates, scale = 0 if rate is None else rate.shape[1], float(options["scale"])
+    rates = 0 if rate is None else rate.shape[1]
+    scale = float(options["scale"])
     rows = [dense_rows(x) for x in (query, key, value, step, decay)]
     # A state is rounded for the tensor cores, and could overflow float16.
     chunked = value.dtype == torch.bfloat16 and key_dim in (64, 128) and value_dim % _CHUNK == 0
@@ -67,7 +69,9 @@ def _scan_chunks(
     batch: tuple[Any, ...],
 ) -> None:
     """Fill the rows of `result` that belong to `prefills`, as scan_chunks.cuh describes."""
-    (tokens, heads, value_dim), (query, key, value), (step, decay) = result.shape, map(aligned, rows[:3]), rows[3:]
+    (tokens, heads, value_dim) = result.shape
+    (query, key, value) = map(aligned, rows[:3])
+    (step, decay) = rows[3:]
     triangles = result.new_empty((tokens, heads, (1 + defines["DELTA_RULE"]) * _CHUNK))
     factors = step.new_empty((tokens, heads, 4))
     tile_bytes = 2 * _CHUNK * 2 * defines["KEY_DIM"]  # of a chunk's queries and keys

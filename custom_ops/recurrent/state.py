@@ -30,14 +30,16 @@ def over_spans(
 ) -> Tensor:
     """Fill `result` for each span. `states` is the op's own part."""
     for slot, row, length, end in spans[spans[:, 2] > 0].tolist():
-        state, position = states[-1 - slot], end - length
+        state = states[-1 - slot]
+        position = end - length
         if not position:
             state.zero_()
         while position < end:
             column, within = divmod(position, tokens_per_block)
             count = min(end - position, tokens_per_block - within)
             result[row : row + count] = advance(slice(row, row + count), state)
-            row, position = row + count, position + count
+            row = row + count
+            position = position + count
             if within + count == tokens_per_block and (snapshot := int(table[slot, column])) != NULL_BLOCK:
                 states[snapshot] = state
     return result

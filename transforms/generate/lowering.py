@@ -214,7 +214,8 @@ def _flip(x: Value, dims: list[int]) -> Value:
 
 def _repeat_interleave(x: Value, repeats: int, dim: int | None = None, output_size: object = None) -> Value:
     [axis] = _axes(x, dim)
-    before, after = x.shape[: axis + 1], x.shape[axis + 1 :]
+    before = x.shape[: axis + 1]
+    after = x.shape[axis + 1 :]
     return x.reshape([*before, 1, *after]).expand([*before, repeats, *after])
 
 
@@ -222,7 +223,9 @@ def _repeat(x: Value, repeats: list[int]) -> Value:
     if len(repeats) != len(x.shape):
         raise NotCoveredError
     for axis in [x.axis(dim) for dim, count in enumerate(repeats) if count != 1]:
-        before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+        before = x.shape[:axis]
+        size = x.shape[axis]
+        after = x.shape[axis + 1 :]
         copies = x.reshape([*before, 1, size, *after]).expand([*before, repeats[axis], size, *after])
         x = copies.reshape([*before, repeats[axis] * size, *after])
     return x

@@ -156,7 +156,9 @@ class _Adapter:
 
     def _slots_of_logit_rows(self, selection: Node) -> Node:
         """The head runs apart from the batch, on any of its rows. So each row carries its slot, in further columns."""
-        hidden, axis, rows = selection.all_input_nodes[0], token_axis(selection), selection.args[2]
+        hidden = selection.all_input_nodes[0]
+        axis = token_axis(selection)
+        rows = selection.args[2]
         *leading, width = value(hidden).shape
         slots = reshape(selection, call(selection, aten.to.dtype, self._slots, value(hidden).dtype), [*leading, 1])
         joined = call(selection, aten.cat.default, [hidden, *[slots] * VECTOR], -1)
@@ -191,7 +193,9 @@ def _expand(layer: Node, sums: Node, site: Site, assignment: Node) -> None:
     padding = sum(widths) - outputs
     last, activation, gated = activation_after(layer)
     if padding or site.kind == "experts" or (gated and not can_gate(widths)):
-        last, activation, gated = layer, "identity", False
+        last = layer
+        activation = "identity"
+        gated = False
     readers = list(last.users)
     do = partial(call, layer.next)
     y = do(aten.constant_pad_nd.default, layer, [0, padding]) if padding else layer

@@ -27,7 +27,8 @@ _GATHERED = "colwise_gather_output"  # what a `tp_plan` says where transformers 
 
 class Layers:
     def __init__(self, program: Program, rank: Rank) -> None:
-        self._program, self._constant = program, constants(program.graph)
+        self._program = program
+        self._constant = constants(program.graph)
         self._rank, self._ranks = rank
         self._own_choices: dict[Node, Node] = {}
         self._by_rows: set[Node] = set()
@@ -38,7 +39,8 @@ class Layers:
             weight = argument(node, LINEARS[node.target].weight)
             if node in self._constant or weight not in self._constant or value(weight).ndim != 2:
                 continue
-            style, outputs = program.tp_plan.get(_module(weight), ""), value(node).shape[-1]
+            style = program.tp_plan.get(_module(weight), "")
+            outputs = value(node).shape[-1]
             ends_a_block = outputs == width and only_user(_input(node)) and style in ("", _GATHERED)
             if node is not head and ("rowwise" in style or ends_a_block):
                 self._by_rows.add(node)
@@ -46,7 +48,8 @@ class Layers:
                 self._gathered.add(node)
 
     def check_sizes(self) -> None:
-        attentions, experts = self._program.calls(attention), self._program.calls(expert_linear)
+        attentions = self._program.calls(attention)
+        experts = self._program.calls(expert_linear)
         kv_heads = {value(argument(node, "key")).shape[1] for node in attentions}
         counts = {value(node).shape[1]: "attention heads" for node in attentions}
         counts |= {len(value(argument(node, "weight"))): "experts" for node in experts}

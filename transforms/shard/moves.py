@@ -17,10 +17,12 @@ MOVES = Rules()
 
 @MOVES.of(aten.reshape.default)
 def _reshape(node: Node, part: Part) -> Local | None:
-    source, ranks = node.all_input_nodes[0], len(part.mask)
+    source = node.all_input_nodes[0]
+    ranks = len(part.mask)
     if value(source).shape[: part.axis + 1] == value(node).shape[: part.axis + 1]:
         return on_first_input(node, part, _sized(node, "shape", part))
-    was, now = _of_one_token(source), _of_one_token(node)
+    was = _of_one_token(source)
+    now = _of_one_token(node)
     if not was or not now:
         return None
     spread = part.mask.reshape(ranks, *(size if axis == part.axis else 1 for axis, size in enumerate(now)))
@@ -34,7 +36,8 @@ def _reshape(node: Node, part: Part) -> Local | None:
 
 def _of_one_token(node: Node) -> list[int] | None:
     """The shape of one token's values, if they lie together."""
-    shape, axis = list(value(node).shape), token_axis(node)
+    shape = list(value(node).shape)
+    axis = token_axis(node)
     if axis is None or math.prod(shape[:axis]) != 1:
         return None
     return [*shape[:axis], shape[axis] // TOKENS, *shape[axis + 1 :]]
@@ -58,7 +61,8 @@ def _new(node: Node, part: Part) -> Local:
 
 @MOVES.of(aten.transpose.int, aten.transpose_copy.int)
 def _transpose(node: Node, part: Part) -> Local:
-    a, b = _axis(node, "dim0"), _axis(node, "dim1")
+    a = _axis(node, "dim0")
+    b = _axis(node, "dim1")
     return on_first_input(node, part.on({a: b, b: a}.get(part.axis, part.axis)))
 
 

@@ -68,7 +68,8 @@ class Rules(dict[Any, Rule]):
 
 def changed(node: Node, /, **changes: Any) -> Local:
     """The node's call with other values for these arguments. A Part stands for that part of the present value."""
-    args, kwargs = list(node.args), dict(node.kwargs)
+    args = list(node.args)
+    kwargs = dict(node.kwargs)
     names = [declared.name for declared in node.target._schema.arguments]  # type: ignore[union-attr]
     for name, new in changes.items():
         if isinstance(new, Part):

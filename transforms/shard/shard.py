@@ -59,7 +59,8 @@ def _delay(total: Node, differing: set[Node]) -> None:
         user.replace_all_uses_with(total)
         user.append(total)
         differing.add(user)
-        total.args, total.meta["val"] = (user,), value(user)
+        total.args = (user,)
+        total.meta["val"] = value(user)
 
 
 def _share_tokens(program: Program) -> None:

@@ -29,7 +29,9 @@ class Splitter:
     """`joined` says how the ranks share a node's work where all of its result is read, if they do."""
 
     def __init__(self, graph: Graph, rank: int, joined: Callable[[Node], Joined | None]) -> None:
-        self._graph, self._rank, self._joined = graph, rank, joined
+        self._graph = graph
+        self._rank = rank
+        self._joined = joined
         self._wanted: dict[Node, Part | None] = {graph.output_node(): None}  # None is all of it
         self._calls: dict[Node, Local | Joined] = {}
         self._successors: dict[Node, Node] = {}
@@ -59,7 +61,8 @@ class Splitter:
                 self._wanted[given.source] = _union(given.part, self._wanted.get(given.source, given.part))
 
     def _rewrite(self, node: Node) -> None:
-        chosen, part = self._calls.get(node), self._wanted.get(node)
+        chosen = self._calls.get(node)
+        part = self._wanted.get(node)
         if isinstance(chosen, Joined):
             own = self._insert(node, chosen.local)
             self._successors[node] = call(node, chosen.collective, own, *chosen.args) if chosen.collective else own
@@ -68,7 +71,8 @@ class Splitter:
             # Arithmetic on whole values, such as the end of a norm across all heads, stays whole and can be fused.
             from_parts = any(isinstance(given, Need) and given.source in self._held for given in _leaves(chosen))
             if from_parts or not is_pointwise(node):
-                self._successors[node], self._held[node] = self._insert(node, chosen), part
+                self._successors[node] = self._insert(node, chosen)
+                self._held[node] = part
 
     def _insert(self, before: Node, local: Local) -> Node:
         def resolve(given: Any) -> Any:
@@ -82,7 +86,8 @@ class Splitter:
 
     def _take(self, before: Node, node: Node, part: Part) -> Node:
         """This rank's `part` of the node's result."""
-        source, mask = self._successors.get(node, node), part.mask[self._rank]
+        source = self._successors.get(node, node)
+        mask = part.mask[self._rank]
         if held := self._held.get(node):
             mask = mask[held.mask[self._rank]]
         if mask.all():

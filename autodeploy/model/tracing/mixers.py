@@ -45,7 +45,8 @@ class _SkipIdleSplits(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is torch.tensor_split and "dim" in kwargs and isinstance(args[1], list) and len(args[1]) == 1:
-            (whole, [cut]), dim = args, kwargs["dim"]
+            (whole, [cut]) = args
+            dim = kwargs["dim"]
             if statically_known_true(cut == whole.shape[dim]):
                 return whole, whole.narrow(dim, 0, 0)
         if func is torch.cat and args and len(args[0]) == 1:
@@ -72,7 +73,8 @@ def _convolution(
     dilation: int = 1,
     **_: Any,
 ) -> Tensor:
-    [x], fused = _only_sequence(hidden_states), activation in ("silu", "swish")
+    [x] = _only_sequence(hidden_states)
+    fused = activation in ("silu", "swish")
     result = causal_conv(x.t().to(weight.dtype), weight, bias, traced_positions(), dilation=dilation, silu=fused)
     if activation and not fused:
         result = ACT2FN[activation](result)

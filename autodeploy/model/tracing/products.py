@@ -106,7 +106,8 @@ def _spread(before: Node, heads: Node, sizes: list[int], full: list[int]) -> Nod
 
 def _unrepeated(operand: Operand, label: Label) -> Operand:
     """Keys or values from before each head was repeated for its queries, so that the cache holds it once."""
-    node, axis = operand.node, operand.labels.index(label)
+    node = operand.node
+    axis = operand.labels.index(label)
     # x.repeat_interleave(n, dim=1)
     if is_call(node, aten.repeat_interleave.self_int) and argument(node, "dim") in (axis, axis - value(node).ndim):
         return Operand(node.all_input_nodes[0], operand.labels)

@@ -128,7 +128,8 @@ class _Finder:
         left, _ = map(_fixed, pads[first : first + 2])
         if any(pads[:first] + pads[first + 2 :]):
             raise _NotAShiftError
-        span, fill = self._span(node.all_input_nodes[0]), argument(node, "value")
+        span = self._span(node.all_input_nodes[0])
+        fill = argument(node, "value")
         mode = argument(node, "mode") if family(node) == "pad" else "constant"
         if mode != "constant" and not (mode == "replicate" and left == 1 and span.offset == 0):
             raise _NotAShiftError
@@ -196,11 +197,14 @@ class _Finder:
     def _drops_first(self, user: Node, rolled: Node, count: int) -> bool:
         """Whether the op's result ignores the first entries of `rolled`, by a mask that is made from positions."""
         if is_call(user, aten.mul.Tensor) and len(user.all_input_nodes) == 2:
-            [mask], dropped = set(user.all_input_nodes) - {rolled}, False
+            [mask] = set(user.all_input_nodes) - {rolled}
+            dropped = False
         elif family(user) == "masked_fill" and user.args[0] is rolled:
-            mask, dropped = argument(user, "mask"), True
+            mask = argument(user, "mask")
+            dropped = True
         elif family(user) == "where" and user.args[1:].count(rolled) == 1:
-            mask, dropped = user.all_input_nodes[0], user.args[2] is rolled
+            mask = user.all_input_nodes[0]
+            dropped = user.args[2] is rolled
         else:
             return False
         try:
@@ -247,7 +251,8 @@ class _Finder:
             return None
         if argument(node, "step") != 1:
             raise _NotAShiftError
-        (whole, offset, known), history = self._span(source), argument(node, "size") - 1
+        (whole, offset, known) = self._span(source)
+        history = argument(node, "size") - 1
         delayed = [self._delay(node, whole, back) for back in range(history, -1, -1)]
         return _Span(call(node, aten.stack.default, delayed, -1), offset + history, known - history)
 
@@ -356,7 +361,8 @@ class _Finder:
         axis = _axis(whole)
         order = list(range(value(whole).ndim))
         if any(size > 1 for size in value(whole).shape[:axis]):
-            order[0], order[axis] = axis, 0
+            order[0] = axis
+            order[axis] = 0
         moved = permute(before, whole, order)
         channels = value(whole).numel() // TOKENS
         taps = call(before, aten.eye.m, 1, 2, dtype=dtype, device=torch.device("cpu"))

@@ -90,7 +90,8 @@ class _Finder:
         if any(len(value(heads)) != TOKENS for heads in inputs[:3]):  # type: ignore[arg-type]
             raise _other_keys()
         reach = self._reach(node, mask, bool(causal))  # type: ignore[arg-type]
-        node.target, node.args = attention, tuple(inputs)
+        node.target = attention
+        node.args = tuple(inputs)
         node.kwargs = _options(Scoring(reach, scale, softcap))  # type: ignore[arg-type]
         if selected:
             node.update_kwarg("selected", selected)

@@ -169,14 +169,16 @@ def _spreads_a_constant(node: Node) -> bool:
         return True
     if family(node) not in ("repeat", "tile"):
         return False
-    source, result = value(node.all_input_nodes[0]), value(node)
+    source = value(node.all_input_nodes[0])
+    result = value(node)
     from_end = (token_axis(node) or 0) - result.ndim
     return -from_end > source.ndim or source.shape[from_end] == 1
 
 
 def _run_after_reshape(node: Node, run: int) -> int:
     """A reshape keeps the distance in memory from one token to the next, which must fall within one axis."""
-    source, result = value(node.all_input_nodes[0]), value(node)
+    source = value(node.all_input_nodes[0])
+    result = value(node)
     distance = run * math.prod(source.shape[(_axis(source) or 0) + 1 :])
     new_run, left_over = divmod(distance, math.prod(result.shape[(_axis(result) or 0) + 1 :]))
     if left_over or _length(result) // TOKENS % new_run:
@@ -247,7 +249,8 @@ def _indexes_other_axes(node: Node, sources: list[Node]) -> bool:
     """table[ids], or x[..., columns]"""
     if node.args[0] not in sources:
         return True
-    indices, axis = argument(node, "indices"), token_axis(sources[0]) or 0
+    indices = argument(node, "indices")
+    axis = token_axis(sources[0]) or 0
     return len(sources) == 1 and (axis >= len(indices) or indices[axis] is None)
 
 

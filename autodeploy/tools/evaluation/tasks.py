@@ -125,7 +125,8 @@ def _spec(run: Run, documents: list[dict[str, Any]] | None) -> dict[str, Any] | 
 @contextmanager
 def _explained(problem: str, remedy: str) -> Iterator[None]:
     """lm-eval prints to standard output, and raises whatever a task's templates and data happen to."""
-    logger, quiet = logging.getLogger("lm_eval.api.task"), logging.Filter("nothing")
+    logger = logging.getLogger("lm_eval.api.task")
+    quiet = logging.Filter("nothing")
     logger.addFilter(quiet)  # its notices are about options of lm-eval's own command
     try:
         with redirect_stdout(sys.stderr):

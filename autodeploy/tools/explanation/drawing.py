@@ -43,8 +43,10 @@ class Painter:
     """Draws parts of one program. Views are left out, unless they are `marked`."""
 
     def __init__(self, program: Program, marked: set[str]) -> None:
-        self._layers, self._constant = layer_of(program.graph), constants(program.graph)
-        self._marked, self._caches = marked, {*program.caches, *program.tables}
+        self._layers = layer_of(program.graph)
+        self._constant = constants(program.graph)
+        self._marked = marked
+        self._caches = {*program.caches, *program.tables}
 
     def touches(self, layer: int) -> bool:
         return any(node.name in self._marked for node, own in self._layers.items() if own == layer)
@@ -104,7 +106,8 @@ def _lay_out(labels: dict[Node | str, Label], edges: list[tuple[Node | str, Node
     for edge in edges:
         graph.edge(*edge)
     layout = graphlay.layout(graph, options=_LAYOUT)
-    low, high = layout.bounds["min"], layout.bounds["max"]
+    low = layout.bounds["min"]
+    high = layout.bounds["max"]
     view = (
         low["x"] - _MARGIN,
         low["y"] - _MARGIN,

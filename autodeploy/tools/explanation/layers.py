@@ -16,7 +16,8 @@ _INDEX = re.compile(r"\.(\d+)\.")
 
 def layer_of(graph: Graph) -> dict[Node, int]:
     """Each operation's layer: the number in its weights' names, or else the first layer that it works for."""
-    nodes, constant = operations(graph), constants(graph)
+    nodes = operations(graph)
+    constant = constants(graph)
     layers: dict[Node, int] = {}
     latest, downstream = OUTSIDE, set[Node]()  # of some layer
     for node in nodes:
@@ -36,7 +37,8 @@ def layer_of(graph: Graph) -> dict[Node, int]:
 
 def fold(graph: Graph) -> list[list[int]]:
     """Groups of layers that have the same weights and custom ops, the largest first."""
-    constant, outlines = constants(graph), defaultdict(list)
+    constant = constants(graph)
+    outlines = defaultdict(list)
     for node, layer in layer_of(graph).items():
         if layer != OUTSIDE and (is_ours(node) or weights(node, constant)):
             outlines[layer].append((op_name(node), shape(node), node.kwargs.get("window")))

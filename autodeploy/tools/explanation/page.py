@@ -44,7 +44,8 @@ def _summary(function: object) -> str:
 
 def _figures(rewrite: Rewrite, groups: list[list[int]]) -> list[Figure]:
     """One layer of each kind that the transform changed, then what lies outside the layers."""
-    old, new = rewrite.before.graph, rewrite.after.graph
+    old = rewrite.before.graph
+    new = rewrite.after.graph
     added = {node.name for node in Changes(old, new).rewritten}
     kept = {node.name for node in new.nodes} - added
     painters = Painter(rewrite.before, {node.name for node in old.nodes} - kept), Painter(rewrite.after, added)

@@ -32,7 +32,8 @@ class Report:
 
     def fixed(self) -> list[tuple[str, str]]:
         """The pinned lengths and the graph buckets, in words."""
-        rows, buckets = [], self.facts["graph_buckets"]
+        rows = []
+        buckets = self.facts["graph_buckets"]
         for pin in self.facts["pinned_lengths"]:
             length = (
                 f"{pin['max_kv_len']:,} tokens" if pin["max_kv_len"] else "none: a contiguous cache keeps its length"
@@ -46,7 +47,8 @@ class Report:
 
 
 def report(plan: Plan) -> Report:
-    program, config = plan.program, plan.config
+    program = plan.program
+    config = plan.config
     with running_on(program.device), planning_for(program.gpu):
         history = list(rewrites(plan.source, config, program.device, program.max_seq_len))
         verdicts = [verify(each.before, each.after, plan.source) if config.verify else None for each in history]
@@ -116,7 +118,8 @@ def _pinned_lengths(program: Program) -> list[dict[str, Any]]:
 
 def _buckets(plan: Plan) -> dict[str, Any]:
     """The sizes that a GPU captures, and why none is captured here, if none is."""
-    config, graphs = plan.config, plan.config.cuda_graph_config
+    config = plan.config
+    graphs = plan.config.cuda_graph_config
     off = None
     if graphs is None:
         off = "cuda_graph_config is null"
@@ -126,8 +129,10 @@ def _buckets(plan: Plan) -> dict[str, Any]:
         off = "this is a CPU; the sizes are a GPU's"
     if graphs and plan.source.task is not Task.GENERATE:
         captured = encoder_batch.buckets(graphs, config.max_batch_size, config.max_num_tokens, plan.max_seq_len)
-        batch_sizes, tokens = sorted({x.batch_size for x in captured}), sorted({x.num_tokens for x in captured})
+        batch_sizes = sorted({x.batch_size for x in captured})
+        tokens = sorted({x.num_tokens for x in captured})
     else:
         buckets = Buckets(graphs, config.max_batch_size, config.max_num_tokens)
-        batch_sizes, tokens = buckets.batch_sizes, buckets.num_tokens
+        batch_sizes = buckets.batch_sizes
+        tokens = buckets.num_tokens
     return {"batch_sizes": batch_sizes, "num_tokens": tokens, "off": off}
