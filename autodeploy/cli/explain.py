@@ -46,7 +46,7 @@ def explain(
             file.write(page(result).encode(errors="replace"))
     guilty = [each for each in result.facts["transforms"] if each["verify"] and each["verify"]["fault"]]
     for each in guilty:
-        say(compiler.accusation(each["name"], each["verify"]["fault"]))
+        say(compiler.mismatch_message(each["name"], each["verify"]["fault"]))
     if guilty:
         raise typer.Exit(1)
 

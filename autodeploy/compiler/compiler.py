@@ -78,12 +78,12 @@ def verify_transforms(source: Source, config: Config, device: torch.device, max_
     """Refuse a pipeline in which a transform changes the model's results."""
     for rewrite in rewrites(source, config, device, max_seq_len):
         if (verdict := verify(rewrite.before, rewrite.after, source)).fault:
-            raise ConfigError(accusation(rewrite.stage.name, verdict.fault))
+            raise ConfigError(mismatch_message(rewrite.stage.name, verdict.fault))
         if verdict.compared:
             log.info("Verified %s at %d nodes.", rewrite.stage.name, verdict.compared)
 
 
-def accusation(transform: str, fault: str) -> str:
+def mismatch_message(transform: str, fault: str) -> str:
     return f"The transform {transform} changes the model: {fault}. Fix it, or set transforms.{transform} to false."
 
 

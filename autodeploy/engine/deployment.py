@@ -19,9 +19,9 @@ from autodeploy.custom_ops.launch import compiles
 from autodeploy.engine.adapters.catalog import Catalog
 from autodeploy.engine.adapters.library import Library
 from autodeploy.engine.distributed import torchrun
+from autodeploy.engine.distributed.placement import local_placements
 from autodeploy.engine.distributed.ranks import Ranks
 from autodeploy.engine.distributed.remote_runner import RemoteRunner
-from autodeploy.engine.distributed.seats import seats
 from autodeploy.engine.distributed.shard import Shard
 from autodeploy.engine.encoding.encoder import Encoder
 from autodeploy.engine.engine import Engine
@@ -206,4 +206,4 @@ def _start_ranks(config: Config) -> Ranks | None:
     if config.world_size == 1:
         return None
     torchrun.claim(config)
-    return Ranks(seats(config))
+    return Ranks(local_placements(config))

@@ -154,7 +154,7 @@ class ChatAnswer(Choices):
             choice["finish_reason"] = "tool_calls"
         scores = delta.output.logprobs
         top = self._chat_body.top_logprobs
-        choice["logprobs"] = None if scores is None else self.speller.for_chat(scores[delta.start :], top)
+        choice["logprobs"] = None if scores is None else self.formatter.for_chat(scores[delta.start :], top)
         return choice
 
     def usage_fields(self) -> Json:

@@ -9,7 +9,7 @@ from autodeploy.server.answer import DONE, Answer, Delta, Json, data_line
 from autodeploy.server.bodies import Generation
 from autodeploy.server.errors import ApiError
 from autodeploy.server.exchange import current_exchange
-from autodeploy.server.logprobs import Speller
+from autodeploy.server.logprobs import LogprobFormatter
 from autodeploy.server.service import Service
 
 _OF_THE_PROMPT = ("prompt_token_ids", "prompt_logprobs")
@@ -23,7 +23,7 @@ class Choices(Answer):
 
     def __init__(self, service: Service, body: Generation, prompts: int = 1) -> None:
         super().__init__(service, body.stream, prompts * body.n)
-        self.speller = Speller(service.intake, body.return_tokens_as_token_ids)
+        self.formatter = LogprobFormatter(service.intake, body.return_tokens_as_token_ids)
         self._body = body
         self._with_ids = body.return_token_ids or service.intake.tokenizer is None
         self._prompt_scores: list[Logprobs | None] = []
@@ -83,7 +83,7 @@ class Choices(Answer):
         if self.has_one_prompt and choices:
             answer |= {key: choices[0][key] for key in _OF_THE_PROMPT if key in choices[0]}
             if answer.get("prompt_logprobs"):  # A generator can be written only once.
-                answer["prompt_logprobs"] = self.speller.for_prompt(self._prompt_scores)
+                answer["prompt_logprobs"] = self.formatter.for_prompt(self._prompt_scores)
         return answer
 
     def render(self, delta: Delta) -> Json:
@@ -97,5 +97,5 @@ class Choices(Answer):
             choice["prompt_token_ids"] = delta.prompt.prompt_token_ids
         if not delta.start and self._body.prompt_logprobs is not None:
             self._prompt_scores = delta.prompt.prompt_logprobs or []
-            choice["prompt_logprobs"] = self.speller.for_prompt(self._prompt_scores)
+            choice["prompt_logprobs"] = self.formatter.for_prompt(self._prompt_scores)
         return choice | self.choice(delta)

@@ -91,6 +91,6 @@ class CompletionAnswer(Choices):
                 tokens = prompt.prompt_token_ids + tokens
                 scores = (prompt.prompt_logprobs or []) + scores
                 # The tokenizer may have put a token or a space in front, which the echoed text lacks.
-                offset = len(echoed) - sum(map(self.speller.length, prompt.prompt_token_ids))
-            logprobs, self._offsets[delta.index] = self.speller.for_completion(tokens, scores, offset)
+                offset = len(echoed) - sum(map(self.formatter.length, prompt.prompt_token_ids))
+            logprobs, self._offsets[delta.index] = self.formatter.for_completion(tokens, scores, offset)
         return {"text": (echoed or "") + text, "logprobs": logprobs}

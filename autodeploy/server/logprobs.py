@@ -9,8 +9,8 @@ from autodeploy.engine.intake import Intake
 _FLOOR = -9999.0  # JSON has no infinity
 
 
-class Speller:
-    """Names tokens. With `by_id`, or without a tokenizer, a name is token_id:N.
+class LogprobFormatter:
+    """Gives log-probabilities with their tokens' names. With `by_id`, or without a tokenizer, a name is token_id:N.
 
     Long lists are generators, so that `to_json` holds one position at a time and lets other threads run between them.
     """

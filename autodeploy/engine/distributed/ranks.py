@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 from autodeploy.engine import child
 from autodeploy.engine.child import Call, Close, Failed, Reply
-from autodeploy.engine.distributed.seats import Join, Seat
+from autodeploy.engine.distributed.placement import Join, Placement
 from autodeploy.errors import AutoDeployError
 
 if TYPE_CHECKING:
@@ -35,16 +35,16 @@ _started = weakref.WeakSet["Ranks"]()
 class Ranks:
     """A call runs a function of a `Shard`, such as one of its methods, on every rank. Its result is rank 0's."""
 
-    def __init__(self, seats: list[Seat]) -> None:
+    def __init__(self, placements: list[Placement]) -> None:
         self.error: AutoDeployError | None = None  # why they are gone
         self.processes: list[subprocess.Popen[bytes]] = []
-        self._by_torchrun = seats[0].by_torchrun
+        self._by_torchrun = placements[0].by_torchrun
         self._tickets = itertools.count()
         self._outbox = SimpleQueue[bytes | None]()
         self._replies = SimpleQueue[Reply | None]()
         _started.add(self)
         try:
-            self._start(seats)
+            self._start(placements)
         except BaseException:
             self.close()
             raise
@@ -88,17 +88,19 @@ class Ranks:
                 self.processes[0].wait(_CLOSING_SECONDS)
         self._end(AutoDeployError("The ranks have been stopped. Start the model again."))
 
-    def _start(self, seats: list[Seat]) -> None:
+    def _start(self, placements: list[Placement]) -> None:
         connections = []
         # Left to itself, torch's store would listen on every address.
         with socket.create_server(("127.0.0.1", 0)) as listener:
-            for seat in seats:
-                process, connection = child.start(f"{__package__}.worker", _environment(seats), [listener.fileno()])
+            for placement in placements:
+                process, connection = child.start(
+                    f"{__package__}.worker", _environment(placements), [listener.fileno()]
+                )
                 self.processes.append(process)
-                connection.send(Join(seat, listener.fileno()))
+                connection.send(Join(placement, listener.fileno()))
                 connections.append(connection)
-        for seat, *own in zip(seats, self.processes, connections, strict=True):
-            threading.Thread(target=self._read, args=(seat.rank, *own), daemon=True).start()
+        for placement, process, connection in zip(placements, self.processes, connections, strict=True):
+            threading.Thread(target=self._read, args=(placement.rank, process, connection), daemon=True).start()
         threading.Thread(target=self._write, args=connections[:1], daemon=True).start()
 
     def _end(self, error: AutoDeployError) -> None:
@@ -128,9 +130,9 @@ def close_all() -> None:
         ranks.close()
 
 
-def _environment(seats: list[Seat]) -> dict[str, str]:
-    if seats[0].by_torchrun:
+def _environment(placements: list[Placement]) -> dict[str, str]:
+    if placements[0].by_torchrun:
         return dict(os.environ)
     loopback = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo" if sys.platform == "linux" else "lo0")
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return {"OMP_NUM_THREADS": str(max(1, cores // len(seats))), **os.environ, **loopback}
+    return {"OMP_NUM_THREADS": str(max(1, cores // len(placements))), **os.environ, **loopback}

@@ -12,7 +12,7 @@ from autodeploy.configs.schema import Config
 from autodeploy.core.cache_spec import SizedPool
 from autodeploy.core.step import Step, StepResult
 from autodeploy.custom_ops.launch import compiles
-from autodeploy.engine.distributed.seats import Seat
+from autodeploy.engine.distributed.placement import Placement
 from autodeploy.engine.live.resident import Resident
 from autodeploy.lora.weights import AdapterWeights
 from autodeploy.model.source import Source
@@ -28,10 +28,10 @@ class Outcome(NamedTuple):
 
 
 class Shard:
-    def __init__(self, seat: Seat, group: dist.ProcessGroup) -> None:
+    def __init__(self, placement: Placement, group: dist.ProcessGroup) -> None:
         """`group` is on the host, and waits for any length of time."""
-        self._rank = Rank(seat.rank, seat.world_size)
-        self._device = torch.device(seat.device)
+        self._rank = Rank(placement.rank, placement.world_size)
+        self._device = torch.device(placement.device)
         self._group = group
 
     def least_free_memory(self) -> int:

@@ -3,8 +3,8 @@
 import sys
 
 from autodeploy.configs.schema import Config
+from autodeploy.engine.distributed.placement import local_placements, torchrun_rank
 from autodeploy.engine.distributed.ranks import Ranks
-from autodeploy.engine.distributed.seats import seats, torchrun_rank
 from autodeploy.errors import AutoDeployError, ConfigError
 
 _claimed = False
@@ -14,7 +14,7 @@ def follow(config: Config) -> None:
     """On torchrun's other ranks, work for rank 0 until it closes the model, then exit. Anywhere else, just return."""
     if not torchrun_rank(config):
         return
-    ranks = Ranks(seats(config))
+    ranks = Ranks(local_placements(config))
     try:
         ranks.result(None)
     except AutoDeployError:

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from autodeploy.engine.child import Failed, Parent, Reply
-from autodeploy.engine.distributed.seats import Join, Seat
+from autodeploy.engine.distributed.placement import Join, Placement
 from autodeploy.errors import AutoDeployError
 from autodeploy.runtime.devices import running_on
 
@@ -27,59 +27,61 @@ _GRACE_SECONDS = 1.0  # a rank's end makes the others fail too, and the first ca
 def main(parent: Parent) -> None:
     join = parent.inbox.get()
     assert isinstance(join, Join)
-    seat, listener = join
-    if seat.rank:
+    placement, listener = join
+    if placement.rank != 0:
         logging.getLogger("autodeploy").setLevel(logging.ERROR)  # rank 0 gives the same notices
     try:
-        with running_on(torch.device(seat.device)):
-            _join(seat, socket.socket(fileno=listener))
+        with running_on(torch.device(placement.device)):
+            _join(placement, socket.socket(fileno=listener))
             calls, beats = (dist.new_group(backend="gloo", timeout=timeout) for timeout in (_IDLE, _SILENCE))
-            threading.Thread(target=_beat, args=(parent, seat, beats), daemon=True).start()
-            _serve(parent, seat, calls)
+            threading.Thread(target=_beat, args=(parent, placement, beats), daemon=True).start()
+            _serve(parent, placement, calls)
     except Exception as error:
-        _fail(parent, seat, error)
+        _fail(parent, placement, error)
 
 
-def _join(seat: Seat, listener: socket.socket) -> None:
+def _join(placement: Placement, listener: socket.socket) -> None:
     store: dist.Store
     with listener:
-        if seat.by_torchrun:
+        if placement.by_torchrun:
             store = next(dist.rendezvous("env://"))[0]
         else:
             (host, port) = listener.getsockname()
-            own = None if seat.rank else listener.detach()
-            store = dist.TCPStore(host, port, is_master=not seat.rank, master_listen_fd=own)
+            own = listener.detach() if placement.rank == 0 else None
+            store = dist.TCPStore(host, port, is_master=placement.rank == 0, master_listen_fd=own)
     store = dist.PrefixStore(f"autodeploy/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
-    device = torch.device(seat.device) if seat.backend == "nccl" else None
-    dist.init_process_group(seat.backend, store=store, rank=seat.rank, world_size=seat.world_size, device_id=device)
+    device = torch.device(placement.device) if placement.backend == "nccl" else None
+    dist.init_process_group(
+        placement.backend, store=store, rank=placement.rank, world_size=placement.world_size, device_id=device
+    )
 
 
-def _serve(parent: Parent, seat: Seat, calls: dist.ProcessGroup) -> NoReturn:
+def _serve(parent: Parent, placement: Placement, calls: dist.ProcessGroup) -> NoReturn:
     from autodeploy.engine.distributed.shard import Shard  # slow, so only once the ranks watch each other
 
-    shard = Shard(seat, calls)
+    shard = Shard(placement, calls)
     replies = SimpleQueue[tuple[int, Any]]()
-    threading.Thread(target=_reply, args=(parent, seat, replies), daemon=True).start()
+    threading.Thread(target=_reply, args=(parent, placement, replies), daemon=True).start()
     while True:
-        received: list[Any] = [None if seat.rank else parent.inbox.get()]
+        received: list[Any] = [parent.inbox.get() if placement.rank == 0 else None]
         dist.broadcast_object_list(received, 0, calls)
         [call] = received
         result = call.run(shard)
-        if result is not None and not seat.rank:
+        if result is not None and placement.rank == 0:
             replies.put((call.ticket, result))
 
 
-def _reply(parent: Parent, seat: Seat, replies: SimpleQueue[tuple[int, Any]]) -> NoReturn:
+def _reply(parent: Parent, placement: Placement, replies: SimpleQueue[tuple[int, Any]]) -> NoReturn:
     """A result that is a function waits for the device. It does so here, while the next step is launched."""
     try:
         while True:
             ticket, result = replies.get()
             parent.send(Reply(ticket, result() if callable(result) else result))
     except Exception as error:
-        _fail(parent, seat, error)
+        _fail(parent, placement, error)
 
 
-def _beat(parent: Parent, seat: Seat, group: dist.ProcessGroup) -> NoReturn:
+def _beat(parent: Parent, placement: Placement, group: dist.ProcessGroup) -> NoReturn:
     """Notice a lost rank, whatever this one's main thread waits for, and agree on when to end."""
     closing = threading.Event()
 
@@ -87,7 +89,7 @@ def _beat(parent: Parent, seat: Seat, group: dist.ProcessGroup) -> NoReturn:
         closing.set()
         time.sleep(2 * _GRACE_SECONDS)
 
-    if not seat.rank:
+    if placement.rank == 0:
         parent.before_exit = tell_the_others
     try:
         while True:
@@ -98,14 +100,14 @@ def _beat(parent: Parent, seat: Seat, group: dist.ProcessGroup) -> NoReturn:
             closing.wait(_BEAT_SECONDS)
     except RuntimeError:
         time.sleep(_GRACE_SECONDS / 2)
-        lost = f"Rank {seat.rank} has lost another rank, whose own log may say why. Start the model again."
-        _fail(parent, seat, AutoDeployError(lost))
+        lost = f"Rank {placement.rank} has lost another rank, whose own log may say why. Start the model again."
+        _fail(parent, placement, AutoDeployError(lost))
 
 
-def _fail(parent: Parent, seat: Seat, error: Exception) -> NoReturn:
+def _fail(parent: Parent, placement: Placement, error: Exception) -> NoReturn:
     if not isinstance(error, AutoDeployError):
         time.sleep(_GRACE_SECONDS)
         traceback.print_exception(error)
-        error = AutoDeployError(f"Rank {seat.rank} failed with {type(error).__name__}: {error}")
+        error = AutoDeployError(f"Rank {placement.rank} failed with {type(error).__name__}: {error}")
     parent.send(Failed(error))
     os._exit(1)  # an orderly exit would wait for collectives that never finish

@@ -1,8 +1,8 @@
 import pytest
 
 from autodeploy.engine import deployment
+from autodeploy.engine.distributed.placement import Placement
 from autodeploy.engine.distributed.ranks import Ranks
-from autodeploy.engine.distributed.seats import Seat
 
 
 class Borrowed:
@@ -22,7 +22,7 @@ def ranks():
 
     def of_size(size, device="cpu", backend="gloo"):
         if size not in started or started[size].error:
-            started[size] = Ranks([Seat(rank, size, device, backend, False) for rank in range(size)])
+            started[size] = Ranks([Placement(rank, size, device, backend, False) for rank in range(size)])
         return started[size]
 
     with pytest.MonkeyPatch.context() as patch:

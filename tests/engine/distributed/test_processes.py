@@ -11,7 +11,7 @@ import pytest
 from autodeploy import ConfigError
 from autodeploy.configs.layers import load_config
 from autodeploy.engine.distributed import torchrun
-from autodeploy.engine.distributed.seats import Seat, seats
+from autodeploy.engine.distributed.placement import Placement, local_placements
 from tests.helpers import random_tokens, reference_logits
 from tests.server.running import ROOT, eventually, serving
 
@@ -46,8 +46,8 @@ def test_a_server_keeps_its_ranks_on_loopback_and_ends_when_one_dies(tiny, tmp_p
 
 def test_no_rank_outlives_a_parent_that_is_killed():
     script = (
-        "from autodeploy.engine.distributed.ranks import Ranks, Seat; "
-        "ranks = Ranks([Seat(rank, 2, 'cpu', 'gloo', False) for rank in range(2)]); print(flush=True); input()"
+        "from autodeploy.engine.distributed.ranks import Ranks, Placement; "
+        "ranks = Ranks([Placement(rank, 2, 'cpu', 'gloo', False) for rank in range(2)]); print(flush=True); input()"
     )
     with subprocess.Popen(
         [sys.executable, "-c", script], cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE
@@ -82,16 +82,18 @@ def config(tmp_path):
 def test_ranks_take_gpus_in_a_row(config, monkeypatch):
     for name, answer in {"is_available": True, "device_count": 4, "current_device": 0}.items():
         monkeypatch.setattr(f"torch.cuda.{name}", lambda answer=answer: answer)
-    assert seats(config(world_size=2, device="cuda:2")) == [Seat(i, 2, f"cuda:{2 + i}", "nccl", False) for i in (0, 1)]
+    assert local_placements(config(world_size=2, device="cuda:2")) == [
+        Placement(i, 2, f"cuda:{2 + i}", "nccl", False) for i in (0, 1)
+    ]
     with pytest.raises(ConfigError, match="8 ranks need a GPU each from cuda:0 on, but torch sees 4"):
-        seats(config(world_size=8))
+        local_placements(config(world_size=8))
 
     second_machine = {"TORCHELASTIC_RUN_ID": "job", "WORLD_SIZE": 8, "RANK": 5, "LOCAL_WORLD_SIZE": 4, "LOCAL_RANK": 1}
     for name, setting in second_machine.items():
         monkeypatch.setenv(name, str(setting))
-    assert seats(config(world_size=8)) == [Seat(5, 8, "cuda:1", "nccl", True)]
+    assert local_placements(config(world_size=8)) == [Placement(5, 8, "cuda:1", "nccl", True)]
     with pytest.raises(ConfigError, match="world_size is 4, but torchrun has started 8"):
-        seats(config(world_size=4))
+        local_placements(config(world_size=4))
 
 
 def test_a_torchrun_job_has_one_split_model(config, monkeypatch):

@@ -7,7 +7,9 @@ from autodeploy.configs.schema import Config
 from autodeploy.errors import ConfigError
 
 
-class Seat(NamedTuple):
+class Placement(NamedTuple):
+    """Where one rank runs, and how it reaches the others."""
+
     rank: int
     world_size: int
     device: str
@@ -27,21 +29,25 @@ def torchrun_rank(config: Config) -> int | None:
     return int(os.environ["RANK"])
 
 
-def seats(config: Config) -> list[Seat]:
-    from autodeploy.runtime.devices import (
-        choose_devices,  # here, since a server's own process has no other need of torch
-    )
+def local_placements(config: Config) -> list[Placement]:
+    """The ranks that this process starts: all of them, or under torchrun only its own."""
+    # It is imported here, since a server's own process has no other need of torch.
+    from autodeploy.runtime.devices import choose_devices
 
     size = config.world_size
     rank = torchrun_rank(config)
-    devices = choose_devices(config.device, size if rank is None else int(os.environ["LOCAL_WORLD_SIZE"]))
-    own = dict(enumerate(devices)) if rank is None else {rank: devices[int(os.environ["LOCAL_RANK"])]}
+    if rank is None:
+        devices = choose_devices(config.device, size)
+        own = dict(enumerate(devices))
+    else:
+        devices = choose_devices(config.device, int(os.environ["LOCAL_WORLD_SIZE"]))
+        own = {rank: devices[int(os.environ["LOCAL_RANK"])]}
     backend = "nccl" if devices[0].type == "cuda" else "gloo"
-    return [Seat(index, size, str(device), backend, rank is not None) for index, device in own.items()]
+    return [Placement(index, size, str(device), backend, rank is not None) for index, device in own.items()]
 
 
 class Join(NamedTuple):
     """The first message to a rank's process."""
 
-    seat: Seat
+    placement: Placement
     listener: int  # This is the descriptor of the socket at which the ranks meet.
