@@ -47,7 +47,6 @@ class Counts:
     """Totals since the start, under their names in `stats()`."""
 
     steps: int = 0
-    step_tokens: int = 0
     preemptions: int = 0
     prefix_hit_tokens: int = 0
     host_hit_tokens: int = 0
@@ -149,6 +148,7 @@ class Scheduler:
             self._end_prefills(chunks)
         if not (sequences or step.admitted or step.background_copies):
             return None
+        self.counts.steps += 1
         self._uncommitted.append((step, sequences))
         return step
 

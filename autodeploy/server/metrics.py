@@ -114,7 +114,8 @@ class Metrics:
 
         ended = sum(self.total("request_success", finished_reason=reason) for reason in self.ends)
         yield self._mean("request_num_preemptions", "A sequence's preemptions.", stats["preemptions"], ended)
-        yield self._mean("iteration_tokens_total", "Tokens in a step.", stats["step_tokens"], stats["steps"])
+        tokens = self.total("prompt_tokens") - self.total("prefix_cache_hits") + self.total("generation_tokens")
+        yield self._mean("iteration_tokens_total", "Tokens that a step computes or generates.", tokens, stats["steps"])
 
         fullest = GaugeMetricFamily("kv_cache_usage_perc", "Use of the fullest pool, 0 to 1.", labels=["model_name"])
         fullest.add_metric([self._model], cache_use(stats))

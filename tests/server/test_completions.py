@@ -225,6 +225,7 @@ def test_metrics_count_a_request(server):
     server.complete(ABC, max_tokens=3, n=2)
     assert [after - earlier for after, earlier in zip(counts(), before, strict=True)] == [8, 6, 1, 2]
     assert server.metric("compiles_after_warmup") == 0
+    assert server.metric("iteration_tokens_total_sum") > server.metric("iteration_tokens_total_count") > 0
     assert server.metric("prompt_tokens_total", prefix="vllm") == server.metric("prompt_tokens_total")
     stages = [
         server.metric(f"request_{stage}_time_seconds_sum", prefix="vllm") for stage in ("queue", "prefill", "decode")

@@ -70,7 +70,9 @@ class MessagesAnswer(Answer):
         events: list[Json] = []
         for delta in deltas:
             if not delta.start:
-                events.append({"type": "message_start", "message": self._message()})
+                nothing_yet = {"output_tokens": 0, "output_tokens_details": {"thinking_tokens": 0}}
+                message = self._message() | {"usage": self._usage() | nothing_yet}
+                events.append({"type": "message_start", "message": message})
             for event in delta.events:
                 events += self._events(event)
             if delta.output.finish_reason:
