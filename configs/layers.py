@@ -59,7 +59,8 @@ class UserSettings:
         """What the user calls the model: a hub id, a folder, or the name of an entry in the registry."""
         if not isinstance(model, str | os.PathLike | None):
             raise ConfigError(f"The model is a hub id or a folder, not a {type(model).__name__}.")
-        if name := self.alone.model if model is None else os.fspath(model):
+        name = self.alone.model if model is None else os.fspath(model)
+        if name:
             return name
         raise ConfigError("No model is named. Give a hub id or a folder, or a settings file with `model`.")
 

@@ -54,7 +54,10 @@ def _rope_write_kv(*args: Any, **options: Any) -> Tensor:
     query, key, value, cos, sin, query_weight, key_weight, eps, cache, table, slots, positions = args
     if options or len(cache) == 1 or not _small(query, cos, query_weight, cache):
         return references[rope_write_kv](*args, **options)
-    query, key, heads, half = query.numpy(), key.numpy(), query.shape[1], cos.shape[-1] // 2
+    heads = query.shape[1]
+    half = cos.shape[-1] // 2
+    query = query.numpy()
+    key = key.numpy()
     if query_weight is not None:
         query = _rms_norm(query, query_weight, eps)
         key = _rms_norm(key, key_weight, eps)

@@ -7,7 +7,7 @@ from autodeploy.custom_ops.attention.attention import attention
 from autodeploy.custom_ops.attention.latent_attention import latent_attention
 from autodeploy.transforms.graph import TOKENS, argument, call, constants, replace, reshape, value
 from autodeploy.transforms.insert_cached_attention import cached_options, write_to_cache
-from autodeploy.transforms.patterns import Call, Capture, Either, Part, as_one_head, match, packed_heads, part
+from autodeploy.transforms.patterns import Call, Capture, Either, Slice, as_one_head, match, packed_heads, part
 from autodeploy.transforms.pipeline import transform
 from autodeploy.transforms.program import Program
 
@@ -63,7 +63,7 @@ def _compressed(node: Node) -> Compressed | None:
     width = own_dim + value_dim
     latent = value(projection["latent"])
     if (
-        (part(found["own"]), part(found["value"])) == (Part(source, 0, own_dim), Part(source, own_dim, width))
+        (part(found["own"]), part(found["value"])) == (Slice(source, 0, own_dim), Slice(source, own_dim, width))
         and found.get("seam", own_dim) == own_dim
         and value(source).shape == (1, heads, TOKENS, width)
         and (value(shared).shape == (1, 1, TOKENS, key_dim - own_dim) if shared else key_dim == own_dim)

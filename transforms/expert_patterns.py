@@ -9,7 +9,7 @@ from torch.fx import Node
 from autodeploy.custom_ops.experts.inner import Inner, Shaping
 from autodeploy.custom_ops.linear.activation import gated_activation
 from autodeploy.transforms.graph import argument, is_call, value
-from autodeploy.transforms.patterns import Call, Capture, Either, Found, Part, add, is_last_axis, matches, mul, part
+from autodeploy.transforms.patterns import Call, Capture, Either, Found, Slice, add, is_last_axis, matches, mul, part
 
 aten = torch.ops.aten
 
@@ -84,7 +84,7 @@ def _gated(found: Found) -> Activation | None:
     inner = Inner(_function(found), gated=True, shaping=None if shaping == Shaping() else list(shaping))
 
     both, start, width = part(gate)
-    if start == 0 and part(up) == Part(both, width, 2 * width) and value(both).shape[-1] == 2 * width:
+    if start == 0 and part(up) == Slice(both, width, 2 * width) and value(both).shape[-1] == 2 * width:
         return Activation(both, inner)
     interleaved = _every_other(gate, 0)
     if interleaved and interleaved is _every_other(up, 1):

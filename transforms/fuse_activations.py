@@ -5,7 +5,7 @@ from torch.fx import Node
 
 from autodeploy.custom_ops.linear.activation import gated_activation
 from autodeploy.transforms.graph import argument, call, is_call, replace, value
-from autodeploy.transforms.patterns import Call, Capture, Part, add, alike, match, mul, only_user, part
+from autodeploy.transforms.patterns import Call, Capture, Slice, add, alike, match, mul, only_user, part
 from autodeploy.transforms.pipeline import transform
 from autodeploy.transforms.program import Program
 
@@ -45,7 +45,7 @@ def _fuse_gate(product: Node, activated: Node, up: Node) -> bool:
     if not name or not only_user(activated) or not value(product).ndim:
         return False
     both, start, width = part(activated.all_input_nodes[0])
-    if start or part(up) != Part(both, width, 2 * width) or value(both).shape[-1] != 2 * width:
+    if start or part(up) != Slice(both, width, 2 * width) or value(both).shape[-1] != 2 * width:
         return False
     replace(product, call(product, gated_activation, both, name))
     return True

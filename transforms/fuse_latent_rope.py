@@ -12,7 +12,7 @@ from autodeploy.transforms.graph import argument, call, is_call, value
 from autodeploy.transforms.patterns import (
     Call,
     Capture,
-    Part,
+    Slice,
     add,
     alike,
     as_one_head,
@@ -74,7 +74,7 @@ def fuse_latent_rope(program: Program) -> int:
             continue
         heads = part(query_rope.x).source
         own = value(query["own"]).shape[-1]
-        parts = Part(heads, 0, own), Part(heads, own, value(heads).shape[-1])
+        parts = Slice(heads, 0, own), Slice(heads, own, value(heads).shape[-1])
         if (part(query["own"]), part(query_rope.x)) != parts:
             continue
         latent, weight, eps = _before_norm(key["latent"])

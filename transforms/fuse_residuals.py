@@ -28,10 +28,13 @@ def fuse_residuals(program: Program) -> int:
         residual, x = sorted(terms, key=lambda term: _can_go_inside(term, outer))
         inner = x if x is not residual and _can_go_inside(x, outer) else None
         if inner and outer:
+            # norm(residual + norm(x))
             arguments = inner.args[0], residual, inner.args[1], *outer.args[1:]
         elif inner:
+            # residual + norm(x)
             arguments = inner.args[0], residual, inner.args[1], None, *inner.args[2:]
         elif outer:
+            # norm(residual + x)
             arguments = x, residual, None, *outer.args[1:]
         else:
             continue

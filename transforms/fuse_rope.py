@@ -10,7 +10,7 @@ from autodeploy.custom_ops.attention.write_kv import write_kv
 from autodeploy.custom_ops.linear.norm import norm
 from autodeploy.transforms.fuse_norms import has_no_weight, share_settings
 from autodeploy.transforms.graph import TOKENS, argument, call, is_call, value
-from autodeploy.transforms.patterns import Capture, Either, Part, as_one_head, match, matches, mul, packed_heads, part
+from autodeploy.transforms.patterns import Capture, Either, Slice, as_one_head, match, matches, mul, packed_heads, part
 from autodeploy.transforms.pipeline import transform
 from autodeploy.transforms.program import Program
 from autodeploy.transforms.rotations import Rotation, find_rotation, joined, pack, untransposed
@@ -114,7 +114,7 @@ def _rope(packed: Node) -> Rope | None:
         x, rotation = rotated
         if "rest" in found:
             whole, _, rotary = part(x)
-            if (part(x), part(found["rest"])) != (Part(whole, 0, rotary), Part(whole, rotary, head_dim)):
+            if (part(x), part(found["rest"])) != (Slice(whole, 0, rotary), Slice(whole, rotary, head_dim)):
                 continue
             x = whole
         if (value(x).shape, value(x).dtype) == (value(result).shape, value(result).dtype):

@@ -31,8 +31,10 @@ def insert_cached_attention(program: Program, backend: Literal["auto", "cuda", "
     nodes = program.calls(attention)
     caches: dict[tuple[Node, Node, int], list[Node]] = {}
     for node in nodes:
-        query, key, values = (argument(node, name) for name in ("query", "key", "value"))
-        query = _cast(node, query, program.dtype)  # first, so that the attention follows the write directly
+        # The query is cast first, so that the attention follows the write directly.
+        query = _cast(node, argument(node, "query"), program.dtype)
+        key = argument(node, "key")
+        values = argument(node, "value")
         contents = _unpacked(key), _unpacked(values), argument(node, "window")
         if contents not in caches:
             caches[contents] = write_to_cache(program, node, *(_cast(node, x, program.dtype) for x in (key, values)))
@@ -123,8 +125,10 @@ def _cast(before: Node, heads: Node, dtype: torch.dtype) -> Node:
 def _choose_backends(program: Program, backend: str) -> None:
     """With `auto`, an op whose kernels do not cover it takes its torch path by itself, and says why."""
     for node in program.calls(cached_attention, latent_attention):
-        if backend == "cuda" and (reason := obstacle(node) if program.gpu else "this is not a GPU"):
-            raise ConfigError(f"transforms.insert_cached_attention.backend is cuda, but {reason}. Set it to auto.")
+        if backend == "cuda":
+            reason = obstacle(node) if program.gpu else "this is not a GPU"
+            if reason:
+                raise ConfigError(f"transforms.insert_cached_attention.backend is cuda, but {reason}. Set it to auto.")
         if program.gpu and backend != "torch":
             node.update_kwarg("backend", "cuda")
 

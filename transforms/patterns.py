@@ -15,6 +15,7 @@ from torch.fx import Graph, Node
 from autodeploy.transforms.graph import TOKENS, argument, call, constants, is_call, reshape, value
 
 aten = torch.ops.aten
+Pattern = object  # It is any of the kinds above.
 Found = dict[str, Any]
 
 
@@ -23,13 +24,13 @@ class Capture:
     """Anything that fits `pattern`, or anything at all. Captures of one name must find the same thing."""
 
     name: str
-    pattern: Any = ...
+    pattern: Pattern = ...
 
 
 class Call:
     """A call of `target` on these arguments, any others being at their defaults. Sums and products commute."""
 
-    def __init__(self, target: OpOverload, *args: Any) -> None:
+    def __init__(self, target: OpOverload, *args: Pattern) -> None:
         declared = target._schema.arguments
         self.target = target
         self.names = [arg.name for arg in declared]
@@ -39,7 +40,7 @@ class Call:
 
 
 class Either:
-    def __init__(self, *patterns: Any) -> None:
+    def __init__(self, *patterns: Pattern) -> None:
         self.patterns = patterns
 
 
@@ -47,7 +48,7 @@ class Either:
 class Item:
     """One of the results of what fits `pattern`."""
 
-    pattern: Any
+    pattern: Pattern
     index: int
 
 
@@ -56,27 +57,27 @@ class Via:
     """A node for which `step` gives something that fits `pattern`."""
 
     step: Callable[[Node], Any]
-    pattern: Any
+    pattern: Pattern
 
 
-def add(a: Any, b: Any) -> Call:
+def add(a: Pattern, b: Pattern) -> Call:
     return Call(aten.add.Tensor, a, b)
 
 
-def mul(a: Any, b: Any) -> Call:
+def mul(a: Pattern, b: Pattern) -> Call:
     return Call(aten.mul.Tensor, a, b)
 
 
-def maybe_cast(pattern: Any) -> Either:
+def maybe_cast(pattern: Pattern) -> Either:
     return Either(Call(aten.to.dtype, pattern, ...), pattern)
 
 
-def packed_heads(heads: Any) -> Call:
+def packed_heads(heads: Pattern) -> Call:
     """From transformers' [1, heads, tokens, head_dim] to our [tokens, heads, head_dim]."""
     return Call(aten.transpose.int, Call(aten.select.int, heads, 0, 0), 0, 1)
 
 
-def matches(pattern: Any, subject: Any, found: Found | None = None) -> Iterator[Found]:
+def matches(pattern: Pattern, subject: Any, found: Found | None = None) -> Iterator[Found]:
     """What the captures find, for each way in which `subject` fits. An ellipsis fits anything."""
     found = found or {}
     if isinstance(pattern, Capture):
@@ -104,11 +105,11 @@ def matches(pattern: Any, subject: Any, found: Found | None = None) -> Iterator[
         yield found
 
 
-def match(pattern: Any, subject: Any) -> Found | None:
+def match(pattern: Pattern, subject: Any) -> Found | None:
     return next(matches(pattern, subject), None)
 
 
-class Part(NamedTuple):
+class Slice(NamedTuple):
     """source[..., start:stop]"""
 
     source: Node
@@ -116,21 +117,21 @@ class Part(NamedTuple):
     stop: int
 
 
-def part(node: Node) -> Part:
+def part(node: Node) -> Slice:
     """The stretch of a last axis that `node` is, whether by a slice, a split or a chunk. If none, all of its own."""
     width = value(node).shape[-1]
     cut: Any = node.args[0] if is_call(node, operator.getitem) else node
     cuts = aten.slice.Tensor, aten.chunk.default, aten.split.Tensor, aten.split_with_sizes.default
     if not is_call(cut, *cuts) or not is_last_axis(node, argument(cut, "dim")):
-        return Part(node, 0, width)
+        return Slice(node, 0, width)
     source = cut.args[0]
     if cut is not node:
         start = sum(piece.shape[-1] for piece in value(cut)[: node.args[1]])
     elif argument(cut, "step") == 1 and cut.all_input_nodes == [source]:
         start = slice(argument(cut, "start"), None).indices(value(source).shape[-1])[0]
     else:
-        return Part(node, 0, width)
-    return Part(source, start, start + width)
+        return Slice(node, 0, width)
+    return Slice(source, start, start + width)
 
 
 def is_last_axis(node: Node, axis: int) -> bool:

@@ -10,7 +10,7 @@ from autodeploy.transforms.patterns import (
     Call,
     Capture,
     Either,
-    Part,
+    Slice,
     add,
     alike,
     match,
@@ -63,7 +63,7 @@ def find_rotation(result: Node) -> tuple[Node, Rotation] | None:
         if not alike(found["cos"], found["sin"]) or not isinstance(x, Node):
             continue
         width = value(x).shape[-1]
-        halves = Part(x, 0, width // 2), Part(x, width // 2, width)
+        halves = Slice(x, 0, width // 2), Slice(x, width // 2, width)
         interleaved = "first" not in found
         if width % 2 or not (interleaved or (part(found["first"]), part(found["second"])) == halves):
             continue

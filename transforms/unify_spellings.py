@@ -9,7 +9,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from autodeploy.transforms.graph import argument, call, constants, is_call, replace, reshape, value
-from autodeploy.transforms.patterns import Call, Capture, Either, Found, Part, add, alike, matches, mul, part
+from autodeploy.transforms.patterns import Call, Capture, Either, Found, Slice, add, alike, matches, mul, part
 from autodeploy.transforms.pipeline import transform
 from autodeploy.transforms.program import Program
 from autodeploy.transforms.rotations import COS, END, SIN, X, are_angles, joined
@@ -160,7 +160,7 @@ class _Angles:
         if not alike(first, second) or not alike(cos, sin):
             return None
         x, _, half = part(first)
-        halves = Part(x, 0, half), Part(x, half, 2 * half)
+        halves = Slice(x, 0, half), Slice(x, half, 2 * half)
         if (part(first), part(second)) != halves or value(x).shape != value(node).shape or not are_angles(cos, x, half):
             return None
         swapped = call(node, aten.cat.default, [call(node, aten.neg.default, second), first], -1)

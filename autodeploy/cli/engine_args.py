@@ -21,7 +21,8 @@ class EngineArgs:
         for name, meaning in meanings.items():
             flags = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
             field = Config.model_fields.get(name)
-            if field.annotation is bool if field else is_switch(name):
+            is_boolean = field.annotation is bool if field else is_switch(name)
+            if is_boolean:
                 group.add_argument(*flags, action=argparse.BooleanOptionalAction, help=meaning)
             else:
                 group.add_argument(*flags, type=partial(parse_value, name), help=meaning)

@@ -32,11 +32,18 @@ from autodeploy.transforms.quantized import note_dequantized
 
 log = logging.getLogger("autodeploy")
 
-_CPU_CACHE_BYTES, _CPU_CACHE_TOKENS = 2 << 30, 65_536  # the default is the smaller
-_LIBRARY_BYTES = 512 << 20  # CUDA graphs, loaded kernels and cuBLAS's workspaces
-_LIVE_ACTIVATIONS = 6  # of the widest: several are alive at once, and graphs have a pool of their own
-_LIVE_SCRATCH = 2  # of the op that needs most: once in the graphs' pool, and once outside it
-_LIVE_LOGITS = 4  # in float32: each sampling graph's result, and two copies for log-probabilities
+# On a CPU, the KV cache is by default the smaller of these two.
+_CPU_CACHE_BYTES = 2 << 30
+_CPU_CACHE_TOKENS = 65_536
+
+# Working memory is the sum of the following.
+_LIBRARY_BYTES = 512 << 20  # This is for CUDA graphs, loaded kernels and cuBLAS's workspaces.
+# The widest activation counts this many times: several are alive at once, and graphs have a pool of their own.
+_LIVE_ACTIVATIONS = 6
+# The largest scratch memory of any op is needed once in the graphs' pool, and once outside it.
+_LIVE_SCRATCH = 2
+# The logits, in float32, are held as each sampling graph's result, and twice more for log-probabilities.
+_LIVE_LOGITS = 4
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,9 @@ class CacheSpec:
     def kind(self) -> str:
         if self.indexer:
             return "indexer"
-        return "mla" if self.latent else "sliding" if self.window else "full"
+        if self.latent:
+            return "mla"
+        return "sliding" if self.window else "full"
 
     @property
     def bytes_per_token(self) -> int:

@@ -77,4 +77,6 @@ def _images(data: object) -> Sequence[object]:
         message = f'multi_modal_data must be {{"image": ...}}, not {brief(data)}. Video and sound are not served.'
         raise RequestError(message, "multi_modal_data")
     images = data.get("image")
-    return images if isinstance(images, list | tuple) else [] if images is None else [images]
+    if images is None:
+        return []
+    return images if isinstance(images, list | tuple) else [images]

@@ -28,8 +28,9 @@ from autodeploy.transforms.graph import TOKENS, token_axis, value
 log = logging.getLogger("autodeploy")
 
 _LENGTH = 10
-_SMALL_STEP = 3  # two prompts then advance by one token and by two: decode and prefill, side by side
-# Of the log-probabilities' own spread. Half precision rounds differently in each batch, and experts amplify that.
+_SMALL_STEP = 3  # Two prompts then advance by one token and by two, so decode and prefill run side by side.
+# The bounds are fractions of the log-probabilities' own spread.
+# Half precision rounds differently in each batch, and experts amplify that.
 # With FP8, the least difference can move a value to the next code. Unrelated results would be 0.95 apart.
 _FLOAT32_BOUND = 0.01
 _HALF_BOUND = 0.25
@@ -57,10 +58,16 @@ def self_test(plan: Plan, runner: StepRunner, config: Config) -> None:
         raise _failure(plan, "its results are not numbers. Check its weights with `autodeploy check`")
     difference = (whole - stepwise).abs().median()
     spread = whole.std()
-    bound = _FLOAT32_BOUND if plan.program.dtype == torch.float32 else _HALF_BOUND
+    bound = _dtype_bound(plan)
     fp8_weights = bool(plan.program.fp8_weights)
     fp8_cache = config.kv_cache_config.dtype == "fp8"
-    if not difference > (_HALF_BOUND if fp8_weights else _FP8_BOUND if fp8_cache else bound) * spread:
+    if fp8_weights:
+        allowed = _HALF_BOUND  # Past it, the closer comparison below decides.
+    elif fp8_cache:
+        allowed = _FP8_BOUND
+    else:
+        allowed = bound
+    if not difference > allowed * spread:
         return
 
     recorder = _Recorder(plan.source)
@@ -121,9 +128,13 @@ def self_test_with_image(plan: Plan, runner: StepRunner, images: ImageFacts, tok
             raise _failure(plan, f"its results for a picture are not numbers. {remedy}")
         return
     is_fp8 = plan.program.fp8_weights or config.kv_cache_config.dtype == "fp8"
-    bound = _FP8_BOUND if is_fp8 else _FLOAT32_BOUND if plan.program.dtype == torch.float32 else _HALF_BOUND
+    bound = _FP8_BOUND if is_fp8 else _dtype_bound(plan)
     if (whole - stepwise).abs().median() > bound * whole.std():
         raise _failure(plan, f"a picture gives other results in several steps than in one. {remedy}")
+
+
+def _dtype_bound(plan: Plan) -> float:
+    return _FLOAT32_BOUND if plan.program.dtype == torch.float32 else _HALF_BOUND
 
 
 def _failure(plan: Plan, cause: str) -> UnsupportedModelError:

@@ -40,7 +40,8 @@ class Replica:
 
     async def answer(self, scope: Scope, body: bytes) -> AsyncIterator[Message]:
         """The ASGI messages of the response. Cancelling the call aborts the request."""
-        received, sent = asyncio.Queue[Message](), asyncio.Queue[Message](maxsize=1)  # so that chunks grow under load
+        received = asyncio.Queue[Message]()
+        sent = asyncio.Queue[Message](maxsize=1)  # With room for only one, chunks grow under load.
         received.put_nowait({"type": "http.request", "body": body})
         work = asyncio.ensure_future(self._app(scope, received.get, sent.put))
         try:

@@ -40,9 +40,14 @@ class Buckets:
 def ladder(first: int, last: int) -> list[int]:
     """Sizes that double up to 16 and then come four to an octave, so padding adds at most a quarter past 32."""
     sizes = []
-    while first < last:
-        sizes.append(first)
-        first += first if first < 16 else max(8, 1 << first.bit_length() - 3)
+    size = first
+    while size < last:
+        sizes.append(size)
+        if size < 16:
+            size *= 2
+        else:
+            octave = 1 << (size.bit_length() - 1)
+            size += max(8, octave // 4)
     return [*sizes, last]
 
 

@@ -1,3 +1,5 @@
+"""Copy arrays from the host to the device without waiting for it."""
+
 from typing import Any
 
 import torch

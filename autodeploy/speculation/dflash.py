@@ -13,7 +13,7 @@ from autodeploy.custom_ops.attention.attention import attention
 from autodeploy.model.skeleton import build_skeleton
 from autodeploy.model.task import Task
 from autodeploy.speculation.head_config import HeadConfig
-from autodeploy.speculation.heads import Head, Part, give_own_vocabulary, norm_like, weightless_linear
+from autodeploy.speculation.heads import Head, HeadPart, give_own_vocabulary, norm_like, weightless_linear
 from autodeploy.transforms.graph import argument
 
 
@@ -37,14 +37,14 @@ class DFlash(Head):
             if self._is_gated:
                 model.markov_head.gate_proj = weightless_linear(width + self._rank, self._rank, dtype, bias=True)
 
-    def parts(self) -> dict[str, Part]:
+    def parts(self) -> dict[str, HeadPart]:
         width = self._head.layers.hidden_size
         parts = {
-            "step": Part(self._block, width),
-            "write": Part(self._context, self._tap_width, only_writes=True),
-            "head": Part(self._logits, width),
+            "step": HeadPart(self._block, width),
+            "write": HeadPart(self._context, self._tap_width, only_writes=True),
+            "head": HeadPart(self._logits, width),
         }
-        return parts | {"correct": Part(self._correction, width)} if self._rank else parts
+        return parts | {"correct": HeadPart(self._correction, width)} if self._rank else parts
 
     def edit(self, graph: Graph) -> None:
         """The rows of a block all see each other, except in sliding layers unless the config says so."""

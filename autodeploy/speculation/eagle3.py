@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from autodeploy.model.skeleton import build_skeleton
 from autodeploy.model.task import Task
 from autodeploy.speculation.head_config import HeadConfig
-from autodeploy.speculation.heads import Head, Part, give_own_vocabulary, norm_like, weightless_linear
+from autodeploy.speculation.heads import Head, HeadPart, give_own_vocabulary, norm_like, weightless_linear
 
 
 class _FirstLayer(nn.Module):
@@ -57,13 +57,13 @@ class Eagle3(Head):
             model.fc_norm = nn.ModuleList(norm_like(model.final_norm, head.target_width, eps) for _ in head.taps)
         give_own_vocabulary(model, head.draft_vocab_size)
 
-    def parts(self) -> dict[str, Part]:
+    def parts(self) -> dict[str, HeadPart]:
         width = self._head.layers.hidden_size
         return {
-            "project": Part(self._project, self._tap_width),
-            "step": Part(self._step, width),
-            "write": Part(self._step, width, only_writes=True),
-            "head": Part(self._logits, width),
+            "project": HeadPart(self._project, self._tap_width),
+            "step": HeadPart(self._step, width),
+            "write": HeadPart(self._step, width, only_writes=True),
+            "head": HeadPart(self._logits, width),
         }
 
     def rename(self, key: str) -> str | None:

@@ -28,7 +28,7 @@ LM_HEAD = "lm_head"
 _FEATURE_TABLE = "feature_table.weight"
 
 
-class Part(NamedTuple):
+class HeadPart(NamedTuple):
     """`function(tokens, positions, features)`, where each has a batch axis of 1 and features are rows of `width`.
 
     The function is a method of the head, since the compile cache knows it by its name.
@@ -45,7 +45,7 @@ class Head(ABC):
     options: object = None  # This is whatever shapes the parts besides the model's config.
 
     @abstractmethod
-    def parts(self) -> dict[str, Part]: ...
+    def parts(self) -> dict[str, HeadPart]: ...
 
     def rename(self, key: str) -> str | None:
         """The model's name for a key of the drafter's checkpoint, or None for a tensor that drafting does not use."""
@@ -58,7 +58,7 @@ class Head(ABC):
     def edit(self, graph: Graph) -> None:  # noqa: B027
         """Change what tracing cannot express."""
 
-    def graph(self, part: Part, device: torch.device) -> tuple[Graph, dict[str, Tensor]]:
+    def graph(self, part: HeadPart, device: torch.device) -> tuple[Graph, dict[str, Tensor]]:
         """The part's graph, with `features` as an input, and the tensors that only the graph holds."""
 
         # The tracer gives a model only tokens and positions. So the features are looked up by token in a table of
@@ -79,7 +79,7 @@ class Head(ABC):
         self.edit(graph)
         return graph, traced.constants
 
-    def _key(self, part: Part) -> str:
+    def _key(self, part: HeadPart) -> str:
         """What the compile cache must know of a part. A checkpoint's own code gets no key, and is traced anew."""
         if is_own_code(self.model):
             return ""

@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig
 from autodeploy.errors import ConfigError
 from autodeploy.model.skeleton import build_skeleton
 from autodeploy.model.task import Task
-from autodeploy.speculation.heads import Head, Part, norm_like, weightless_linear
+from autodeploy.speculation.heads import Head, HeadPart, norm_like, weightless_linear
 from autodeploy.transforms.tap_hidden_states import FINAL_HIDDEN
 
 _COUNTS = "num_mtp_layers", "num_nextn_predict_layers", "mtp_num_hidden_layers"
@@ -48,11 +48,11 @@ class Mtp(Head):
         model.hnorm = norm_like(model.model.norm, self._width, text.rms_norm_eps)
         model.eh_proj = weightless_linear(2 * self._width, self._width, dtype)
 
-    def parts(self) -> dict[str, Part]:
+    def parts(self) -> dict[str, HeadPart]:
         return {
-            "step": Part(self._step, self._width),
-            "write": Part(self._step, self._width, only_writes=True),
-            "head": Part(self._logits, self._width),
+            "step": HeadPart(self._step, self._width),
+            "write": HeadPart(self._step, self._width, only_writes=True),
+            "head": HeadPart(self._logits, self._width),
         }
 
     def rename(self, key: str) -> str | None:

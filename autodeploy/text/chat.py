@@ -291,7 +291,9 @@ class ChatFormat:
 
     def _callable(self, tools: list[Tool], choice: ToolChoice) -> list[Tool]:
         by_name = {tool.name: tool for tool in tools}
-        names = [] if choice.mode == "none" else by_name if choice.names is None else choice.names
+        if choice.mode == "none":
+            return []
+        names = by_name if choice.names is None else choice.names
         for name in names:
             if name not in by_name:
                 raise RequestError(f"tool_choice names {brief(name)}, which is not in tools.", "tool_choice")

@@ -158,13 +158,16 @@ class _Decoder:
                 if piece := self._stream.step(self._backend, token):
                     self._context = [token]
                     return piece
-            self._stream, self._shown = None, self._decode(self._context)
+            self._stream = None
+            self._shown = self._decode(self._context)
         if not self._is_visible(token):
             return ""
         self._pending.append(token)
         text = self._decode(self._context + self._pending)
         if not text.startswith(self._shown):  # byte fallback breaks a whole run of bytes while one is incomplete
-            self._context, self._shown, text = [], "", self._decode(self._pending)
+            self._context = []
+            self._shown = ""
+            text = self._decode(self._pending)
         piece = text[len(self._shown) :]
         if piece and not piece.endswith(_BROKEN):
             self._restart(self._context + self._pending)

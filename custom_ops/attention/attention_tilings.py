@@ -14,7 +14,7 @@ _RESERVED_BYTES = 1024  # of shared memory, which CUDA takes for each block
 _THREADS_PER_SM = 256  # the mma.sync kernels' threads need so many registers that no more fit
 
 
-class Tiling(NamedTuple):
+class MmaTiling(NamedTuple):
     """The definitions of attention_mma.cuh and row_tile.cuh."""
 
     KEYS: int
@@ -70,12 +70,12 @@ class WgmmaTiling(NamedTuple):
         return _PANEL_BYTES * (queries + tiles) + barriers
 
 
-def decode_tiling(gpu: Gpu, layer: Layer) -> Tiling:
+def decode_tiling(gpu: Gpu, layer: Layer) -> MmaTiling:
     return split_tiling(gpu, layer)._replace(USES_WGMMA=False)
 
 
 @cache
-def split_tiling(gpu: Gpu, layer: Layer) -> Tiling:
+def split_tiling(gpu: Gpu, layer: Layer) -> MmaTiling:
     """Its tiles have enough keys for the warps to share them out."""
     fewest_keys = 32 if layer.fp8_cache else 16  # for one warp
     if layer.column_warps > 1:
@@ -84,11 +84,11 @@ def split_tiling(gpu: Gpu, layer: Layer) -> Tiling:
         keys = 4 * (32 if layer.widest_dim <= 64 else fewest_keys)
         most_stages = min(3, _BYTES_IN_FLIGHT // (keys * _staged_bytes(layer)))
         shapes = [(keys, stages, 4) for stages in range(most_stages, 0, -1)]
-    tilings = (Tiling(*shape, USES_WGMMA=gpu.capability == 90 and not layer.fp8_cache) for shape in shapes)
+    tilings = (MmaTiling(*shape, USES_WGMMA=gpu.capability == 90 and not layer.fp8_cache) for shape in shapes)
     return next(tiling for tiling in tilings if tiling.shared_memory(layer) <= gpu.shared_memory)
 
 
-def decode_sharing(tiling: Tiling, layer: Layer, tokens: int) -> Sharing:
+def decode_sharing(tiling: MmaTiling, layer: Layer, tokens: int) -> Sharing:
     if tokens > 1:
         return Sharing(ROW_WARPS=1, LIVE_ROWS=16)
     if layer.latent and layer.group <= 64:
@@ -98,12 +98,12 @@ def decode_sharing(tiling: Tiling, layer: Layer, tokens: int) -> Sharing:
     return Sharing(row_warps, min(layer.group, 16 * row_warps), MERGES_PER_TILE=2 if layer.latent else 8)
 
 
-def prefill_tiling(gpu: Gpu, layer: Layer) -> Tiling:
+def prefill_tiling(gpu: Gpu, layer: Layer) -> MmaTiling:
     if split_tiling(gpu, layer).USES_WGMMA:
         return split_tiling(gpu, layer)
     if layer.column_warps == 1:
-        return Tiling(32 if layer.widest_dim > 128 else 64, 2, 4)
-    tiling = Tiling(32, 2, 2)
+        return MmaTiling(32 if layer.widest_dim > 128 else 64, 2, 4)
+    tiling = MmaTiling(32, 2, 2)
     return tiling if tiling.shared_memory(layer) <= gpu.shared_memory else tiling._replace(KEYS=16)
 
 
@@ -117,7 +117,12 @@ def wgmma_tiling(gpu: Gpu, layer: Layer) -> WgmmaTiling:
     # Narrow heads spend most of their time on the softmax, and leave the registers for a third consumer, unless the
     # producer needs them to widen FP8.
     consumers = 3 if narrow and not layer.fp8_cache else 2
-    keys = 32 if layer.column_warps > 1 else 64 if layer.value_panels > 2 or layer.key_panels > 3 else 128
+    if layer.column_warps > 1:
+        keys = 32
+    elif layer.value_panels > 2 or layer.key_panels > 3:
+        keys = 64
+    else:
+        keys = 128
     tiling = WgmmaTiling(keys, 4 if narrow else 2, 2, consumers, _box_keys(layer, keys))
     return tiling if tiling.shared_memory(layer) <= gpu.shared_memory else tiling._replace(QUERY_STAGES=1)
 

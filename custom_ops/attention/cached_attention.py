@@ -60,7 +60,12 @@ def attend(
     count, heads, _ = query.shape
     length = first_position + len(key)
     # A query sees this many later tokens.
-    ahead = 0 if causal else length if sees_span else (window or length) - 1
+    if causal:
+        ahead = 0
+    elif sees_span:
+        ahead = length
+    else:
+        ahead = (window or length) - 1
     key = key.float().transpose(0, 1)
     value = value.float().transpose(0, 1)
     result = query.new_empty((count, heads, value.shape[-1]))

@@ -19,7 +19,7 @@ _WGMMA_THREADS = 384
 _WGMMA_SHARED = 225 * 1024
 
 
-class Tiling(NamedTuple):
+class ExpertTiling(NamedTuple):
     """The definitions of expert_linear.cu."""
 
     ROWS: int
@@ -30,7 +30,11 @@ class Tiling(NamedTuple):
 
 
 # From few pairs for each expert, where the time goes into streaming the weights, to many.
-_TILINGS = {16: Tiling(16, 64, 128, 4, 4), 64: Tiling(64, 128, 64, 4, 1), 128: Tiling(128, 128, 64, 3, 1)}
+_TILINGS = {
+    16: ExpertTiling(16, 64, 128, 4, 4),
+    64: ExpertTiling(64, 128, 64, 4, 1),
+    128: ExpertTiling(128, 128, 64, 3, 1),
+}
 
 
 class PlainMatrices(Matrices):

@@ -23,7 +23,7 @@ _WGMMA_STRIPS = 16
 _WGMMA_THREADS = 384
 
 
-class Tiling(NamedTuple):
+class PackedTiling(NamedTuple):
     """The definitions of packed_tiles.cu."""
 
     ROWS: int
@@ -32,7 +32,7 @@ class Tiling(NamedTuple):
     STAGES: int
 
 
-_TILINGS = {16: Tiling(16, 4, 2, 3), 32: Tiling(32, 4, 2, 3), 64: Tiling(64, 4, 2, 2)}
+_TILINGS = {16: PackedTiling(16, 4, 2, 3), 32: PackedTiling(32, 4, 2, 3), 64: PackedTiling(64, 4, 2, 2)}
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,7 @@ extern "C" __global__ void __launch_bounds__({threads}) generated({parameters}, 
 """
 
 
-class Source(NamedTuple):
+class KernelSource(NamedTuple):
     text: str
     threads: int
     blocks: int  # for each token
@@ -93,7 +93,7 @@ def shared_reductions(steps: list[Step] | tuple[Step, ...]) -> list[Reduction]:
 
 
 @cache
-def write_kernel(chain_text: str) -> Source:
+def write_kernel(chain_text: str) -> KernelSource:
     return _Writer(read_chain(chain_text)).source()
 
 
@@ -115,7 +115,7 @@ class _Writer:
         self._values: dict[tuple[int, Place, Guard], str] = {}
         self._reduced: set[int] = set()
 
-    def source(self) -> Source:
+    def source(self) -> KernelSource:
         chain = self._chain
         for number, (port, result) in enumerate(zip(chain.outputs, chain.results, strict=True)):
             self._store(f"out{number}", port, result)
@@ -134,7 +134,7 @@ class _Writer:
             body="\n  ".join(self._body),
             stores="\n  ".join(self._stores),
         )
-        return Source(text, self._threads, self._blocks)
+        return KernelSource(text, self._threads, self._blocks)
 
     def _turns(self, pieces: int) -> list[tuple[Index, str, str]]:
         """For each turn that the threads need to cover `pieces`: a thread's piece, its number, and whether it exists.

@@ -34,7 +34,8 @@ def dense_weight(weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     if dtype in (None, weight.dtype) and weight.is_contiguous() and weight.storage_offset() * weight.itemsize % 16 == 0:
         return weight
     copy = weight.to(dtype or weight.dtype, memory_format=torch.contiguous_format, copy=True)
-    copy.new_zeros(1)  # ours may overlap the kernel before them, but this one of torch's waits for the copy
+    # Our kernel may start while the one before it still runs. So one of torch's goes between, which waits for the copy.
+    copy.new_zeros(1)
     return copy
 
 

@@ -15,12 +15,14 @@ from autodeploy.custom_ops.linear.tiled_linear import tiling_for
 MAX_ROWS = 16  # of fused_linear.cu
 FEW_ROWS = 8  # beyond this, tiled_linear is faster where it can run
 MAX_NORM_ROWS = 2  # every block repeats the norm, so beyond this a kernel of its own is faster
-TILE, PIECE = 8, 64  # see fused_linear.cu
+# These two must equal fused_linear.cu's.
+TILE = 8
+PIECE = 64
 NO_NORMS = Norms(None, None, None, None, 0.0, False)
 
 
 class Layout(NamedTuple):
-    blocks: int  # on each multiprocessor
+    blocks: int  # on each SM
     warps: int
     stages: int
 

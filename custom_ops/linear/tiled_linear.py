@@ -12,9 +12,12 @@ from autodeploy.custom_ops.launch.vectors import VECTOR, ceil_div, next_power_of
 from autodeploy.custom_ops.linear.activation import ACTIVATION_NUMBERS
 
 MAX_ROWS = 256  # of a tile
-_MAX_STAGES = 16  # see tiled_linear.cu
-_STATIC_BYTES, _NEIGHBOUR_BYTES = 2048, 2048  # of shared memory: the kernel's own, and room for the next one to start
-_STREAM_BYTES, _STREAM_STAGES = 168 * 1024, 5  # a block with several tiles is slower with a ring longer than both
+_MAX_STAGES = 16  # This must equal tiled_linear.cu's.
+_STATIC_BYTES = 2048  # The kernel declares this much shared memory itself.
+_NEIGHBOUR_BYTES = 2048  # This much shared memory is left free, so that the next kernel can start early.
+# A block that takes several tiles is slower with a ring that is longer than both of these.
+_STREAM_BYTES = 168 * 1024
+_STREAM_STAGES = 5
 _CUBLAS_BYTES = 20_000_000  # past 128 rows, cuBLAS is as fast on a larger matrix in half precision
 
 
@@ -124,7 +127,8 @@ def tiling_for(rows: int, weight: Tensor, gated: bool, always: bool = False) -> 
     # Choosing by the next power of two means that warming up on those has compiled all there is.
     rows = max(16, next_power_of_two(rows))
     half = weight.itemsize == 2
-    if rows > MAX_ROWS:  # what gains is the activation's pass, once every multiprocessor has a few tiles
+    if rows > MAX_ROWS:
+        # Ours then only saves the activation's own pass, and that pays once every SM has a few tiles.
         plenty = _blocks(_LARGEST, rows, weight) >= 2 * current_gpu().multiprocessors
         return _LARGEST if always or (gated and half and plenty) else None
     tiling = _best(rows, weight, gated)
@@ -133,12 +137,14 @@ def tiling_for(rows: int, weight: Tensor, gated: bool, always: bool = False) -> 
 
 
 def _best(rows: int, weight: Tensor, gated: bool) -> Tiling:
-    """The first tiling that gives each multiprocessor at most one block, or else the largest."""
+    """The first tiling that gives each SM at most one block, or else the largest."""
     for option in _GATED if gated else _PLAIN:
         tiling = option._replace(tokens=min(option.tokens, rows))
-        # A cluster must lie in one group of multiprocessors, so those of four cannot fill the GPU.
+        # A cluster must lie in one group of SMs, so those of four cannot fill the GPU.
         fits = _blocks(tiling, rows, weight) <= current_gpu().multiprocessors * (0.75 if tiling.split == 4 else 1)
-        if fits and 4 * _panels(weight) >= (tiling.split - 1) * rows:  # a shorter row saves less than adding up costs
+        # Splitting a shorter row saves less than it costs to add up the parts.
+        is_worth_splitting = 4 * _panels(weight) >= (tiling.split - 1) * rows
+        if fits and is_worth_splitting:
             return tiling
     return _LARGEST._replace(tokens=rows)
 

@@ -94,7 +94,8 @@ def _(*args: Any, **options: Any) -> Tensor:
         raise ValueError(f"The convolution kernel needs a weight and bias of {x.dtype} for {x.shape[1]} channels.")
     weight = dense_weight(weight)
     bias = None if bias is None else dense_weight(bias)
-    x, result = dense_rows(x), x.new_empty(x.shape)
+    result = x.new_empty(x.shape)
+    x = dense_rows(x)
     own = part(states, options["offset"], state_shape(weight, options["dilation"]))
     tiles = ceil_div(len(x), _TILE) if len(prefills) else 0
     kernel(

@@ -11,8 +11,12 @@ from autodeploy.custom_ops.launch.vectors import aligned, ceil_div, dense_weight
 from autodeploy.custom_ops.recurrent.state import dense_rows, kernel_arguments, scalar_defines, with_strides
 
 MAX_KEY_DIM = 256
-_THREADS, _ROWS = 256, 32  # as in scan.cu
-_CHUNK_THREADS, _CHUNK = 128, 64  # as in scan_chunks.cuh
+# These must equal scan.cu's.
+_THREADS = 256
+_ROWS = 32
+# These must equal scan_chunks.cuh's.
+_CHUNK_THREADS = 128
+_CHUNK = 64
 # Enough to fill a GPU. A block for each span would mostly be blocks for padding.
 _SPANS_AT_ONCE = 64
 _PROMPTS_AT_ONCE = 16

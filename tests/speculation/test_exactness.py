@@ -86,12 +86,3 @@ def test_stop_strings_and_grammars_beside_drafts(tmp_path):
     assert speculated == expected
     assert (expected[0][2], expected[1][0]) == ("bbab", "aaac" * 5)
     assert stats["accepted_tokens"]
-
-
-def test_a_split_model_takes_drafts(tiny, drafters):
-    folder, _ = tiny("llama", vocab_size=VOCAB)
-    speculative = {"adaptive": False, **drafters["eagle3"]}
-    expected = tokens_of(deploy(folder, **SETTINGS))
-    with deploy(folder, world_size=2, speculative_config=speculative, **SETTINGS) as llm:
-        assert tokens_of(llm) == expected
-        assert llm.stats()["accepted_tokens"]

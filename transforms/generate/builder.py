@@ -163,7 +163,9 @@ def token_shape(node: Node) -> Shape:
 
 
 def kind_of(dtype: torch.dtype) -> Kind:
-    return "float" if dtype.is_floating_point else "bool" if dtype == torch.bool else "int"
+    if dtype.is_floating_point:
+        return "float"
+    return "bool" if dtype == torch.bool else "int"
 
 
 def _widest(values: Sequence[Value]) -> Kind:

@@ -40,7 +40,9 @@ def canonicalize(graph: Graph, keep: Collection[Node] = ()) -> None:
         elif family == aten.cat and (only := _appends_to_nothing(node)):
             node.replace_all_uses_with(only)
         elif family in _CASTS:
-            node.target, node.args, node.kwargs = aten.to.dtype, (node.args[0], value(node).dtype), {}
+            node.target = aten.to.dtype
+            node.args = (node.args[0], value(node).dtype)
+            node.kwargs = {}
         elif family in _RESHAPES and node.target != aten.view.dtype:
             _reshape_without_sizes(node)
         elif family in _FILLS and max(value(node).shape, default=0) < TOKENS - NEAR:
@@ -75,7 +77,8 @@ def _appends_to_nothing(cat: Node) -> Node | None:
 def _fill_without_a_template(node: Node, fill: int | None) -> None:
     """`torch.zeros_like(x[:, :1])` is a constant, although it names x."""
     fill_value = argument(node, "fill_value") if fill is None else fill
-    node.target, node.args = aten.full.default, (list(value(node).shape), fill_value)
+    node.target = aten.full.default
+    node.args = (list(value(node).shape), fill_value)
     node.kwargs = {"dtype": value(node).dtype, "device": torch.device("cpu")}
 
 

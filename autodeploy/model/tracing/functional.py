@@ -36,7 +36,8 @@ def _writes(node: Node) -> bool:
 
 def _is_private_update(node: Node) -> bool:
     """Whether the op has a twin with the same result, and no later node can see the tensor by another name."""
-    target, family = node.all_input_nodes[0], node.target.overloadpacket  # type: ignore[union-attr]
+    target = node.all_input_nodes[0]
+    family = node.target.overloadpacket  # type: ignore[union-attr]
     dtypes = {getattr(source.meta["val"], "dtype", None) for source in node.all_input_nodes}
     has_twin = family in _KEEP_THEIR_DTYPE or (family in _ARITHMETIC and len(dtypes) == 1)
     others = target.users.keys() - {node}

@@ -148,9 +148,11 @@ class TaggedReader:
             cursor.advance(child.length)
             if not seen:
                 is_list = child.key == self._tagged.item_key and schema.types - {"null"} != {"object"}
-            if child.key != self._tagged.item_key if is_list else child.key in seen:
+            is_misplaced = child.key != self._tagged.item_key if is_list else child.key in seen
+            if is_misplaced:
                 raise Malformed
-            write(", " if seen else "[" if is_list else "{")
+            opening = "[" if is_list else "{"
+            write(", " if seen else opening)
             seen.add(child.key)
             if not is_list:
                 write(f'"{escaped(child.key)}": ')

@@ -14,7 +14,10 @@ _LAYOUT = {
     "direction": "topbottom",
     "spacing": {"layer_gap": 22, "node_gap": 18, "dummy_gap": 14, "port_gap": 14, "port_stroke_clear": 8, "stub": 8},
 }
-_TITLE_WIDTH, _DETAIL_WIDTH, _LONGEST_DETAIL = 7.3, 6.1, 44  # a character's, in the page's monospace sizes
+# These are the widths of a character in the page's two monospace sizes.
+_TITLE_WIDTH = 7.3
+_DETAIL_WIDTH = 6.1
+_LONGEST_DETAIL = 44
 _MARGIN = 8
 
 

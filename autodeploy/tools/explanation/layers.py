@@ -19,7 +19,8 @@ def layer_of(graph: Graph) -> dict[Node, int]:
     nodes = operations(graph)
     constant = constants(graph)
     layers: dict[Node, int] = {}
-    latest, downstream = OUTSIDE, set[Node]()  # of some layer
+    latest = OUTSIDE
+    downstream: set[Node] = set()  # These nodes are in some layer, or depend on one.
     for node in nodes:
         if names := weights(node, constant):
             numbers = [int(found[1]) if (found := _INDEX.search(f".{name}")) else OUTSIDE for name in names]

@@ -12,6 +12,8 @@ from transformers import AutoTokenizer
 from autodeploy import LLM, AutoDeployError, CheckpointError, RequestError, SamplingParams
 from autodeploy.tools.check import reported
 from tests.helpers import assert_matches, deploy, greedy, random_tokens, save_tiny
+from tests.speculation.drafters import VOCAB, save_eagle3
+from tests.speculation.test_exactness import SETTINGS, tokens_of
 
 PROMPTS = [random_tokens(length, length) for length in (1, 7, 21)]
 MODELS = {"llama": {}, "gemma3_text": {}, "qwen3_moe": {"num_experts": 8}, "deepseek_v3": {}}
@@ -38,6 +40,16 @@ def test_every_rank_takes_its_part_of_new_weights_and_outlives_bad_ones(tiny, ra
             split.update_weights([])
         split.update_weights(model.named_parameters())
         assert_matches(split, model, PROMPTS, 4)
+
+
+def test_a_split_model_takes_drafts(tiny, ranks, tmp_path):
+    folder, _ = tiny("llama", vocab_size=VOCAB)
+    speculative = {"adaptive": False, "model": save_eagle3(tmp_path)}
+    expected = tokens_of(deploy(folder, **SETTINGS))
+    ranks(2)
+    with deploy(folder, world_size=2, speculative_config=speculative, **SETTINGS) as llm:
+        assert tokens_of(llm) == expected
+        assert llm.stats()["accepted_tokens"]
 
 
 def test_an_error_in_loading_reaches_the_caller_and_ends_the_ranks(tiny, ranks, tmp_path):
