@@ -34,6 +34,7 @@ from autodeploy.custom_ops.launch.library import cuda_paths
 from autodeploy.custom_ops.launch.nvrtc import SOURCES, Compilation, Release
 from autodeploy.custom_ops.sample import sample
 from autodeploy.custom_ops.speculation.continue_suffix import continue_suffix
+from autodeploy.custom_ops.speculation.judge_drafts import judge_drafts
 from autodeploy.custom_ops.speculation.rectangle import rectangle
 from autodeploy.runtime.batch import decode_shape, mixed_shape
 from autodeploy.runtime.precompile import precompile
@@ -79,6 +80,9 @@ DEPLOYMENTS = [
     Deployment("deepseek_v3", ONE_LAYER | {"first_k_dense_replace": 0}, {}),
     Deployment("nemotron_h", {}, {}),
     Deployment("bert", ONE_LAYER | {"architectures": ["BertModel"]}, {}),
+    Deployment("llama", LLAMA, {"enable_lora": True}),
+    Deployment("deepseek_v32", ONE_LAYER, {}),
+    Deployment("minimax_m3_vl_text", ONE_LAYER | {"layer_types": ["indexed_attention"]}, {}),
 ]
 
 
@@ -99,8 +103,10 @@ def outside_the_model() -> None:
     """Take the CUDA paths of the ops that the runner calls itself."""
     cuda_paths[sample](*test_sample.arguments(4, 50257, torch.bfloat16, "meta"))
     integers = torch.empty((4, 4), dtype=torch.int32, device="meta")
-    cuda_paths[continue_suffix](integers, integers[0], integers[0], 3)
-    cuda_paths[rectangle](integers[0], integers[0], integers[0], 1, 2, 9)
+    row = integers[0]
+    cuda_paths[continue_suffix](integers, row, row, 3)
+    cuda_paths[judge_drafts](row, row, integers, row, row, integers, row, 0, 9, -1, 0.5)
+    cuda_paths[rectangle](row, row, row, 1, 2, 9)
 
 
 def launches_on(card: str, folders: list[Path]) -> dict[Kernel, Launch]:
