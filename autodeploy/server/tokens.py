@@ -15,7 +15,7 @@ from autodeploy.server.errors import ApiError
 from autodeploy.server.service import service_of
 from autodeploy.server.threads import in_counting_thread
 from autodeploy.text.chat import Chat
-from autodeploy.text.prompts import need_tokenizer
+from autodeploy.text.prompts import need_tokenizer, utf8_length
 
 router = APIRouter()
 
@@ -38,7 +38,7 @@ def chat_tokens(intake: Intake, chat: Chat) -> list[int]:
 
 
 def _check_size(intake: Intake, text: str) -> None:
-    if len(text.encode(errors="replace")) > limits.TOKENIZE_BYTES:
+    if utf8_length(text) > limits.TOKENIZE_BYTES:
         intake.check_length(text)
 
 

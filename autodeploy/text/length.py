@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from autodeploy.core.abandon import stop_if_abandoned
 from autodeploy.errors import ContextLengthError, RequestError
+from autodeploy.text.prompts import utf8_length
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -31,7 +32,7 @@ def leading_part(tokenizer: "PreTrainedTokenizerBase", text: str, limit: int, si
     A tokenizer cannot be interrupted, and takes 150 bytes and a microsecond for each byte of text. So a text that
     looks too long is first counted in pieces, from its start, or from its end if `side` is left.
     """
-    if len(text) <= _PIECE_CHARACTERS or len(text.encode()) <= _USUAL_BYTES * limit:
+    if len(text) <= _PIECE_CHARACTERS or utf8_length(text) <= _USUAL_BYTES * limit:
         return text
     count = 0
     for start in range(0, len(text), _PIECE_CHARACTERS):

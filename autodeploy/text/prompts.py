@@ -64,7 +64,14 @@ def check_ids(where: str, ids: Iterable[int], vocab_size: int) -> None:
             raise RequestError(message, param=where if where.isidentifier() else None)
 
 
+def utf8_length(text: str) -> int:
+    """A copy of megabytes holds the GIL, and `isascii` only reads a flag."""
+    return len(text) if text.isascii() else len(text.encode(errors="replace"))
+
+
 def check_text(text: str) -> None:
+    if text.isascii():
+        return
     try:
         text.encode()
     except UnicodeEncodeError as error:
