@@ -16,7 +16,7 @@ from autodeploy.custom_ops.linear.fp8 import FP8
 
 TOKENS_PER_BLOCK = 32
 MOST_DECODED = 8  # a span up to this long is in `decodes`, as in a step that verifies drafts
-LAYERS = 16  # calls in one graph, each with its own cache
+LAYERS = 8  # calls in one graph, each with its own cache
 RANK, SHARED, VALUE_DIM = 512, 64, 128  # of latent attention
 Sequences = list[tuple[int, int]]  # (tokens in this step, tokens in all)
 
@@ -41,25 +41,20 @@ GEOMETRIES = {
     "32/8 x 128": Geometry(32, 8, 128),
     "32/8 x 64": Geometry(32, 8, 64),
     "4/1 x 256": Geometry(4, 1, 256),
-    "4/1 x 256, window 512": Geometry(4, 1, 256, 512),
     "8/2 x 512": Geometry(8, 2, 512),
     "16 x latent": Geometry(16, 1, 192, latent=True),
 }
-_lengths = random.Random(0).choices(range(32, 1025), k=256)
+_lengths = random.Random(0).choices(range(32, 1025), k=16)
 CASES = {
     "decode 1 x 128": Case([(1, 128)]),
-    "decode 1 x 256": Case([(1, 256)]),
     "decode 1 x 400": Case([(1, 400)]),
     "decode 1 x 8,192": Case([(1, 8192)]),
     "the same, max_seq_len 8,448": Case([(1, 8192)], max_seq_len=8448),
     "decode 1 x 32,768": Case([(1, 32768)]),
-    "the same among 256 empty spans": Case([(1, 32768)], spans=256),
     "decode 8 x 400": Case([(1, 400)] * 8),
     "decode 64 x 1,024": Case([(1, 1024)] * 64),
-    "decode 256 x 1,024": Case([(1, 1024)] * 256),
-    "decode 256 x 32 to 1,024": Case([(1, length) for length in _lengths]),
+    "the same, max_seq_len 8,448, among 256 spans": Case([(1, 1024)] * 64, spans=256, max_seq_len=8448),
     "decode 32 that share 32,768": Case([(1, 32768 + 80)] * 32, shared=32768),
-    "decode 256 x 2,304 that share 2,048": Case([(1, 2304)] * 256, shared=2048),
     "verify 4 tokens, 1 x 400": Case([(4, 400)]),
     "verify 4 tokens, 1 x 32,768": Case([(4, 32768)]),
     "verify 8 tokens, 1 x 32,768": Case([(8, 32768)]),
@@ -67,7 +62,7 @@ CASES = {
     "verify 8 tokens, 64 x 1,024": Case([(8, 1024)] * 64),
     "prefill 64 after 32,768": Case([(64, 32768 + 64)]),
     "prefill 128": Case([(128, 128)]),
-    "prefill 16 x 32 to 1,024": Case([(length, length) for length in _lengths[:16]]),
+    "prefill 16 x 32 to 1,024": Case([(length, length) for length in _lengths]),
     "prefill 8,192": Case([(8192, 8192)]),
     "prefill 2,048 after 30,720": Case([(2048, 32768)]),
 }

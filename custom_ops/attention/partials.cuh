@@ -5,7 +5,7 @@
 constexpr float LOWEST = -1e30f;  // the top score of a row that has seen no key: -INF would give INF - INF
 constexpr int SLICES = VALUE_DIM / 8;  // of a row. A thread merges one at a time
 
-// Of one row. `top` is at or near its highest score, in powers of two, and `out` and `sum` are weighted relative to that.
+// Of one row. `top` is at or near its highest score, in powers of two, and the weights are relative to it.
 // It fills whole sectors of L2, so that no store has to read one first.
 struct alignas(32) PartialRow {
   float out[PADDED_DIM], top, sum;

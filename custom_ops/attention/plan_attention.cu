@@ -113,7 +113,8 @@ DEVICE Group find_group(const Span& span, bool may_share, int spans, const int* 
     const Span follower = members[member];
     const Span first = members[leaders[member]];
     const int most = min(follower.length - follower.count, first.length - first.count);
-    const int columns = common_columns(blocks_of(follower.slot), blocks_of(first.slot), ceil_div(most, tokens_per_block));
+    const int most_columns = ceil_div(most, tokens_per_block);
+    const int columns = common_columns(blocks_of(follower.slot), blocks_of(first.slot), most_columns);
     if (own % 32 == 0) atomicMin(prefixes + leaders[member], min(most, columns * tokens_per_block));
   }
   __syncthreads();

@@ -1,5 +1,5 @@
-// Divides the spans that latent attention's plan has left in two: those whose keys and values are expanded, in order for
-// as long as `capacity` rows have room for them, and those that attend to the latent cache. One block for each span.
+// Divides the spans that latent attention's plan has left in two: those whose keys and values are expanded, in order
+// for as long as `capacity` rows have room for them, and those that attend to the latent cache. A span has one block.
 //
 // An expanded span's slot becomes its first row, and its length leaves out the keys that none of its tokens sees.
 // `sources` gets the cache's row for each expanded row. `row_count` gets the number of those, and `token_count`

@@ -3,8 +3,10 @@
 import copy
 
 import pytest
+import transformers
+from packaging.version import Version
 
-from autodeploy import ConfigError
+from autodeploy import ConfigError, UnsupportedModelError
 from tests.helpers import (
     assert_as_accurate,
     assert_matches,
@@ -16,7 +18,8 @@ from tests.helpers import (
     reference_logits,
 )
 
-transformers = pytest.importorskip("transformers", minversion="5.27")
+HAS_SHARED_FUNCTIONS = Version(transformers.__version__) >= Version("5.27")
+needs_shared_functions = pytest.mark.skipif(not HAS_SHARED_FUNCTIONS, reason="needs transformers 5.27")
 
 # With few indexer heads, scores tie at zero, and transformers breaks ties in no fixed way.
 BY_TOKENS = {
@@ -60,6 +63,7 @@ def made_dense(model):
     return dense
 
 
+@needs_shared_functions
 @pytest.mark.parametrize("model_type", MODELS)
 def test_chunked_prefill_reuse_and_preemption_match_transformers(tiny, model_type):
     folder, model = tiny(model_type, **MODELS[model_type])
@@ -75,6 +79,13 @@ def test_chunked_prefill_reuse_and_preemption_match_transformers(tiny, model_typ
     assert llm.stats()["preemptions"]
 
 
+@pytest.mark.skipif(HAS_SHARED_FUNCTIONS, reason="needs a transformers before 5.27")
+def test_an_old_transformers_is_refused_with_the_remedy(tiny):
+    with pytest.raises(UnsupportedModelError, match=r"Upgrade it to 5\.27"):
+        compiled(tiny("deepseek_v32")[0])
+
+
+@needs_shared_functions
 def test_a_window_is_refused(tiny):
     folder, _ = tiny("deepseek_v32", **BY_TOKENS)
     with pytest.raises(ConfigError, match="cannot have a window"):
@@ -82,6 +93,7 @@ def test_a_window_is_refused(tiny):
 
 
 @pytest.mark.gpu
+@needs_shared_functions
 @pytest.mark.parametrize("model_type", MODELS)
 def test_on_a_gpu(tiny, model_type):
     larger = {"index_topk": 192, "indexer_budget": 192, "index_block_size": 64}

@@ -133,6 +133,15 @@ def test_meta_tensors_compile_the_kernels(gpu, layer, monkeypatch):
     assert all(cubin.result().startswith(b"\x7fELF") for cubin in cubins.values())
 
 
+def test_a_step_of_one_span_compiles_one_kernel(monkeypatch):
+    pretend(monkeypatch, H100)
+    start, cubins = kernel._start_compiling, {}
+    monkeypatch.setattr(kernel, "_start_compiling", lambda k, arch: cubins.setdefault(k.name, start(k, arch)))
+    alone(UNUSUAL, 3, 5, "meta").run(path=CUDA_PATH)
+    assert list(cubins) == ["decode_attention"]
+    assert cubins["decode_attention"].result().startswith(b"\x7fELF")
+
+
 @pytest.mark.parametrize("gpu", [H100, B200])
 def test_no_copy_is_assembled_into_an_illegal_instruction(gpu, launched, monkeypatch):
     """The assembler can give a copy with a cache hint (opcode DAE) uniform registers 0 and 1, which nothing sets."""
