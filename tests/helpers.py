@@ -58,7 +58,7 @@ def compiled(folder, **settings):
 
 
 @torch.no_grad()
-def run_program(source, program, tokens):
+def run_program(source, program, tokens, more_inputs=lambda module: {}):
     """Every token's logits from one prefill of one sequence, without the engine."""
     count, device = len(tokens), program.device
     blocks = -(-program.max_seq_len // program.tokens_per_block)
@@ -78,6 +78,7 @@ def run_program(source, program, tokens):
         )
     names = [node.target for node in program.graph.find_nodes(op="get_attr")]
     module = load(program.graph, source.weights(names))
+    inputs |= more_inputs(module)
     return module(*(inputs[node.target] for node in module.graph.find_nodes(op="placeholder"))).float().cpu()
 
 

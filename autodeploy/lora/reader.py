@@ -249,6 +249,8 @@ class _Reading:
                 f"The adapter {self._name} has the rank {rank} in {layer.module}, but there is room for "
                 f"{site.max_rank}. Set {setting} to {rank} or more."
             )
+        if site.affine is None and not (change.scale is None and change.offset is None):
+            raise self._refusal(f"DoRA or a bias in {layer.module}", "which a router cannot have")
         change.a = change.a.to(self._model.source.dtype)
         change.b = change.b.to(self._model.source.dtype)
         if not all(tensor.isfinite().all() for tensor in vars(change).values() if tensor is not None):
@@ -263,7 +265,8 @@ class _Reading:
             return self._model.places[target]
         if target.kind == "experts" and not any(kind == "experts" for kind, _ in self._model.places):
             raise self._refusal(layer.key, "but the experts have no room for adapters", "Set max_expert_lora_rank.")
-        raise self._refusal(layer.key, "whose weight does not run as a linear layer of its own here")
+        remedy = f"{MERGE_IT} Or see docs/fine-tunes.md for a router, and for latent attention."
+        raise self._refusal(layer.key, "whose weight does not run as a linear layer of its own here", remedy)
 
     def _check_complete(self, changes: dict[Target, Change]) -> None:
         if not changes:

@@ -13,6 +13,7 @@ import torch
 from torch.fx import Node
 
 from autodeploy.custom_ops.experts.experts import expert_linear
+from autodeploy.custom_ops.experts.route import route
 from autodeploy.custom_ops.launch.vectors import VECTOR
 from autodeploy.custom_ops.lora.products import GROUP, can_gate, lora_expand, lora_lookup, lora_shrink
 from autodeploy.custom_ops.lora.tiles import BASE, TILE
@@ -29,7 +30,7 @@ from autodeploy.transforms.lora.sites import (
     Site,
     unadapted_weights,
 )
-from autodeploy.transforms.patterns import hoist_constants
+from autodeploy.transforms.patterns import cast, hoist_constants
 from autodeploy.transforms.pipeline import transform
 from autodeploy.transforms.program import LoraRoom, Program
 from autodeploy.transforms.quantized import stored_names
@@ -41,7 +42,7 @@ _EXPERT_BYTES = 2 << 30  # Unless a rank is set for them, the experts' slots tak
 
 # linear(x, weight, bias) becomes lora_expand(linear(x, weight, bias), lora_shrink(x, a), b)
 @transform(
-    after=("gather_logits", "merge_linears", "fuse_activations", "fuse_recurrent"),
+    after=("gather_logits", "fuse_routing", "merge_linears", "fuse_activations", "fuse_recurrent"),
     before=("fuse_experts", "pack_cpu_weights", "quantize_fp8", "keep_packed", "fuse_linears"),
 )
 def apply_lora(program: Program) -> int:
@@ -60,12 +61,15 @@ def apply_lora(program: Program) -> int:
     experts = layers(expert_linear)
     expert_rank = _expert_rank(program.lora, experts)
     experts = experts if expert_rank else []
+    routers = [node for node in program.calls(route) if experts and argument(node, "weight") in constant]
 
-    adapter = _Adapter(program, program.lora, {*linears, *embeddings, *experts})
+    adapter = _Adapter(program, program.lora, {*linears, *embeddings, *experts, *routers})
     for node in embeddings:
         adapter.add_to_embedding(node)
     for node in experts:
         adapter.add_to_experts(node, expert_rank)
+    for node in routers:
+        adapter.add_to_router(node)
     for node in linears:
         adapter.add_to_linear(node)
     return len(program.calls(lora_expand))
@@ -126,6 +130,22 @@ class _Adapter:
         sums = call(node, lora_shrink, x, site.a, site.usages, slots, len(value(node)) // len(value(x)))
         _expand(node, sums, site, slots)
 
+    def add_to_router(self, node: Node) -> None:
+        """route(x, weight) becomes route(linear(x, weight) + change, identity), with the logits in float32."""
+        x, weight = argument(node, "x"), argument(node, "weight")
+        dtype = self._program.dtype
+        if value(x).dtype != dtype or not (
+            site := self._site("linear", node, self._origins[node], self._room.max_rank)
+        ):
+            return
+        do = partial(call, node)
+        logits = do(aten.linear.default, cast(node, x, torch.float32), cast(node, weight, torch.float32))
+        sums = do(lora_shrink, x, site.a, site.usages, self._tiles, 1)
+        change = do(aten.zeros_like.default, logits, dtype=dtype)
+        node.update_arg(0, do(aten.add.Tensor, logits, change))
+        node.update_arg(1, do(aten.eye.default, len(value(weight)), dtype=torch.float32, device=self._program.device))
+        _expand(change, sums, site, self._tiles)
+
     def _site(self, kind: Kind, node: Node, runs: list[Origin], max_rank: int, adds: bool = True) -> Site | None:
         weight = argument(node, "weight")
         layers = [Origin(None, run.shape, run.entries) if run.name in self._unreachable else run for run in runs]
@@ -146,7 +166,7 @@ class _Adapter:
             layers,
             a=zeros(self._program.dtype, len(layers), groups * GROUP, len(layers[0].columns)),
             b=zeros(self._program.dtype, groups, outputs, GROUP),
-            affine=None if kind == "experts" else zeros(torch.float32, 2, outputs),
+            affine=None if node.target in (expert_linear, route) else zeros(torch.float32, 2, outputs),
             usages=zeros(torch.int32, len(layers), 2),
             max_rank=max_rank,
             experts=experts,
