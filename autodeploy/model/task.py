@@ -49,6 +49,10 @@ def read_task(files: ModelFiles, config: PreTrainedConfig) -> Task:
 
 def _declared_task(name: str, config: PreTrainedConfig) -> Task | None:
     """The task of the auto class that builds the checkpoint's architecture, or of the only one that builds any."""
+    # A checkpoint may offer its one class as AutoModel too, which does not make it an embedding model.
+    generator = (getattr(config, "auto_map", None) or {}).get("AutoModelForCausalLM", "")
+    if name and generator.rpartition(".")[2] == name:
+        return Task.GENERATE
     built = [(task, built_class(auto, config)) for task in Task for auto in task.value]
     for task, class_name in built:
         if class_name == name:
