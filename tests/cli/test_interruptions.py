@@ -47,7 +47,7 @@ def test_ctrl_c_does_not_wait_for_a_download(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "stage", ["model.skeleton.AutoConfig.from_pretrained", "model.source.trace", "model.checkpoint.Checkpoint.read"]
+    "stage", ["model.model_config.AutoConfig.from_pretrained", "model.source.trace", "model.checkpoint.Checkpoint.read"]
 )
 def test_no_stage_of_start_up_takes_ctrl_c_for_an_error(autodeploy, tiny, monkeypatch, stage):
     def interrupt(*_, **__):

@@ -92,10 +92,10 @@ def test_seeds_grammars_reuse_and_preemption_give_what_one_process_gives(pair, o
 
 
 def test_evaluation_scores_as_on_one_process(pair):
-    backend = pytest.importorskip("autodeploy.tools.evaluation.backend")
+    backend = pytest.importorskip("autodeploy.tools.evaluation.engine_backend")
     context = "Once upon a time there was a small house by the"
     requests = [SimpleNamespace(args=(context, ending)) for ending in (" road", " sea, far away")]
-    whole, split = ([score for score, _ in backend.Backend(llm).loglikelihood(requests)] for llm in pair)
+    whole, split = ([score for score, _ in backend.EngineBackend(llm).loglikelihood(requests)] for llm in pair)
     assert split == pytest.approx(whole, abs=1e-3)
 
 
