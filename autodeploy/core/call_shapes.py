@@ -10,6 +10,7 @@ Params = TypeVar("Params")
 
 # vLLM's keywords that we cannot honour, each with its remedy. None asks for nothing, and is accepted.
 NOT_HERE = {
+    "lora_request": "Only generate and chat take one. Give the adapter as the model, which merges it.",
     "priority": "Requests run in the order that they came.",
     "chat_template_content_format": "It is read from the template.",
     "tokenization_kwargs": "Give token ids for a prompt that is tokenized in another way.",
