@@ -1,15 +1,19 @@
 """Tiny image-text models with their processors, and transformers' results for prompts with pictures."""
 
+import base64
 import contextlib
-import inspect
+import importlib.util
+import json
 import string
+import sys
+from io import BytesIO
 from unittest.mock import patch
 
 import numpy as np
 import torch
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models
-from transformers import AutoModelForImageTextToText, PreTrainedTokenizerFast
+from transformers import AutoModelForImageTextToText, AutoTokenizer, PreTrainedTokenizerFast
 from transformers.models.auto import image_processing_auto, processing_auto
 
 from autodeploy.tools.check import reported
@@ -30,8 +34,8 @@ TEMPLATE = (
 
 _QWEN = {"images": {"patch_size": 4, "size": {"shortest_edge": 16 * 16, "longest_edge": 32 * 32}}}
 _QWEN3 = {"patch_size": 4, "num_position_embeddings": 64}
-_GEMMA4 = {"images": {"patch_size": 4, "max_soft_tokens": 70, "pooling_kernel_size": 1}}
-_GEMMA4_VISION = {"patch_size": 4, "pooling_kernel_size": 1, "position_embedding_size": 128, "num_key_value_heads": 4}
+_GEMMA4 = {"images": {"patch_size": 4, "max_soft_tokens": 70, "pooling_kernel_size": 2}}
+_GEMMA4_VISION = {"patch_size": 4, "pooling_kernel_size": 2, "position_embedding_size": 128, "num_key_value_heads": 4}
 # For each case: changes to the configs of the model, of its two halves, of its image processor and of its processor.
 CASES = {
     "qwen3_5": {**_QWEN, "vision": _QWEN3},
@@ -79,12 +83,38 @@ def picture(seed, size=(40, 28)):
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), np.uint8))
 
 
+def saved(image, format="PNG", **options):
+    file = BytesIO()
+    image.save(file, format, **options)
+    return file.getvalue()
+
+
+def data_url(data):
+    return f"data:image/png;base64,{base64.b64encode(data).decode()}"
+
+
+@contextlib.contextmanager
+def pixtral_without_torchvision():
+    """Its processor imports one function from the torchvision backend, which the Pillow backend has too."""
+    package = "transformers.models.pixtral"
+    backend = {
+        f"{package}.image_processing_pixtral": importlib.import_module(f"{package}.image_processing_pil_pixtral")
+    }
+    with patch.dict(sys.modules, {} if importlib.util.find_spec("torchvision") else backend):
+        own = importlib.import_module(f"{package}.processing_pixtral").PixtralProcessor
+    by_name = processing_auto.processor_class_from_name
+    with patch.object(
+        processing_auto, "processor_class_from_name", lambda name: own if name == own.__name__ else by_name(name)
+    ):
+        yield
+
+
 def _processor(config, case, folder):
     names = image_processing_auto.IMAGE_PROCESSOR_MAPPING_NAMES[config.model_type]
     name = names.get("torchvision") or names["pil"]
     (folder / "preprocessor_config.json").write_text(f'{{"image_processor_type": "{name}"}}')
     images = image_processing_auto.AutoImageProcessor.from_pretrained(folder, **case.get("images", {}))
-    own = processing_auto.PROCESSOR_MAPPING[type(config)]
+    own = processing_auto.processor_class_from_name(processing_auto.PROCESSOR_MAPPING_NAMES[config.model_type])
     parts = dict.fromkeys(own.get_attributes()) | {"image_processor": images, "tokenizer": tokenizer()}
     # The parts for video and sound are left out, since they need torchvision.
     with patch.object(own, "check_argument_for_proper_class"):
@@ -114,10 +144,10 @@ def save_image_text(folder, name, dtype=torch.float32):
     marker = str(processor.boi_token if name == "gemma3" else getattr(processor, "image_token", "<image>"))
     words.chat_template = TEMPLATE.replace("MARKER", marker)
     words.save_pretrained(folder)
+    processor.tokenizer = AutoTokenizer.from_pretrained(folder)  # Some types insist on a class of their own.
     processor.image_processor.save_pretrained(folder)
-    accepted = inspect.signature(type(processor).__init__).parameters
-    options = {key: value for key, value in case.get("processor", {}).items() if key in accepted}
-    (folder / "processor_config.json").write_text(repr(options).replace("'", '"'))
+    options = {"processor_class": type(processor).__name__, **case.get("processor", {})}
+    (folder / "processor_config.json").write_text(json.dumps(options))
     return model, processor, marker
 
 
@@ -148,7 +178,9 @@ def requests(marker):
 
 def generate(llm, given, score_prompts=True, new_tokens=6):
     prompts = [{"prompt": text, "multi_modal_data": {"image": images}} for text, images in given]
-    params = greedy(new_tokens, logprobs=5, prompt_logprobs=5 if score_prompts else None)
+    # transformers would take a generated image token for a part of a picture.
+    banned = dict.fromkeys(llm.get_tokenizer().added_tokens_decoder, -100)
+    params = greedy(new_tokens, logit_bias=banned, logprobs=5, prompt_logprobs=5 if score_prompts else None)
     return llm.generate(prompts, params, use_tqdm=False)
 
 

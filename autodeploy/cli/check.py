@@ -104,6 +104,7 @@ def _print_report(report: "Report", as_json: bool) -> None:
             ("Prompt lengths", ", ".join(map(str, report.prompt_lengths))),
             (report.quantity.capitalize(), f"{report.compared:,}, in {report.dtype}"),
             (report.measure.capitalize(), _figures(report)),
+            *([("Images", report.images)] if report.images else []),
             *_ledger_rows(report),
             *report.chat_format.items(),
         ]

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Graph
+from transformers import AutoModelForImageTextToText
 
 from autodeploy.configs.schema import Config
 from autodeploy.custom_ops.launch.kernel import target_gpu
@@ -192,16 +193,28 @@ class Source:
         cut = sets_the_layer_count(self.model_config, self._config.model_kwargs)
         return account(self.skeleton, checkpoint, read, self.trace.evaluated, cut)
 
-    def reference(self, dtype: torch.dtype) -> Any:
+    @property
+    def has_reference_for_images(self) -> bool:
+        """Quantised layers and adapters are known by their names in the traced class, which may have no tower."""
+        if self.vision is None:
+            return False
+        is_plain = not (self._quantization or self._config.quantization or isinstance(self.files, MergedFiles))
+        return type(self.skeleton) is type(self.vision.door.model) or is_plain
+
+    def reference(self, dtype: torch.dtype, with_tower: bool = False) -> Any:
         """The plain transformers model with eager attention. It loads a checkpoint in its own way."""
         if self._has_weights and isinstance(self.files, MergedFiles):
             return self.files.unmerged(dtype, self._config.model_kwargs).to(self.device)
         config = read_config(self.files, self._config.model_kwargs, self._config.trust_remote_code)
         options = {"dtype": dtype, "trust_remote_code": self._config.trust_remote_code}
         reference = Reference(self.skeleton, self.task.auto_class(config), config, options)
+        vision = self.vision if with_tower else None
+        if vision:
+            reference = Reference(vision.door.model, AutoModelForImageTextToText, config, options)
         model: Any
         if not self._has_weights:
-            model = reference.from_weights(self.weights([]), self.device)
+            read = self.weights([])
+            model = reference.from_weights(vision.beside_the_tower(read, self.device) if vision else read, self.device)
         elif self._quantization:
             model = reference.from_quantized(self.files)
         else:

@@ -138,7 +138,7 @@ class Scheduler:
         if self._waiting and self._free_slots:
             self._admit(step)
         chunks = self._prefill(step) if self._prefilling else []
-        sequences, drafting = self._decode(ready, 0 if chunks else drafts, step)
+        sequences, drafting = self._decode(ready, 0 if chunks or step.admitted else drafts, step)
         for span in sorted(chunks or drafting, key=lambda span: span.length > 1):
             _add_span(step, span)
             sequences.append(span.sequence)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import BatchFeature
 
 from autodeploy.core.outputs import RequestOutput
 from autodeploy.core.sampling_params import SamplingParams
@@ -15,6 +16,8 @@ from autodeploy.model.calling import call_model
 from autodeploy.model.formats.fp8_reference import RoundedProducts, rounded_cache
 from autodeploy.model.source import Source
 from autodeploy.model.task import Task
+from autodeploy.model.vision.probe import dummy_image
+from autodeploy.model.vision.processor import Processor
 from autodeploy.runtime.devices import running_on
 
 FLOAT32_TOLERANCE = 1e-3  # for the largest difference of any log-probability
@@ -35,6 +38,7 @@ class Report:
     quantity: str = "log-probabilities"
     used_tensors: int | None = None  # of the checkpoint's; None for random weights
     unused_tensors: dict[str, list[str]] = field(default_factory=dict)  # by reason
+    images: str | None = None  # whether a prompt with one was compared; None for a model that reads only text
     chat_format: dict[str, str] = field(default_factory=dict)  # what was learned from the chat template
 
     @property
@@ -50,6 +54,7 @@ class _Run:
     lengths: list[int]
     # From a reference model and whether to round its cache to FP8, to our values and its own.
     compare: Callable[[Any, bool], tuple[Tensor, Tensor]]
+    has_image: bool = False
 
 
 def check(llm: LLM, longest: int) -> Report:
@@ -57,24 +62,32 @@ def check(llm: LLM, longest: int) -> Report:
     plan = llm._deployment.plan
     source, dtype = plan.source, plan.dtype
     fp8_cache = plan.config.kv_cache_config.dtype == "fp8"
-    run = _generate(llm, longest) if source.task is Task.GENERATE else _encode(llm, source, longest)
+    run = _generate(llm, source, longest) if source.task is Task.GENERATE else _encode(llm, source, longest)
     intake = llm._deployment.intake
     chat_format = intake.chats.describe() if intake.generates and intake.tokenizer is not None else {}
+    images = _describe_images(llm, source, run)
     llm.close()
     with running_on(source.device), torch.no_grad():
-        report = replace(_judge(run, source, dtype, fp8_cache), chat_format=chat_format)
+        report = replace(_judge(run, source, dtype, fp8_cache), images=images, chat_format=chat_format)
     if ledger := source.ledger():
         return replace(report, used_tensors=len(ledger.used), unused_tensors=ledger.unused)
     return report
 
 
+def _describe_images(llm: LLM, source: Source, run: _Run) -> str | None:
+    if run.has_image:
+        return "the last prompt has one"
+    cause = llm._deployment.facts.images
+    return (f"refused, since {cause}" if isinstance(cause, str) else "not compared") if source.is_image_text else None
+
+
 def _judge(run: _Run, source: Source, dtype: str, fp8_cache: bool) -> Report:
-    ours, exact = run.compare(source.reference(torch.float32), False)
+    ours, exact = run.compare(source.reference(torch.float32, run.has_image), False)
     fp8 = source.fp8_weights or fp8_cache
     if source.dtype == torch.float32 and not fp8:
         error = (ours - exact).abs().max().item()
         return Report(dtype, run.lengths, len(ours), "largest error", error, FLOAT32_TOLERANCE, run.quantity)
-    model = source.reference(source.dtype)
+    model = source.reference(source.dtype, run.has_image)
     with RoundedProducts(model, source.quantized):
         _, theirs = run.compare(model, fp8_cache)
     error, their_error = ((values - exact).square().mean().sqrt().item() for values in (ours, theirs))
@@ -88,17 +101,55 @@ def _prompts(tokens: list[int] | range, longest: int) -> list[list[int]]:
     return [rng.choices(tokens, k=length) for length in sorted({min(each, longest) for each in (1, 9, 70, longest)})]
 
 
-def _generate(llm: LLM, longest: int) -> _Run:
+def _generate(llm: LLM, source: Source, longest: int) -> _Run:
     new_tokens = min(_NEW_TOKENS, llm.max_seq_len // 2)
     prompts = _prompts(range(llm.vocab_size), min(longest, llm.max_seq_len - new_tokens))
     neutral = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, logprobs=_TOP, prompt_logprobs=_TOP)
     results = llm.generate(prompts, neutral, use_tqdm=False)
+    with_image = _with_an_image(llm, source, neutral)
 
     def compare(model: Any, fp8_cache: bool) -> tuple[Tensor, Tensor]:
-        ours, theirs = zip(*(_logprobs(model, result, fp8_cache) for result in results), strict=True)
+        pairs = [_logprobs(model, result, fp8_cache) for result in results]
+        if with_image:
+            pairs.append(_image_logprobs(model, *with_image, fp8_cache))
+        ours, theirs = zip(*pairs, strict=True)
         return torch.cat(ours), torch.cat(theirs)
 
-    return _Run("log-probabilities", [len(prompt) for prompt in prompts], compare)
+    lengths = [len(prompt) for prompt in prompts] + ([len(with_image[0].prompt_token_ids)] if with_image else [])
+    return _Run("log-probabilities", lengths, compare, has_image=bool(with_image))
+
+
+def _with_an_image(llm: LLM, source: Source, params: SamplingParams) -> tuple[RequestOutput, dict[str, Any]] | None:
+    """A result for a prompt with a picture, and what the processor makes of that prompt."""
+    facts = llm._deployment.facts.images
+    if isinstance(facts, str) or not source.has_reference_for_images:
+        return None
+    text = f"Look at {facts.needs.marker} and say what it shows."
+    image = dummy_image()
+    _, inputs = Processor(replace(facts.processor, dtype="float32"), llm.get_tokenizer())(text, [image])
+    tokens = inputs["input_ids"][0].tolist()
+    if len(tokens) + _NEW_TOKENS > llm.max_seq_len:
+        return None
+    # transformers would take a generated image token for a part of the picture.
+    params = params.unchecked(logit_bias=dict.fromkeys(facts.needs.image_tokens, -100.0))
+    [result] = llm.generate({"prompt_token_ids": tokens, "multi_modal_data": {"image": image}}, params, use_tqdm=False)
+    return result, inputs
+
+
+def _image_logprobs(
+    model: Any, result: RequestOutput, inputs: dict[str, Any], fp8_cache: bool
+) -> tuple[Tensor, Tensor]:
+    prompt = inputs["input_ids"]
+    generated = prompt.new_tensor([result.outputs[0].token_ids[:-1]])
+    longer = {"input_ids": torch.cat([prompt, generated], 1)}
+    for name, item in inputs.items():
+        if name not in longer and getattr(item, "shape", None) == prompt.shape:
+            # The prompt ends in text, so what says of each token what it is goes on as it ends.
+            longer[name] = torch.cat([item, item[:, -1:].expand_as(generated)], 1)
+    keywords = BatchFeature(inputs | longer).to(model.device, model.dtype)
+    logits = model(**keywords, **(rounded_cache(model) if fp8_cache else {})).logits[0]
+    rows, ids, ours = reported(result)
+    return ours, logits.float().log_softmax(-1)[rows, ids].cpu()
 
 
 def _logprobs(model: Any, result: RequestOutput, fp8_cache: bool) -> tuple[Tensor, Tensor]:

@@ -11,6 +11,7 @@ from autodeploy.scheduling.sequence import NO_SLOT, HashKey, Sequence
 
 FIRST_COME, EQUAL, FORCE = "FIRST_COME_FIRST_SERVED", "EQUAL_PROGRESS", "FORCE_CHUNK"
 VOCAB = 5
+MOST_PIECES = 2
 
 
 def sized(blocks, window=0, block_size=4):
@@ -185,6 +186,7 @@ class FakeEngine:
             reuse_blocks=reuse_blocks,
             chunk_unit=pools[0].tokens_per_block if chunking == FORCE else 1,
             snapshots=snapshots,
+            most_pieces=MOST_PIECES,
         )
         self.runner = FakeRunner(pools)
         self.max_batch_size, self.max_num_tokens, self.chunking = max_batch_size, max_num_tokens, chunking
@@ -272,13 +274,19 @@ class FakeEngine:
         assert len(step.tokens) <= self.max_num_tokens
         assert len(set(step.slots)) == len(step.slots) == len(sequences)
         assert all(0 <= slot < self.max_batch_size for slot in step.slots)
-        assert {admission.slot for admission in step.admitted} <= set(step.slots)
+        has_pieces = any(sequence.pieces for sequence in self.sequences)  # They may leave a new prompt no share.
+        assert has_pieces or {admission.slot for admission in step.admitted} <= set(step.slots)
+        begun = 0
         assert not step.drafts or (not step.admitted and len(step.sampled) == len(step.slots)), "drafts beside a prompt"
         assert step.lengths == sorted(step.lengths, key=lambda length: length > 1)
         for sequence, start, length in zip(sequences, step.starts, step.lengths, strict=True):
             assert sequence.takes_drafts or length == 1 or start + length <= len(sequence.tokens), "unwanted drafts"
             assert sequence.finish_reason is None and start < start + length < sequence.max_len
-            if self.chunking is None and len(sequence.tokens) <= self.max_num_tokens:
+            for first, end, whole in sequence.pieces:
+                begun += start <= first < start + length
+                assert not (whole and (first < start < end or first < start + length < end)), "split a whole piece"
+            assert begun <= MOST_PIECES
+            if self.chunking is None and len(sequence.tokens) <= self.max_num_tokens and not has_pieces:
                 assert start + length >= len(sequence.tokens), "chunked with chunking off"
 
     def _check_writes(self, step):

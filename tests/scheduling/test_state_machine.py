@@ -24,6 +24,7 @@ from autodeploy.scheduling.block_pool import BlockPool
 from autodeploy.scheduling.hybrid_cache import HybridCache, SnapshotPoints
 from autodeploy.scheduling.kv_cache import Hit, KvCache
 from autodeploy.scheduling.memory import blocks_needed
+from autodeploy.scheduling.pieces import Piece
 from autodeploy.scheduling.scheduler import Scheduler
 from autodeploy.scheduling.sequence import NO_SLOT, Sequence
 from tests.scheduling.fake_engine import EQUAL, FIRST_COME, FORCE, FakeEngine, recurrent, sized
@@ -78,9 +79,12 @@ class Traffic(RuleBasedStateMachine):
         n=st.integers(1, 3),
         pictures=st.sampled_from([None, None, {0: b"salt"}, {5: b"cat"}, {5: b"dog"}, {4: b"cat"}]),
         takes_drafts=st.sampled_from([True, True, True, False]),
+        pieces=st.sampled_from([[], [], [], [(5, 11, True)], [(0, 3, True), (3, 4, False), (6, 14, True)]]),
     )
-    def add(self, text, length, n, **fields):
+    def add(self, text, length, n, pieces, **fields):
+        fields["pieces"] = tuple(Piece(*piece) for piece in pieces if piece[1] <= length)
         refused = self.engine.chunking is None and length > self.engine.max_num_tokens
+        refused |= any(whole and end - start > self.engine.max_num_tokens for start, end, whole in fields["pieces"])
         group = next(self.groups) if n > 1 else None
         for _ in range(n):
             with pytest.raises(RequestError) if refused else nullcontext():

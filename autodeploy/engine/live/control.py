@@ -48,12 +48,15 @@ class Control:
             with running_on(self._plan.program.device):  # Too little memory is then an error, and not a crash.
                 read = self._holder.readers.open(weights, self._plan.program.device)
                 self._holder.readers.check(read)
+                self._holder.readers.tower(weights, torch.device("cpu"))
                 self._begin_update()
                 self._holder.overwrite(read)
+                self._holder.update_tower(weights)
         else:
             # An error in a rank ends them all, so the weights are checked here.
             readers = WeightReaders(self._plan.source, self._plan.program, self._plan.config)
             readers.check(readers.open(weights, torch.device("cpu")))
+            readers.tower(weights, torch.device("cpu"))
             with on_disk(weights) as folder:
                 self._begin_update()
                 self._on_every_device(Resident.update, folder)

@@ -45,6 +45,19 @@ class WeightReaders:
             weights = load_file(file)
         return self._from_files(weights, device) if isinstance(weights, str) else self._from_tensors(weights, device)
 
+    def tower(self, weights: NewWeights, device: torch.device) -> Callable[[str], Tensor | None] | None:
+        """The same for a vision tower, after `open`. Tensors that leave it out keep it as it is, as if frozen."""
+        vision = self._source.vision
+        if vision is None or vision.missing_weights():
+            return None
+        if isinstance(weights, str) and (file := Path(weights, TENSORS_FILE)).is_file():
+            weights = load_file(file)
+        if isinstance(weights, str):
+            config = self._config.model_copy(update={"revision": None})
+            return vision.weights(device, open_model(weights, config, self._for_gpu))
+        given = weights
+        return lambda name: given[name].to(device, self._expected[name].dtype, copy=True) if name in given else None
+
     def check(self, read: Read) -> None:
         """Reads every weight once, which tries its shape and format too."""
         names = []

@@ -12,6 +12,7 @@ from autodeploy.core.cache_spec import SizedPool
 from autodeploy.custom_ops.linear.packed_linear import pack_weight, replace_packed
 from autodeploy.engine.live.new_weights import Read, WeightReaders
 from autodeploy.engine.live.transport import NewWeights
+from autodeploy.images.extension import images_of
 from autodeploy.lora.slots import AdapterInputs, Slots
 from autodeploy.model.load import resident_values
 from autodeploy.model.source import Source
@@ -41,7 +42,13 @@ class Resident:
 
     def update(self, weights: NewWeights) -> bool:
         self.overwrite(self.readers.open(weights, self._program.device))
+        self.update_tower(weights)
         return True
+
+    def update_tower(self, weights: NewWeights) -> None:
+        images = images_of(self._program)
+        if images and (read := self.readers.tower(weights, self._program.device)):
+            images.tower.load(read)
 
     @torch.inference_mode()
     def overwrite(self, read: Read) -> None:

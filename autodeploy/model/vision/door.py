@@ -42,7 +42,7 @@ class Door:
             raise NoImagesError("its decoder is not a module of its own")
         self.keywords = list(inspect.signature(self.decoder.forward).parameters)
         self.decoder.forward = self._stop
-        self._blank(dict(self.decoder.named_parameters(prefix=self._name_of(self.decoder))))
+        self._blank(dict(self.decoder.named_parameters(prefix=name_of(self.decoder, model))))
         for module in (*self.decoder.modules(), model.get_input_embeddings()):
             if isinstance(module, nn.Embedding):
                 module.forward = partial(_embed_as_nan, module)  # type: ignore[method-assign]
@@ -75,9 +75,6 @@ class Door:
     def _stop(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise _Arrived(dict(zip(self.keywords, args, strict=False)) | kwargs)
 
-    def _name_of(self, wanted: nn.Module) -> str:
-        return next(name for name, module in self.model.named_modules() if module is wanted)
-
     def _blank(self, parameters: Mapping[str, Tensor]) -> None:
         """A weight that is not loaded is NaN, so that no result can rest on it unnoticed."""
         for name, parameter in parameters.items():
@@ -90,6 +87,10 @@ class Door:
         module = self.model.get_submodule(owner)
         is_parameter = isinstance(getattr(module, attribute), nn.Parameter)
         setattr(module, attribute, nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor)
+
+
+def name_of(wanted: nn.Module, model: nn.Module) -> str:
+    return next(name for name, module in model.named_modules() if module is wanted)
 
 
 def shifts_of(arrival: Arrival, picture: Picture) -> Shifts:

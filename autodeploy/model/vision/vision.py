@@ -25,7 +25,7 @@ from autodeploy.model.skeleton import build_skeleton
 from autodeploy.model.task import Task
 from autodeploy.model.tokenizer import TokenizerSpec, load_tokenizer
 from autodeploy.model.tracing.marks import Marks
-from autodeploy.model.vision.door import Door
+from autodeploy.model.vision.door import Door, name_of
 from autodeploy.model.vision.needs import MOST_PIXELS, Needs, NoImagesError
 from autodeploy.model.vision.probe import probe
 from autodeploy.model.vision.processor import CONFIG_FILES, Processor, ProcessorSpec, explain
@@ -71,6 +71,21 @@ class Vision:
         checkpoint = Checkpoint(self.door.model, files.weights(), device, quantization)
         checkpoint.require(self.needs.weights)
         return checkpoint.read
+
+    def beside_the_tower(self, read: Callable[[str], Tensor], device: torch.device) -> Callable[[str], Tensor]:
+        """Reads by the names of the image-text class. `read` goes by those of the traced one."""
+        read_tower = self.weights(device)
+        built = self.door.model.state_dict()
+        whole_prefix = name_of(self.door.decoder, self.door.model)
+        traced_prefix = name_of(self._skeleton.get_decoder(), self._skeleton)
+
+        def read_any(name: str) -> Tensor:
+            if name not in self.needs.weights:
+                return read(name.replace(whole_prefix, traced_prefix, 1))
+            stored = read_tower(name)
+            return built[name] if stored is None else stored
+
+        return read_any
 
     def missing_weights(self) -> str | None:
         """Why the tower cannot be loaded. A fine-tune for text may have been saved without it."""
