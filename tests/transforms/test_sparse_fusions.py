@@ -22,18 +22,17 @@ from tests.transforms.test_fusions import VIEWS, assert_equals_transformers, wit
 aten = torch.ops.aten
 FUSIONS = ["fuse_routing", "fuse_experts", "fuse_recurrent"]
 ONE_LAYER = {"num_hidden_layers": 1}
+ONE_FULL_LAYER = {**ONE_LAYER, "layer_types": ["full_attention"]}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 32}
 HYBRID = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
 DEEPSEEK = {**ONE_LAYER, "first_k_dense_replace": 0, "n_shared_experts": 2, "routed_scaling_factor": 1.5}
 MODELS = {
     "mixtral": (ONE_LAYER, [1, 1, 0]),
     "minimax_m2": (ONE_LAYER, [1, 1, 0]),
-    "gpt_oss": ({**ONE_LAYER, "layer_types": ["full_attention"], "swiglu_limit": 1.0}, [1, 1, 0]),
+    "gpt_oss": ({**ONE_FULL_LAYER, "swiglu_limit": 1.0}, [1, 1, 0]),
     "nemotron_h": ({"moe_shared_expert_intermediate_size": 64}, [1, 2, 0]),
-    "llama4_text": ({"num_experts_per_tok": 2, "attention_chunk_size": 64}, [4, 8, 0]),
-    "gemma4_text": (
-        {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 32},
-        [4, 4, 0],
-    ),
+    "llama4_text": ({**ONE_FULL_LAYER, "num_experts_per_tok": 2}, [1, 2, 0]),
+    "gemma4_text": ({**ONE_FULL_LAYER, **GEMMA4_EXPERTS}, [1, 1, 0]),
     "deepseek_v2": ({**DEEPSEEK, "topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2}, [1, 2, 0]),
     "deepseek_v3": ({**DEEPSEEK, "n_group": 4, "topk_group": 2}, [1, 2, 0]),
     "qwen3_next": (HYBRID, [2, 4, 1]),
