@@ -98,7 +98,6 @@ ALREADY_SO: dict[str, tuple[Any, ...]] = {
     "runner": ("auto", "generate", "pooling"),
     "task": ("auto", "generate", "embed", "classify", "score"),
     "convert": ("auto", "none", "embed"),
-    "language_model_only": (True,),
     "tokenizer_mode": ("auto", "hf"),
     "config_format": ("auto", "hf"),
     "model_impl": ("auto", "transformers"),

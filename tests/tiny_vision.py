@@ -3,7 +3,9 @@
 import base64
 import contextlib
 import importlib.util
+import inspect
 import json
+import re
 import string
 import sys
 from io import BytesIO
@@ -21,6 +23,7 @@ from tests.helpers import greedy, save_model
 from tests.tiny import tiny_config
 
 _NAMED = "image video audio boi eoi boa eoa vision_start vision_end image_start image_end video_start video_end"
+_USUAL = "pad bos eos unk"
 _OTHERS = "[IMG_BREAK] [IMG_END] <fake_token_around_image> <global-img> <end_of_utterance> <turn>"
 
 # A tool's content is taken only as a string, as in many real templates.
@@ -67,15 +70,15 @@ CASES = {
 }
 
 
-def tokenizer():
+def tokenizer(more_names=(), more_tokens=()):
     """Letters are tokens, and so are two line breaks, into which a picture's own may merge."""
-    named = {f"{name}_token": f"<{name}>" for name in _NAMED.split()}
+    named = {f"{name}_token": f"<{name}>" for name in (*_NAMED.split(), *more_names)}
     pieces = ["<pad>", "<s>", "</s>", "<unk>", *string.printable, "\n\n", *named.values(), *_OTHERS.split()]
     backend = Tokenizer(models.BPE({piece: id for id, piece in enumerate(pieces)}, [("\n", "\n")], unk_token="<unk>"))
     backend.decoder = decoders.Fuse()
     specials = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
     made = PreTrainedTokenizerFast(tokenizer_object=backend, extra_special_tokens=named, **specials)
-    made.add_tokens(_OTHERS.split(), special_tokens=True)
+    made.add_tokens([*_OTHERS.split(), *more_tokens], special_tokens=True)
     return made
 
 
@@ -114,11 +117,40 @@ def _processor(config, case, folder):
     name = names.get("torchvision") or names["pil"]
     (folder / "preprocessor_config.json").write_text(f'{{"image_processor_type": "{name}"}}')
     images = image_processing_auto.AutoImageProcessor.from_pretrained(folder, **case.get("images", {}))
+    if not case:
+        _fit_to_the_tower(images, getattr(getattr(config, "vision_config", None), "image_size", None))
     own = processing_auto.processor_class_from_name(processing_auto.PROCESSOR_MAPPING_NAMES[config.model_type])
-    parts = dict.fromkeys(own.get_attributes()) | {"image_processor": images, "tokenizer": tokenizer()}
+    # A processor may ask its tokenizer for tokens by names of its own, or spell them itself.
+    source = inspect.getsource(own)
+    more_names = sorted(set(re.findall(r"tokenizer\.(\w+)_token\b", source)) - {*_NAMED.split(), *_USUAL.split()})
+    spelled = [] if case else sorted(set(re.findall(r'"(<[^"\s{}]+>|\[[A-Z_]+\])"', source)))
+    parts = dict.fromkeys(own.get_attributes())
+    parts |= {"image_processor": images, "tokenizer": tokenizer([] if case else more_names, spelled)}
     # The parts for video and sound are left out, since they need torchvision.
     with patch.object(own, "check_argument_for_proper_class"):
-        return own(**parts, **case.get("processor", {}))
+        return own(**parts, **_options(own, config, case))
+
+
+def _fit_to_the_tower(images, side):
+    """A processor's default size is seldom that of the default tower."""
+    if not isinstance(side, int):
+        return
+    for name in ("size", "crop_size"):
+        keys = [key for key, value in dict(getattr(images, name, None) or {}).items() if value]
+        if keys and "longest_edge" not in keys:
+            setattr(images, name, type(getattr(images, name))(**dict.fromkeys(keys, side)))
+
+
+def _options(processor_class, config, case):
+    """A case's own, or what the processor must agree on with the config."""
+    if case:
+        return case.get("processor", {})
+    tower = getattr(config, "vision_config", config)
+    known = {"num_additional_image_tokens": int("clip" in tower.model_type)}
+    for name in ("patch_size", "vision_feature_select_strategy", "spatial_merge_size", "image_seq_length"):
+        known[name] = getattr(config, name, None) or getattr(tower, name, None)
+    accepted = inspect.signature(processor_class.__init__).parameters
+    return {name: value for name, value in known.items() if name in accepted and isinstance(value, int | str)}
 
 
 def save_image_text(folder, name, dtype=torch.float32):
@@ -146,7 +178,7 @@ def save_image_text(folder, name, dtype=torch.float32):
     words.save_pretrained(folder)
     processor.tokenizer = AutoTokenizer.from_pretrained(folder)  # Some types insist on a class of their own.
     processor.image_processor.save_pretrained(folder)
-    options = {"processor_class": type(processor).__name__, **case.get("processor", {})}
+    options = {"processor_class": type(processor).__name__, **_options(type(processor), config, case)}
     (folder / "processor_config.json").write_text(json.dumps(options))
     return model, processor, marker
 
