@@ -66,7 +66,7 @@ _forking = threading.Lock()  # filelock refuses two forks at once.
 def outcome(model_type: str) -> str:
     try:
         config = tiny_config(model_type, initializer_range=0.2)
-        config.get_text_config().initializer_range = 0.2
+        config.get_text_config(decoder=True).initializer_range = 0.2
     except Exception as error:
         return f"untested: it has no tiny config ({type(error).__name__})"
     with tempfile.TemporaryDirectory() as folder:
