@@ -20,6 +20,7 @@ import textwrap
 import threading
 import warnings
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -114,19 +115,19 @@ def reloads(model: transformers.PreTrainedModel, folder: str) -> bool:
     return not report["missing_keys"]
 
 
-def in_child(model_type: str) -> str:
+def in_child(model_type: str, judge: Callable[[str], str]) -> str:
     gc.disable()  # The process is short-lived, and tracing makes many objects.
     resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
-    return outcome(model_type)
+    return judge(model_type)
 
 
-def isolated(model_type: str) -> str:
+def isolated(model_type: str, judge: Callable[[str], str] = outcome) -> str:
     """In a fork of this process, which has imported everything, since one type can exhaust time or memory."""
     with _forking:
         pool = multiprocessing.get_context("fork").Pool(1)
     with pool:
         try:
-            result = pool.apply_async(in_child, [model_type]).get(SECONDS)
+            result = pool.apply_async(in_child, [model_type, judge]).get(SECONDS)
         except multiprocessing.TimeoutError:
             result = f"CRASH: no result in {SECONDS} s"
         except Exception as error:
