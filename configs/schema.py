@@ -261,7 +261,8 @@ class ServerConfig(Section):
         default=[], description="Other names for a server on loopback with no key, such as a proxy's."
     )
     enable_admin_routes: bool = Field(
-        default=False, description="Add the routes for new weights and sleep. Off loopback, they need an API key."
+        default=False,
+        description="Add the routes for adapters, new weights and sleep. Off loopback, they need an API key.",
     )
     shutdown_timeout: Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_refuse_bool)] = Field(
         default=300.0, description="Seconds that running requests get to finish after SIGTERM."
@@ -328,7 +329,7 @@ class Config(Section):
         default=None, description="Seeds the requests that have no seed, so that the same calls give the same results."
     )
     quantization: Annotated[Literal["fp8"] | None, _spelt(str.lower)] = Field(
-        default=None, description="fp8 quantises weights as they load. An FP8 checkpoint needs no setting."
+        default=None, description="fp8 quantises weights as they load. A quantised checkpoint needs no setting."
     )
     world_size: Count = Field(default=1, description="How many devices the model is split over, one process each.")
     gpu_memory_utilization: Fraction | None = Field(

@@ -59,7 +59,10 @@ def test_only_keys_and_values_are_rounded(tiny, model_type, kv, transforms):
 def test_the_same_memory_holds_twice_the_tokens(tiny, model_type):
     def pool(dtype):
         folder, kv = str(tiny(model_type)[0]), {"dtype": dtype}
-        [found] = plan(folder, load_config(folder, None, {"dtype": "bfloat16", "kv_cache_config": kv}), 4 << 30).pools
+        config = load_config(folder, None, {"dtype": "bfloat16", "kv_cache_config": kv})
+        # The two caches take different kernels, whose scratch memory differs. Each gets 2 GiB on top of that.
+        working = plan(folder, config, 4 << 30).working_bytes
+        [found] = plan(folder, config, working + (2 << 30)).pools
         return found
 
     half, fp8 = pool("auto"), pool("fp8")

@@ -317,7 +317,7 @@ def test_forced_calls_and_formats_hold_on_the_new_routes(server, claude):
         ("responses", {"input": "?", "tool_choice": {"type": "function", "name": "f"}}, "not in tools"),
         ("messages", {"messages": []}, "must not be empty"),
         ("messages", {"messages": [{"role": "user", "content": 7}]}, "list of blocks"),
-        ("messages", {"messages": [{"role": "user", "content": [{"type": "video"}]}]}, "text parts"),
+        ("messages", {"messages": [{"role": "user", "content": [{"type": "video"}]}]}, "text and image parts"),
         ("messages", {"messages": QUESTION, "tools": [{"input_schema": {}}]}, "tools.0"),
         ("messages/count_tokens", {"messages": QUESTION, "tool_choice": {"type": "some"}}, "tool_choice must"),
     ],
