@@ -14,7 +14,7 @@ from pathlib import Path
 from server_process import EMBEDDER, TINY, TINY_MODEL, Usage, as_json, post, serving, status
 
 MOST_RATIO = 13  # ten, and the noise of a CPU clock that ticks every 10 ms
-NOISE_BYTES = 16_000_000  # what the allocators may keep or reuse
+UNSEEN_BYTES = 4_000_000  # of the smaller request, which fit in memory that the process had already freed
 WITHOUT_STEPS = ["--plugins", str(Path(__file__).with_name("simulated_gpu.py"))]
 
 
@@ -46,7 +46,7 @@ def compare(server: tuple[str, int], path: str, name: str, body: Callable[[int],
     }
     print(json.dumps(figures), flush=True)
     in_time = large.cpu_seconds <= MOST_RATIO * small.cpu_seconds
-    return in_time and large.grown_bytes <= MOST_RATIO * small.grown_bytes + NOISE_BYTES
+    return in_time and large.grown_bytes <= MOST_RATIO * (small.grown_bytes + UNSEEN_BYTES)
 
 
 def main() -> None:

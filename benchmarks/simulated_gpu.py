@@ -10,6 +10,7 @@ import time
 from typing import Any
 
 from autodeploy.core.step import Step, StepResult
+from autodeploy.engine import deployment
 from autodeploy.engine.engine import Engine
 from autodeploy.runtime.runner import Runner
 
@@ -35,5 +36,6 @@ def with_overlap(engine: Engine, *arguments: Any, start: Any = Engine.__init__, 
 
 
 Engine.__init__ = with_overlap
+deployment.self_test = lambda *_: None  # Random tokens would fail it.
 Runner.forward = lambda *_: None
 Runner.sample = lambda _, step, masks: Sleeping(step)

@@ -33,6 +33,11 @@ def test_a_completion_has_text_and_usage(server):
     assert usage.prompt_tokens_details.cached_tokens == 4
 
 
+def test_callers_with_other_salts_reuse_nothing_of_each_others(server):
+    answers = [server.complete(ABC, max_tokens=1, extra={"cache_salt": salt}) for salt in ("a", "b", "a")]
+    assert [answer.usage.prompt_tokens_details.cached_tokens for answer in answers] == [0, 0, 4]
+
+
 @pytest.mark.parametrize(
     ("prompt", "fields", "text"),
     [
@@ -140,6 +145,7 @@ def nested(depth):
         ({"temperature": math.nan}, "temperature"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"n": limits.N + 1}, "128"),
+        ({"prompt": ["a"] * 16, "stop_token_ids": list(range(49_152))}, "49152 ids for each of 16"),
         ({"n": limits.N, "logit_bias": dict.fromkeys(range(49_152), 1)}, "49152 ids for each of 128"),
         (dict.fromkeys(range(5000), 1), "5001 fields"),
         ({"metadata": [[]] * limits.CONTAINERS}, "objects and arrays"),
