@@ -41,7 +41,7 @@ PAGE = Path(__file__).parents[1] / "docs" / "models.md"
 MARKER = "<!-- Written by scripts/sweep_models.py from here on. -->\n"
 SECONDS = 600
 CPU_SECONDS = 60
-MOST_PARAMETERS = 50_000_000
+MOST_PARAMETERS = 100_000_000
 PROMPTS = [random_tokens(length, seed=length) for length in (1, 5, 23, 14)]
 
 # The first pattern that a refusal has gives its cause.
