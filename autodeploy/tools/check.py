@@ -63,8 +63,8 @@ def check(llm: LLM, longest: int) -> Report:
     source, dtype = plan.source, plan.dtype
     fp8_cache = plan.config.kv_cache_config.dtype == "fp8"
     run = _generate(llm, source, longest) if source.task is Task.GENERATE else _encode(llm, source, longest)
-    intake = llm._deployment.intake
-    chat_format = intake.chats.describe() if intake.generates and intake.tokenizer is not None else {}
+    chats = source.task is Task.GENERATE and llm._deployment.intake.tokenizer is not None
+    chat_format = llm._deployment.intake.chats.describe() if chats else {}
     images = _describe_images(llm, source, run)
     llm.close()
     with running_on(source.device), torch.no_grad():
