@@ -77,9 +77,13 @@ def self_test(plan: Plan, runner: StepRunner, config: Config) -> None:
         raise _failure(plan, f"{culprit.target} mixes one sequence into the next{place}. Run it with transformers")
     if fp8_weights:
         # A deep model can amplify FP8's rounding past any bound, so an independent rounding of it is the yardstick.
-        scores = [_score(plan, runner, config, *run, min(_TOP, plan.program.vocab_size)) for run in runs]
+        top = min(_TOP, plan.program.vocab_size)
+        scores = [_score(plan, runner, config, *run, top) for run in runs]
         rounded = _Recorder(plan.source, rounds=True, fp8_cache=fp8_cache).record([prompt])[0].log_softmax(-1).cpu()
-        explained = _error({place: rounded[place].item() for place in scores[0]}, logits)
+        # Each is judged on its own likeliest tokens, since those are the ones that its errors have raised.
+        likeliest = rounded[:-1].topk(top).indices.tolist()
+        places = [(row, token) for row, tokens in enumerate(likeliest) for token in tokens]
+        explained = _error({place: rounded[place].item() for place in places}, logits)
         whole_error, stepwise_error = (_error(each, logits) for each in scores)
         log.debug(
             "Self-test: FP8 explains an error of %.3g. The passes have %.3g and %.3g.",

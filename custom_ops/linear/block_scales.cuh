@@ -15,33 +15,33 @@ struct BlockScales {
   // A scale that is zero, or this small beside another, is raised so that the sums cannot overflow.
   static constexpr float NEGLIGIBLE = 0x1p-40f;
 
-  const float* rows[2];  // These are the scales of the warp's two halves of 8 channels, from its first panel on.
-  const int panels;
-  float next[2];  // These are the scales of the next run.
-  float units[2] = {1.f, 1.f};
-  float floors[2] = {1e-30f, 1e-30f};
-  float factors[2];
+  const Linear& linear;
+  const int warp, first, panels;  // The block has so many panels, from this one on.
+  float2 next;                    // These are the next run's scales, for the warp's two halves of 8 channels.
+  float units[2], floors[2], factors[2];
 
-  // Reads only weights, so it may run before wait_for_inputs().
-  DEVICE BlockScales(const Linear& linear, Tile tile, int warp, int first, int panels) : panels(panels) {
-    UNROLL for (int half = 0; half < 2; ++half) {
-      rows[half] = linear.weight_scales + linear.channel(tile, warp, half) / 8 * linear.panels + first;
-      next[half] = BLOCK_SCALES && lane() < panels ? rows[half][lane()] : 0.f;
-    }
+  // All of this reads only weights, so it may run before wait_for_inputs(). A load waits behind every copy that was
+  // started before it, so each run is asked for well ahead, and the first one before any copy.
+  DEVICE void fetch(int tile, int run) {
+    if (!BLOCK_SCALES || tile >= linear.tiles()) return;
+    const float* const column = linear.weight_scales + max(first + min(run + lane(), panels - 1), 0);
+    const Tile place = linear.tile(tile);
+    next.x = column[linear.channel(place, warp, 0) / 8 * linear.panels];
+    next.y = column[linear.channel(place, warp, 1) / 8 * linear.panels];
   }
 
-  DEVICE void start_run(int first) {
-    const int panel = first + lane();
+  DEVICE void start_run(int tile, int run) {
     UNROLL for (int half = 0; half < 2; ++half) {
-      const float scale = next[half];
-      next[half] = panel + 32 < panels ? rows[half][panel + 32] : 0.f;
-      floors[half] = fmaxf(floors[half], warp_peak(fabsf(scale)) * NEGLIGIBLE);
-      const float unit = panel >= panels ? 1.f : fabsf(scale) < floors[half] ? floors[half] : scale;
+      const float scale = half ? next.y : next.x;
+      floors[half] = fmaxf(run ? floors[half] : 1e-30f, warp_peak(fabsf(scale)) * NEGLIGIBLE);
+      const float unit = run + lane() >= panels ? 1.f : fabsf(scale) < floors[half] ? floors[half] : scale;
       // The first lanes follow the last ones of the run before.
-      const float earlier = __shfl_sync(ALL_LANES, lane() < 32 - SETS ? unit : units[half], (lane() + 32 - SETS) % 32);
-      factors[half] = __fdividef(earlier, unit);
+      const float offered = lane() < 32 - SETS ? unit : run ? units[half] : 1.f;
+      factors[half] = __fdividef(__shfl_sync(ALL_LANES, offered, (lane() + 32 - SETS) % 32), unit);
       units[half] = unit;
     }
+    const bool is_last = run + 32 >= panels;
+    if (run < max(panels, 1)) fetch(is_last ? tile + gridDim.y : tile, is_last ? 0 : run + 32);
   }
 
   // For a panel of the current run, the factors that take its set of sums into its units.

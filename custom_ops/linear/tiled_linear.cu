@@ -81,12 +81,12 @@ DEVICE void multiply(const Linear& linear, Sums& sums, int warp, Stage& stage) {
 }
 
 // The same with BLOCK_SCALES. It goes one panel past the last for each set of sums, to convert that to plain numbers.
-DEVICE void multiply_blocks(const Linear& linear, Sums& sums, int warp, Stage& stage, BlockScales& scales) {
+DEVICE void multiply_blocks(const Linear& linear, Sums& sums, int warp, Stage& stage, BlockScales& scales, int tile) {
   const int panels = own_panels(linear);
   Sums odd_sums = {};
 #pragma unroll 1
   for (int run = 0; run < panels + SETS; run += 32) {
-    scales.start_run(run);
+    if (run) scales.start_run(tile, run);
     float2 factors[2] = {scales.conversion(run), scales.conversion(run + 1)};
 #pragma unroll 1
     for (int panel = run; panel < min(run + 32, panels + SETS); panel += SETS) {
@@ -122,6 +122,8 @@ tiled_linear(const __grid_constant__ TensorMap x, const __grid_constant__ Tensor
   if (const Stage own = {int(threadIdx.x)}; own.index < linear.stages)
     own.filled().init(1), own.drained().init(4 * CONSUMERS);
   fence_copies();
+  BlockScales scales = {linear, warp, first_panel(linear), own_panels(linear)};
+  scales.fetch(blockIdx.y, 0);
   __syncthreads();
 
   if (warp == 4 * CONSUMERS) {
@@ -131,11 +133,11 @@ tiled_linear(const __grid_constant__ TensorMap x, const __grid_constant__ Tensor
   Stage stage;
   for (int index = blockIdx.y; index < linear.tiles(); index += gridDim.y) {
     const Results results(linear, linear.tile(index), warp);
-    BlockScales scales(linear, results.tile, warp, first_panel(linear), own_panels(linear));
+    if (BLOCK_SCALES) scales.start_run(index, 0);
     wait_for_inputs();
     results.fetch_token_scales();
     Sums sums = {};
-    if (BLOCK_SCALES) multiply_blocks(linear, sums, warp, stage, scales);
+    if (BLOCK_SCALES) multiply_blocks(linear, sums, warp, stage, scales, index);
     else multiply(linear, sums, warp, stage);
     results.store(sums, out);
   }

@@ -74,8 +74,8 @@ class Tiling(NamedTuple):
             "CONSUMERS": self.consumers,
             "SPLIT": self.split,
             # Tall tiles leave a short ring, and half precision, which waits for memory, cannot spare a stage of that.
-            # With block scales it takes twice the registers.
-            "LAG": self.tokens <= 64 if in_blocks else bool(scales) or self.tokens <= 128,
+            # With block scales it takes twice the registers, and a second warpgroup fills the gaps as well.
+            "LAG": self.tokens <= 64 and self.consumers == 1 if in_blocks else bool(scales) or self.tokens <= 128,
             "ROW_SCALES": bool(scales) and not in_blocks,
             "BLOCK_SCALES": in_blocks,
             "ACTIVATION": ACTIVATION_NUMBERS[activation],

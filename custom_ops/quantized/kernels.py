@@ -1,6 +1,7 @@
 """Choose and launch the kernels that multiply by a matrix in slabs."""
 
 import ctypes
+import math
 from typing import NamedTuple
 
 import torch
@@ -198,9 +199,16 @@ class MmaTiling(NamedTuple):
         )
 
 
-# The first of these that the GPU can run at once is taken, or else the last.
-_SHORT_TILINGS = WgmmaTiling(64, 1, 4, 3), WgmmaTiling(64, 1, 2, 3), WgmmaTiling(64, 1, 1, 3), WgmmaTiling(64, 2, 1, 2)
-_TALL_TILINGS = WgmmaTiling(128, 2, 2, 1), WgmmaTiling(128, 2, 1, 1), WgmmaTiling(256, 2, 1, 1)
+# Each tiling has the most blocks that it may have for each SM, and the first that keeps to that is taken. A cluster
+# must lie in one group of SMs, so those of more than two need room to spare.
+_SHORT_TILINGS = {
+    WgmmaTiling(64, 1, 4, 3): 1,
+    WgmmaTiling(64, 2, 3, 1): 0.75,
+    WgmmaTiling(64, 2, 2, 1): 1,
+    WgmmaTiling(64, 2, 2, 2): 2,
+    WgmmaTiling(64, 2, 1, 2): math.inf,
+}
+_TALL_TILINGS = {WgmmaTiling(128, 2, 2, 1): 1, WgmmaTiling(128, 2, 1, 1): 1, WgmmaTiling(256, 2, 1, 1): math.inf}
 
 
 def tiling_for(layer: SlabLayer, rows: int) -> WgmmaTiling | MmaTiling | None:
@@ -215,10 +223,9 @@ def tiling_for(layer: SlabLayer, rows: int) -> WgmmaTiling | MmaTiling | None:
         return MmaTiling(tokens, max(1, min(parts, most_parts))) if rows <= _MOST_MMA_ROWS else None
     if rows > _MOST_WGMMA_ROWS:
         return None
-    for option in _SHORT_TILINGS if rows <= 64 else _TALL_TILINGS:
+    for option, share in (_SHORT_TILINGS if rows <= 64 else _TALL_TILINGS).items():
         tiling = option._replace(tokens=min(option.tokens, rows))
         blocks = ceil_div(strips, 4 * tiling.consumers) * rows // tiling.tokens * tiling.split
-        # A cluster must lie in one group of SMs, so clusters need room to spare.
-        if tiling.split <= most_parts and blocks <= min(2, tiling.blocks) * gpu.multiprocessors:
+        if tiling.split <= most_parts and blocks <= share * gpu.multiprocessors:
             break
     return tiling

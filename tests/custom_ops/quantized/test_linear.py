@@ -77,3 +77,13 @@ def test_older_cards(card, rows):
         assert_layer_is_right(SCHEMES["nvfp4"], torch.bfloat16, rows, 4400, "silu", True, "rms")
         assert_layer_is_right(SCHEMES["int4"], torch.bfloat16, rows, 200, "identity", False, "none")
         assert_layer_is_right(SCHEMES["asymmetric int8"], torch.float16, rows, 301, "identity", False, "none")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("rows", "outputs", "gated"),
+    [(13, 4096, False), (64, 4096, False), (30, 4096, True), (64, 6144, False), (64, 9000, False)],
+)
+def test_clusters_that_split_the_columns(rows, outputs, gated):
+    scheme = Scheme("int4", 2200, 128, scale_dtype="bfloat16")
+    assert_layer_is_right(scheme, torch.bfloat16, rows, outputs, "silu", gated, "none")
