@@ -201,7 +201,14 @@ class MmaTiling(NamedTuple):
 
 # Each tiling has the most blocks that it may have for each SM, and the first that keeps to that is taken. A cluster
 # must lie in one group of SMs, so those of more than two need room to spare.
+# With up to 32 rows a block is so small that several start on one SM, and then many narrow ones spread better.
 _SHORT_TILINGS = {
+    WgmmaTiling(32, 1, 4, 3): 2,
+    WgmmaTiling(32, 1, 2, 3): 2,
+    WgmmaTiling(32, 1, 1, 3): 2,
+    WgmmaTiling(32, 2, 1, 2): math.inf,
+}
+_MEDIUM_TILINGS = {
     WgmmaTiling(64, 1, 4, 3): 1,
     WgmmaTiling(64, 2, 3, 1): 0.75,
     WgmmaTiling(64, 2, 2, 1): 1,
@@ -223,7 +230,8 @@ def tiling_for(layer: SlabLayer, rows: int) -> WgmmaTiling | MmaTiling | None:
         return MmaTiling(tokens, max(1, min(parts, most_parts))) if rows <= _MOST_MMA_ROWS else None
     if rows > _MOST_WGMMA_ROWS:
         return None
-    for option, share in (_SHORT_TILINGS if rows <= 64 else _TALL_TILINGS).items():
+    options = _SHORT_TILINGS if rows <= 32 else _MEDIUM_TILINGS if rows <= 64 else _TALL_TILINGS
+    for option, share in options.items():
         tiling = option._replace(tokens=min(option.tokens, rows))
         blocks = ceil_div(strips, 4 * tiling.consumers) * rows // tiling.tokens * tiling.split
         if tiling.split <= most_parts and blocks <= share * gpu.multiprocessors:
