@@ -47,7 +47,7 @@ REFUSALS = {
     ),
     "spec_* speculative_* num_speculative_tokens decoding_config": "Give it inside speculative_config.",
     "lora_config peft_cache_config": "Set enable_lora, max_loras, max_lora_rank and lora_modules.",
-    "lora_dtype fully_sharded_loras lora_extra_* lora_target_modules *_lora *_loras *_lora_*": (
+    "lora_dtype fully_sharded_loras lora_extra_* lora_target_modules enable_*_lora* *_active_lora *_mm_loras": (
         "With enable_lora, every layer takes adapters, in the model's dtype and split as the model is. Leave it out."
     ),
     "*mm_* *media* video_* encoder_cache_size": "Images follow multimodal_config, and video is not served.",
