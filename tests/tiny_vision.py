@@ -68,6 +68,18 @@ CASES = {
         "processor": {"image_seq_len": 4},
     },
 }
+# The sweep's types use their default processors, which these sizes must agree with, as they must with each other.
+_CONSISTENT = {
+    "cohere2_vision": {"model": {"alignment_intermediate_size": 128}, "vision": {"image_size": 512}},
+    "kimi_k25": {"model": {"projection_hidden_size": 64}},
+    "llama4": {
+        "vision": {"intermediate_size": 256}
+        | dict.fromkeys(["projector_input_dim", "projector_output_dim", "vision_output_dim"], 64)
+    },
+    "llava_next": {"vision": {"image_size": 336, "patch_size": 42}},
+    "mllama": {"vision": {"intermediate_layers_indices": [0, 1], "vision_output_dim": 192, "patch_size": 112}},
+    "muse_glimmer": {"model": {"out_hidden_size": 256}},
+}
 
 
 def tokenizer(more_names=(), more_tokens=()):
@@ -113,17 +125,22 @@ def pixtral_without_torchvision():
 
 
 def _processor(config, case, folder):
-    names = image_processing_auto.IMAGE_PROCESSOR_MAPPING_NAMES[config.model_type]
+    # A type may have only the processors of a relative, whose name its own begins with.
+    by_type = image_processing_auto.IMAGE_PROCESSOR_MAPPING_NAMES
+    names = by_type[_nearest(config.model_type, by_type)]
     name = names.get("torchvision") or names["pil"]
     (folder / "preprocessor_config.json").write_text(f'{{"image_processor_type": "{name}"}}')
     images = image_processing_auto.AutoImageProcessor.from_pretrained(folder, **case.get("images", {}))
     if not case:
-        _fit_to_the_tower(images, getattr(getattr(config, "vision_config", None), "image_size", None))
-    own = processing_auto.processor_class_from_name(processing_auto.PROCESSOR_MAPPING_NAMES[config.model_type])
+        _fit_to_the_tower(images, getattr(config, "vision_config", None))
+    by_type = processing_auto.PROCESSOR_MAPPING_NAMES
+    own = processing_auto.processor_class_from_name(by_type[_nearest(config.model_type, by_type)])
     # A processor may ask its tokenizer for tokens by names of its own, or spell them itself.
     source = inspect.getsource(own)
-    more_names = sorted(set(re.findall(r"tokenizer\.(\w+)_token\b", source)) - {*_NAMED.split(), *_USUAL.split()})
-    spelled = [] if case else sorted(set(re.findall(r'"(<[^"\s{}]+>|\[[A-Z_]+\])"', source)))
+    more_names = sorted(
+        set(re.findall(r"tokenizer\.(?!add_)(\w+)_token\b", source)) - {*_NAMED.split(), *_USUAL.split()}
+    )
+    spelled = [] if case else sorted(set(re.findall(r'"(<[^"\s{}]+>|\[[A-Z_]+\]|\]<\][^"]+)"', source)))
     parts = dict.fromkeys(own.get_attributes())
     parts |= {"image_processor": images, "tokenizer": tokenizer([] if case else more_names, spelled)}
     # The parts for video and sound are left out, since they need torchvision.
@@ -131,8 +148,16 @@ def _processor(config, case, folder):
         return own(**parts, **_options(own, config, case))
 
 
-def _fit_to_the_tower(images, side):
-    """A processor's default size is seldom that of the default tower."""
+def _nearest(model_type, known):
+    return max((name for name in known if model_type.startswith(name)), key=len, default=model_type)
+
+
+def _fit_to_the_tower(images, tower):
+    """A processor's default sizes are seldom those of the default tower."""
+    for name in ("patch_size", "temporal_patch_size"):
+        if isinstance(getattr(images, name, None), int) and isinstance(getattr(tower, name, None), int):
+            setattr(images, name, getattr(tower, name))
+    side = getattr(tower, "image_size", None)
     if not isinstance(side, int):
         return
     for name in ("size", "crop_size"):
@@ -156,14 +181,23 @@ def _options(processor_class, config, case):
 def save_image_text(folder, name, dtype=torch.float32):
     """Gives the model, its processor, and the text that stands for a picture."""
     case = CASES.get(name, {})
-    config = tiny_config(name.split()[0], **case.get("model", {}))
-    parts = {"text_config": {"initializer_range": 0.2, **case.get("text", {})}, "vision_config": case.get("vision", {})}
-    if name.startswith("gemma4"):
-        config.vision_config = tiny_config("gemma4_vision")
+    sizes = case or _CONSISTENT.get(name, {})
+    config = tiny_config(name.split()[0], **sizes.get("model", {}))
+    parts = {
+        "text_config": {"initializer_range": 0.2, **case.get("text", {})},
+        "vision_config": sizes.get("vision", {}),
+    }
+    if getattr(config, "vision_config", True) is None:
+        config.vision_config = tiny_config(f"{config.model_type}_vision")
     for part, changes in parts.items():
         for key, value in changes.items() if getattr(config, part, None) else ():
             setattr(getattr(config, part), key, value)
     config.initializer_range = 0.2
+    tower = getattr(config, "vision_config", None)
+    if getattr(tower, "num_key_value_heads", 0) > getattr(tower, "num_attention_heads", 99):
+        tower.num_key_value_heads = tower.num_attention_heads
+    if getattr(tower, "deepstack_visual_indexes", None) and not case:
+        tower.deepstack_visual_indexes = [0, 2]
     processor = _processor(config, case, folder)
     words = processor.tokenizer
     for key in config.to_dict():
