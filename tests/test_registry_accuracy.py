@@ -84,9 +84,9 @@ def encodes_in_float32(entry, _):
     texts = [*TEXTS, "Paris is known for its museums. " * 120]  # past every length limit
     with LLM(entry.name, device="cpu", **entry.test.settings) as llm:
         if entry.test.task == "rerank":
-            ours = torch.tensor(llm.score(TEXTS[0], texts))
+            ours = torch.tensor(llm.score(TEXTS[0], texts, truncate_prompt_tokens=-1))
         else:
-            ours = torch.stack([result.data for result in llm.encode(texts)])
+            ours = torch.stack([result.data for result in llm.encode(texts, truncate_prompt_tokens=-1)])
     if entry.test.task == "embed":
         theirs = SentenceTransformer(entry.name, device="cpu").encode(texts, convert_to_tensor=True)
     elif entry.test.task == "rerank":

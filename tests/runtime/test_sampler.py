@@ -249,7 +249,8 @@ def test_a_broken_row_fails_alone(device, dtype, fields):
 
 
 def test_memory_is_what_it_allocates():
-    held = sum(state.nbytes for state in vars(Sampler(3, 50257, "meta")).values())
+    states = vars(Sampler(3, 50257, "meta")).values()
+    held = sum(state.nbytes for state in states if state._base is None)  # A view takes no memory of its own.
     assert Sampler.memory(3, 50257) == held
 
 

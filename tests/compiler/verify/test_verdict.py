@@ -120,11 +120,20 @@ def test_a_broken_graph_names_its_transform(tiny):
         deploy(tiny("llama", num_hidden_layers=2)[0], plugins=[FAULTS], transforms={"use_before_definition": FIRST})
 
 
+def first_and_last_layer(model_type, **overrides):
+    """Two layers have each fusion within a layer and across two, and both kinds of layer where there are two."""
+    whole = vars(tiny_config(model_type, **overrides))
+    kinds = {name: listed for name, listed in whole.items() if name.endswith("layer_types") and listed}
+    assert all({*listed} == {listed[0], listed[-1]} for listed in kinds.values())
+    ends = {name: [listed[0], listed[-1]] for name, listed in kinds.items()}
+    return tiny_config(model_type, num_hidden_layers=2, **ends, **overrides)
+
+
 def test_the_default_pipeline_passes_for_each_registry_architecture(tmp_path):
     names = [MODELS / own if (own := entry.test.random_weights) else entry.name for entry in registry.entries()]
     for model_type, config in {each.model_type: each for each in map(AutoConfig.from_pretrained, names)}.items():
         kind = {"architectures": config.architectures, **({"is_decoder": False} if model_type == "bert" else {})}
-        tiny_config(model_type, **kind).save_pretrained(tmp_path / model_type)
+        first_and_last_layer(model_type, **kind).save_pretrained(tmp_path / model_type)
         assert_sound(tmp_path / model_type, load_format="dummy")
 
 
