@@ -109,6 +109,10 @@ def test_serve_answers_the_manuals_client_and_stops_at_ctrl_c(installed):
             assert names["answer"].usage.prompt_tokens == 37
             assert names["answer"].choices[0].message.content
             server.send_signal(signal.SIGINT)
-            assert (*server.communicate(), server.returncode) == ("", "", 130)
+            out, err = server.communicate()
+            assert (out, server.returncode) == ("", 130)
+            # A slow machine may also log the periodic line.
+            [logged] = [line for line in err.splitlines() if not line.startswith("Prompts ")]
+            assert logged.startswith("POST /v1/chat/completions 200 ")
         finally:
             server.kill()

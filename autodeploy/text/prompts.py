@@ -41,7 +41,8 @@ def token_ids(prompt: Any, vocab_size: int) -> list[int]:
         # An array checks every id at the speed of C, which matters for a long prompt that is nearly all cached.
         ids = _packed(prompt)
     except (TypeError, OverflowError):
-        raise RequestError(f"A prompt must be a string or a list of token ids, not {brief(prompt)}.") from None
+        given = f"the {type(prompt).__name__} {brief(prompt)}"
+        raise RequestError(f"A prompt must be a string or a list of token ids, not {given}.") from None
     if not ids:
         raise RequestError("The prompt is empty. Give at least one token.")
     view = np.asarray(ids)

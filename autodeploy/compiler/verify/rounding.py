@@ -31,17 +31,20 @@ def compare(
     """The relative error of the worst token, and its bound. `noisy` is `actual` as computed from jittered inputs."""
     if actual.shape != expected.shape:
         return torch.inf, 0.0
+    actual, noisy, expected = map(_as_floats, (actual, noisy, expected))
     finite = expected.isfinite()
 
     def lengths(tensor: Tensor) -> Tensor:
         rows = tensor.where(finite, 0).flatten()[None] if axis is None else tensor.where(finite, 0).movedim(axis, 0)
         return torch.linalg.vector_norm(rows.reshape(len(rows), -1), dim=1, dtype=torch.float64)
 
-    actual = actual.float()
-    noisy = noisy.float()
-    expected = expected.float()
     sizes = lengths(expected.abs() + torch.finfo(dtype).tiny)
     sizes = sizes.clamp(min=sizes.median())  # a row that is nearly zero is no more precise than the others
     error = (lengths(actual - expected) / sizes).nan_to_num(nan=torch.inf, posinf=torch.inf).max()
     sensitivity = (lengths(noisy - actual) / sizes).nan_to_num(nan=0, posinf=0).max()
     return float(error), _MARGIN * float(sensitivity) + precision(dtype)
+
+
+def _as_floats(tensor: Tensor) -> Tensor:
+    """A complex number becomes two, since a cast would drop its imaginary part."""
+    return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).float()

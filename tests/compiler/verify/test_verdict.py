@@ -8,6 +8,7 @@ from transformers import AutoConfig
 
 from autodeploy import ConfigError
 from autodeploy.compiler.compiler import rewrites
+from autodeploy.compiler.verify.rounding import compare
 from autodeploy.compiler.verify.sample import Sample
 from autodeploy.compiler.verify.verdict import verify
 from autodeploy.configs import registry
@@ -118,6 +119,12 @@ def test_the_setting_refuses_a_guilty_pipeline_and_leaves_a_sound_one_alone(tiny
 def test_a_broken_graph_names_its_transform(tiny):
     with pytest.raises(ConfigError, match="use_before_definition leaves a broken graph"):
         deploy(tiny("llama", num_hidden_layers=2)[0], plugins=[FAULTS], transforms={"use_before_definition": FIRST})
+
+
+def test_a_rotation_in_the_wrong_direction_shows_in_complex_numbers():
+    rotations = torch.polar(torch.ones(4, 3), torch.arange(12.0).view(4, 3))
+    error, bound = compare(rotations.conj(), rotations.conj(), rotations, 0, torch.float32)
+    assert error > bound
 
 
 def first_and_last_layer(model_type, **overrides):
