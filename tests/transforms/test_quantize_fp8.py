@@ -77,9 +77,10 @@ def test_the_plan_has_room_for_the_inside_of_an_mlp(tiny):
 
     def working(inner):
         settings = {"dtype": "bfloat16", "max_num_tokens": 1000, "model_kwargs": {"intermediate_size": inner}, **FP8}
-        return plan(folder, load_config(folder, None, settings), 2**33).working_bytes
+        return plan(folder, load_config(folder, None, settings), 2**36).working_bytes
 
-    assert working(2048) - working(1024) >= 1000 * 1024 * (2 * 2 + 1)  # gate and up in 16 bits, and the codes
+    inner = 2**17  # The plan counts the op that needs most, which for a narrow MLP would be attention.
+    assert working(2 * inner) - working(inner) >= 1000 * inner * (2 * 2 + 1)  # gate and up in 16 bits, and the codes
 
 
 STORED = {"load_format": "dummy"}
