@@ -116,7 +116,9 @@ def pixtral_without_torchvision():
         f"{package}.image_processing_pixtral": importlib.import_module(f"{package}.image_processing_pil_pixtral")
     }
     with patch.dict(sys.modules, {} if importlib.util.find_spec("torchvision") else backend):
-        own = importlib.import_module(f"{package}.processing_pixtral").PixtralProcessor
+        module = importlib.import_module(f"{package}.processing_pixtral")
+    sys.modules[module.__name__] = module  # The patch has taken it out again, and `inspect` looks for it there.
+    own = module.PixtralProcessor
     by_name = processing_auto.processor_class_from_name
     with patch.object(
         processing_auto, "processor_class_from_name", lambda name: own if name == own.__name__ else by_name(name)

@@ -14,7 +14,7 @@ def seeing(tmp_path_factory):
     def deployed(case):
         if case not in made:
             folder = tmp_path_factory.mktemp("images")
-            step, length = (66, 224) if case.startswith("gemma4") else (11, 128)
+            step, length = (72, 224) if case.startswith("gemma4") else (11, 128)
             cache = {"tokens_per_block": 4, "max_tokens": length, "block_reuse_config": {"snapshot_interval": 8}}
             with pixtral_without_torchvision():
                 model, processor, marker = save_image_text(folder, case)

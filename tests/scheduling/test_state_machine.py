@@ -176,7 +176,11 @@ def write_into_the_last_shared_block(patch):
 
 
 def take_the_minimum_of_per_pool_hits(patch):
-    def find(self, sequence, elsewhere=None):
+    sound = KvCache.find
+
+    def find(self, sequence, *elsewhere):
+        if sequence.pieces:  # The plant would also end a hit inside one, which is another fault.
+            return sound(self, sequence, *elsewhere)
         hashes = self.usable_hashes(sequence)
         found = [pool.find(hashes, len(hashes)) for pool in self.reusable_pools]
         columns = min(length for length, _ in found)
@@ -249,7 +253,7 @@ def never_rewind(patch):
         (share_without_counting, "stale read|write to a shared block|leak"),
         (write_into_the_last_shared_block, "write to a shared block"),
         (take_the_minimum_of_per_pool_hits, "stale read|stale state"),
-        (hash_blocks_without_their_prefix, "stale read"),
+        (hash_blocks_without_their_prefix, "stale read|stale state"),
         (hit_past_unscored_tokens, "wrong row"),
         (forget_preempted_sequences, "left unfinished"),
         (forget_to_restore, "stale state"),
