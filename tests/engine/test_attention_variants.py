@@ -19,6 +19,8 @@ MODELS = {
     "narrow values": ("mimo_v2_flash", {"head_dim": 48, "v_head_dim": 16}),
     "chunked": ("llama4_text", {"attention_chunk_size": 12, "num_hidden_layers": 4}),
 }
+# Over a few rows, one token that rounding sends to another expert outweighs all of attention's error.
+WITHOUT_EXPERTS = {"llama4_text": {"moe_layers": []}, "deepseek_v3": {"first_k_dense_replace": 4}}
 PROMPTS = [random_tokens(length, seed=length) for length in (40, 11, 25)]
 
 
@@ -48,6 +50,7 @@ def test_chunked_prefill_and_reuse_match_transformers(tiny, name):
 @pytest.mark.parametrize("name", [*MODELS, "llama", "deepseek_v3"])
 def test_requests_that_share_prefixes_on_a_gpu(tiny, name):
     model_type, overrides = MODELS.get(name, (name, {}))
+    overrides = overrides | WITHOUT_EXPERTS.get(model_type, {})
     folder, model = tiny(model_type, **overrides, max_position_embeddings=2048, initializer_range=0.05)
     sizes = {"max_seq_len": 2048, "max_batch_size": 16, "max_num_tokens": 256}
     cache = {"max_tokens": 16384, "avg_seq_len": 16}  # so that a sliding pool has room to keep the histories

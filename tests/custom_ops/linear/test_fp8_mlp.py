@@ -92,7 +92,9 @@ def test_each_half_is_the_emulation(dtype, rows, width, inner, activation, gated
     args = arguments(rows, width, inner, activation, gated, bool(inner % 128), dtype=dtype, device="cuda")
     x, up, down, before = args[0], Layer(*args[1:4]), args[4:7], Quantizer(norms=Norms(*args[9:]))
     first, total, left = up.launch(x, before, Quantizer(activation, gated))
-    assert (left == PLAIN) == (rows <= (linear.MAX_ROWS if current_gpu().capability == 90 else 1))
+    is_hopper = current_gpu().capability == 90
+    # On Hopper, float16 takes our own matmul at any size, and that ends with the activation.
+    assert (left == PLAIN) == (rows == 1 or (is_hopper and (rows <= linear.MAX_ROWS or dtype == torch.float16)))
     exact = activate(product(*before.launch(x)[:2], *up), activation, gated)
     linear.assert_emulated(activate(first.float(), left.activation, left.gated), exact)
     second, _ = fp8_linear(first, *down, left.activation, left.gated, *NO_NORMS)
