@@ -15,7 +15,6 @@ from PIL import Image
 
 from autodeploy.configs.schema import MultimodalConfig
 from autodeploy.errors import RequestError
-from autodeploy.images.download import download
 from autodeploy.model.vision.needs import MOST_PIXELS
 
 # Pillow reads many more, some of them by running other programs.
@@ -68,6 +67,8 @@ class Reader:
         if scheme == "data":
             return _read_data_url(given)
         if scheme in ("http", "https"):
+            from autodeploy.images.download import download  # Its HTTP client is slow to import, and seldom needed.
+
             domains = self.settings.allowed_media_domains
             return download(given, None if self.is_own and not domains else domains)
         if not self.is_own:

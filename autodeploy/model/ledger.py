@@ -17,7 +17,7 @@ from transformers.core_model_loading import dot_natural_key
 from autodeploy.errors import CheckpointError
 from autodeploy.model.checkpoint import Checkpoint
 
-NOT_RUN = "in a tower or head that is not run"
+NOT_RUN = "in a tower or head outside the graph"
 IGNORED = "ignored by transformers"
 RECOMPUTED = "buffers that the model computes itself"
 CUT = "in layers that model_kwargs cut"
