@@ -7,17 +7,12 @@ type is wrong or crashes.
 """
 
 import argparse
-import gc
-import logging
 import os
 import re
 import sys
 import tempfile
 import textwrap
-import warnings
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -25,7 +20,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from autodeploy import LLM, AutoDeployError
-from scripts.sweep_models import MOST_PARAMETERS, PAGE, Outcomes, isolated, names, table
+from scripts.sweep_models import MOST_PARAMETERS, PAGE, Outcomes, names, sweep, table
 from tests.tiny import tiny_config
 from tests.tiny_vision import errors, expected_logprobs, generate, requests, save_image_text
 
@@ -78,17 +73,7 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     arguments = parser.parse_args()
     chosen = arguments.types or sorted(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
-
-    torch.set_num_threads(1)
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
-    transformers.logging.disable_progress_bar()
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ["AUTODEPLOY_CACHE"] = cache
-        outcome("idefics3")  # This imports everything once, for all the forks.
-        gc.freeze()
-        with ThreadPoolExecutor(arguments.jobs) as workers:
-            found = dict(zip(chosen, workers.map(partial(isolated, judge=outcome), chosen), strict=True))
+    found = sweep(chosen, outcome, "idefics3", arguments.jobs)
     if not arguments.types:
         before, _, rest = PAGE.read_text().partition(START)
         PAGE.write_text(before + START + section(found) + END + rest.partition(END)[2])

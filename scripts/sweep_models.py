@@ -121,7 +121,7 @@ def in_child(model_type: str, judge: Callable[[str], str]) -> str:
     return judge(model_type)
 
 
-def isolated(model_type: str, judge: Callable[[str], str] = outcome) -> str:
+def isolated(model_type: str, judge: Callable[[str], str]) -> str:
     """In a fork of this process, which has imported everything, since one type can exhaust time or memory."""
     with _forking:
         pool = multiprocessing.get_context("fork").Pool(1)
@@ -135,6 +135,20 @@ def isolated(model_type: str, judge: Callable[[str], str] = outcome) -> str:
     result = textwrap.shorten(result, 300)
     print(f"{model_type}: {result}", flush=True)
     return result
+
+
+def sweep(types: list[str], judge: Callable[[str], str], first: str, jobs: int) -> Outcomes:
+    """The type `first` is judged in this process, which imports everything once for all the forks."""
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    transformers.logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["AUTODEPLOY_CACHE"] = cache
+        judge(first)
+        gc.freeze()
+        with ThreadPoolExecutor(jobs) as workers:
+            return dict(zip(types, workers.map(lambda name: isolated(name, judge), types), strict=True))
 
 
 def names(types: list[str]) -> str:
@@ -195,16 +209,7 @@ def main() -> int:
     if unknown := set(arguments.types) - set(every_type):
         print(f"This transformers does not have {', '.join(sorted(unknown))}.")
 
-    torch.set_num_threads(1)
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
-    transformers.logging.disable_progress_bar()
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ["AUTODEPLOY_CACHE"] = cache
-        outcome("llama")  # This imports everything once, for all the forks.
-        gc.freeze()
-        with ThreadPoolExecutor(arguments.jobs) as workers:
-            found = dict(zip(chosen, workers.map(isolated, chosen), strict=True))
+    found = sweep(chosen, outcome, "llama", arguments.jobs)
     lost = record(found, transformers.__version__.rpartition(".")[0])
     if lost:
         print(f"These matched before: {', '.join(lost)}.")

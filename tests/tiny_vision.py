@@ -71,6 +71,7 @@ CASES = {
 # The sweep's types use their default processors, which these sizes must agree with, as they must with each other.
 _CONSISTENT = {
     "cohere2_vision": {"model": {"alignment_intermediate_size": 128}, "vision": {"image_size": 512}},
+    "gemma4_unified": {"text": {"sliding_window": 300}},  # As in the real model, a picture fits the window.
     "kimi_k25": {"model": {"projection_hidden_size": 64}},
     "llama4": {
         "vision": {"intermediate_size": 256}
@@ -186,7 +187,7 @@ def save_image_text(folder, name, dtype=torch.float32):
     sizes = case or _CONSISTENT.get(name, {})
     config = tiny_config(name.split()[0], **sizes.get("model", {}))
     parts = {
-        "text_config": {"initializer_range": 0.2, **case.get("text", {})},
+        "text_config": {"initializer_range": 0.2, **sizes.get("text", {})},
         "vision_config": sizes.get("vision", {}),
     }
     if getattr(config, "vision_config", True) is None:
@@ -208,6 +209,8 @@ def save_image_text(folder, name, dtype=torch.float32):
             setattr(config, key, words.convert_tokens_to_ids(text))
     if hasattr(config, "image_token_id") and getattr(processor, "image_token_id", None) and name != "gemma3":
         config.image_token_id = processor.image_token_id
+    if patch_token := getattr(processor, "img_patch_token", None):
+        config.image_token_id = words.convert_tokens_to_ids(patch_token)
     model = save_model(folder, config, dtype, AutoModelForImageTextToText)
     marker = str(processor.boi_token if name == "gemma3" else getattr(processor, "image_token", "<image>"))
     words.chat_template = TEMPLATE.replace("MARKER", marker)
