@@ -17,7 +17,7 @@ from autodeploy.text.grammar import Matcher
 
 _NOT_FINITE = (
     "The model's logits are not finite. In float16 that is an overflow: set dtype to bfloat16. "
-    "Otherwise, check the checkpoint's weights."
+    "Otherwise, check the checkpoint's weights, or for a request with a picture, the log."
 )
 _INTERRUPTED = "The engine was interrupted while this request ran. Send it again."
 

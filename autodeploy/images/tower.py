@@ -1,8 +1,10 @@
 """Turn pictures into rows for the decoder, and remember the recent ones."""
 
+import logging
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,6 +12,8 @@ from autodeploy.core.recent import Recent
 from autodeploy.model.vision.door import DEEPSTACK, DEEPSTACK_MASK, shifts_of
 from autodeploy.model.vision.pictures import Picture, Shifts
 from autodeploy.model.vision.vision import Vision
+
+log = logging.getLogger("autodeploy")
 
 KEPT_ROW_BYTES = 256 << 20  # These are on the device.
 _KEPT_SHIFT_BYTES = 64 << 20  # These are on the host, and outlast the picture's blocks in the KV cache.
@@ -52,7 +56,11 @@ class Tower:
         self.runs += 1
         own = slice(picture.first, picture.first + len(picture.tokens))
         tokens = picture.inputs["input_ids"][0, own].to(self._device)
-        arrival = self._vision.door.arrival(picture.inputs)
+        try:
+            arrival = self._vision.door.arrival(picture.inputs)
+        except Exception as error:  # It may run out of memory, or reject a shape that its processor let through.
+            log.error("The vision tower failed on a picture of %d tokens: %r", len(tokens), error)
+            return self._not_numbers(len(tokens))
         embeddings = arrival["inputs_embeds"][0]
         layers = [embeddings]
         for added in arrival.get(DEEPSTACK) or ():
@@ -67,3 +75,11 @@ class Tower:
         shifts = shifts_of(arrival, picture)
         self._shifts.put(picture.digest, shifts, shifts.nbytes)
         return encoded, shifts
+
+    def _not_numbers(self, tokens: int) -> tuple[Encoded, Shifts]:
+        """These fail the picture's own request, while the others in its step go on."""
+        needs = self._needs
+        nan = torch.full((), torch.nan, device=self._device)
+        is_image = torch.ones(tokens, 1, dtype=torch.bool, device=self._device)
+        rows = nan.expand(1 + needs.deepstack, tokens, needs.width)
+        return Encoded(is_image, rows), np.zeros((1, needs.rope_axes), np.int32)

@@ -2,12 +2,14 @@
 
 import copy
 import shutil
+from unittest.mock import Mock
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from autodeploy import LLM
+from autodeploy.engine.in_process import run_requests
 from autodeploy.errors import RequestError
 from autodeploy.images.extension import images_of
 from autodeploy.model.vision.door import Door
@@ -59,6 +61,24 @@ def test_a_picture_that_comes_again_costs_neither_the_tower_nor_prefill(seeing):
     [second] = assert_right(tiny, [(f"{text} A second.", [picture(9)])], score_prompts=False)
     assert second.num_cached_tokens > len(first.prompt_token_ids) - 4
     assert tower.runs == runs
+
+
+def test_a_picture_that_the_tower_fails_on_harms_no_other_request(seeing, monkeypatch, caplog):
+    tiny = seeing("qwen3_vl")
+    good = requests(tiny.marker)[2:]
+    bad = {"prompt": f"{tiny.marker}?", "multi_modal_data": {"image": picture(99)}}
+    failing = tiny.llm.prepare(bad, greedy(4))
+    neighbour = tiny.llm.prepare(good[0][0], greedy(4, logprobs=5))
+    door = tiny.llm._deployment.plan.source.vision.door
+    with monkeypatch.context() as patch:
+        patch.setattr(door, "arrival", Mock(side_effect=torch.OutOfMemoryError("no room")))
+        engine = tiny.llm._deployment.engine
+        for _ in run_requests(engine, [neighbour, failing]):
+            pass
+    assert "for a request with a picture, the log" in str(failing.error)
+    assert "no room" in caplog.text
+    assert errors([neighbour.output], good, tiny.model, tiny.processor).abs().max() < 1e-3
+    assert_right(tiny, requests(tiny.marker))
 
 
 def test_token_ids_may_have_markers_or_be_expanded(seeing):
