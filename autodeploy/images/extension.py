@@ -49,7 +49,7 @@ class Images:
     @cached_property
     def tower(self) -> Tower:
         tower = Tower(self.vision, self._device)
-        if not self.vision.missing_weights():  # If they are missing, the intake refuses every picture.
+        if not self.vision.missing_weights:  # If they are missing, the intake refuses every picture.
             tower.load(self.vision.weights(self._device))
         return tower
 
@@ -60,7 +60,7 @@ class Images:
 def image_facts(source: Source, config: Config) -> ImageFacts | str:
     """What an intake needs for images, or why the model takes none. It may download the weights."""
     vision = source.vision
-    cause = vision.missing_weights() if vision else source.no_images
+    cause = vision.missing_weights if vision else source.no_images
     if vision and not cause:
         return ImageFacts(vision.needs, vision.processor_spec, config.multimodal_config, bool(config.chat_template))
     if source.is_image_text and config.multimodal_config.max_images:

@@ -9,7 +9,7 @@ from autodeploy.core.recent import Recent
 from autodeploy.errors import RequestError
 from autodeploy.images.reading import Reader
 from autodeploy.model.vision.needs import Needs
-from autodeploy.model.vision.pictures import Picture, expand, image_runs, miscounted, place
+from autodeploy.model.vision.pictures import Picture, expand, miscounted, place, placed_runs
 from autodeploy.model.vision.processor import Processor, ProcessorSpec
 from autodeploy.scheduling.pieces import Piece
 from autodeploy.scheduling.sequence import HashKey, Sequence
@@ -76,8 +76,7 @@ class ImagePrompts:
         image_tokens = self._needs.image_tokens
         placed = place(sequence.tokens, pictures, image_tokens)
         if self._needs.bidirectional_layers:
-            runs = [run for start, picture in placed for run in image_runs(picture.tokens, image_tokens, start)]
-            pieces = [Piece(run.start, run.stop, whole=True) for run in runs]
+            pieces = [Piece(run.start, run.stop, whole=True) for run in placed_runs(placed, image_tokens)]
         else:
             pieces = [Piece(each.start, each.end, whole=False) for each in placed]
         keys = [HashKey(start, b"image " + picture.digest) for start, picture in placed]

@@ -12,7 +12,7 @@ from autodeploy.core.step import Admission, Step
 from autodeploy.images.prompts import PICTURES
 from autodeploy.images.tower import Tower
 from autodeploy.model.vision.needs import Needs
-from autodeploy.model.vision.pictures import Placed, image_runs, rope_shifts
+from autodeploy.model.vision.pictures import Placed, placed_runs, rope_shifts
 from autodeploy.runtime.transfer import staged
 from autodeploy.transforms.insert_image_inputs import BLOCKS, IS_IMAGE, ROPE_POSITIONS, rows_input
 
@@ -111,7 +111,7 @@ class ImageInputs:
         """The bidirectional blocks in a span. The scheduler never splits one."""
         if not self._needs.bidirectional_layers:
             return []
-        runs = [run for start, each in pictures for run in image_runs(each.tokens, self._needs.image_tokens, start)]
+        runs = placed_runs(pictures, self._needs.image_tokens)
         return [run for run in runs if run.start in span and len(run) > 1]
 
     def _upload(self, target: Tensor, array: np.ndarray) -> None:

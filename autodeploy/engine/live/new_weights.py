@@ -14,6 +14,7 @@ from autodeploy.custom_ops.take import Take, cut
 from autodeploy.engine.live.transport import TENSORS_FILE, NewWeights
 from autodeploy.errors import CheckpointError
 from autodeploy.model.adapters.merged_files import open_model
+from autodeploy.model.files import ModelFiles
 from autodeploy.model.model_config import read_config
 from autodeploy.model.source import Source
 from autodeploy.transforms.program import Program
@@ -41,20 +42,17 @@ class WeightReaders:
 
     def open(self, weights: NewWeights, device: torch.device) -> Read:
         """A function like that of `Source.weights`. It has checked the names, and of tensors the shapes."""
-        if isinstance(weights, str) and (file := Path(weights, TENSORS_FILE)).is_file():
-            weights = load_file(file)
+        weights = _unpacked(weights)
         return self._from_files(weights, device) if isinstance(weights, str) else self._from_tensors(weights, device)
 
     def tower(self, weights: NewWeights, device: torch.device) -> Callable[[str], Tensor | None] | None:
         """The same for a vision tower, after `open`. Tensors that leave it out keep it as it is, as if frozen."""
         vision = self._source.vision
-        if vision is None or vision.missing_weights():
+        if vision is None or vision.missing_weights:
             return None
-        if isinstance(weights, str) and (file := Path(weights, TENSORS_FILE)).is_file():
-            weights = load_file(file)
+        weights = _unpacked(weights)
         if isinstance(weights, str):
-            config = self._config.model_copy(update={"revision": None})
-            return vision.weights(device, open_model(weights, config, self._for_gpu))
+            return vision.weights(device, self._files(weights))
         given = weights
         return lambda name: given[name].to(device, self._expected[name].dtype, copy=True) if name in given else None
 
@@ -74,9 +72,13 @@ class WeightReaders:
     def remember(self, read: Read) -> None:
         self._buffers = {name: read(name).to("cpu", copy=True) for name in self._buffers}
 
+    def _files(self, name: str) -> ModelFiles:
+        """The deployment's revision is that of its first weights, so it does not apply."""
+        return open_model(name, self._config.model_copy(update={"revision": None}), self._for_gpu)
+
     def _from_files(self, name: str, device: torch.device) -> Read:
         config = self._config
-        files = open_model(name, config.model_copy(update={"revision": None}), self._for_gpu)
+        files = self._files(name)
         theirs = read_config(files, config.model_kwargs, config.trust_remote_code).to_dict()
         if key := _first_difference(self._model_config, theirs):
             raise CheckpointError(f"The config of {name} has another {key}, so it is another model. Start it anew.")
@@ -116,6 +118,13 @@ class WeightReaders:
                 raise CheckpointError(f"The model ties {' to '.join(names_of[expected])}, but the new ones differ.")
             tensors |= dict.fromkeys(names_of[expected], tensor)
         return tensors
+
+
+def _unpacked(weights: NewWeights) -> NewWeights:
+    """Tensors reach another process as a folder with one file, which is read back here."""
+    if isinstance(weights, str) and (file := Path(weights, TENSORS_FILE)).is_file():
+        return load_file(file)
+    return weights
 
 
 def _first_difference(ours: dict[str, Any], theirs: dict[str, Any]) -> str | None:

@@ -71,6 +71,10 @@ def image_runs(tokens: Iterable[int], image_tokens: Collection[int], start: int 
     return runs
 
 
+def placed_runs(pictures: Iterable[Placed], image_tokens: Collection[int]) -> list[range]:
+    return [run for start, picture in pictures for run in image_runs(picture.tokens, image_tokens, start)]
+
+
 def rope_shifts(span: range, pictures: Iterable[tuple[int, Shifts]], axes: int) -> Shifts:
     """How far rope's positions are from the places in `span`, given each picture's start and its own shifts."""
     places = np.arange(span.start, span.stop)

@@ -87,6 +87,7 @@ class Vision:
 
         return read_any
 
+    @cached_property
     def missing_weights(self) -> str | None:
         """Why the tower cannot be loaded. A fine-tune for text may have been saved without it."""
         try:
