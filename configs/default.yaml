@@ -95,6 +95,7 @@ transforms:
   pack_experts: {}
   keep_packed: {}
   fuse_linears: {}
+  keep_tables_on_host: {}
   tabulate_positions: {}
   share_attention_plans: {}
   generate_kernels: {}

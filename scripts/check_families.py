@@ -1,10 +1,12 @@
 """Cut real models to one layer of each kind, at full width, and show how each would run.
 
-    python -m scripts.check_families CONFIGS [NAME ...] [--gpu H100] [--check] [--experts 16] [--vocabulary 8192]
+    python -m scripts.check_families CONFIGS [NAME ...] [--gpu H100] [--world-size 8]
+    python -m scripts.check_families CONFIGS [NAME ...] --check [--experts 16] [--vocabulary 8192]
 
 CONFIGS has a folder with a config.json for each model. Without --check this only plans, which needs no GPU. With it,
 each model also starts on this machine's GPU with random weights and is compared with transformers, as `autodeploy
-check` does. --experts and --vocabulary make room for the float32 reference. The status is 1 if any model differs.
+check` does. --experts and --vocabulary make room for the float32 reference. Sparse attention gets a small budget, so
+that it selects within the prompts. The status is 1 if any model differs.
 """
 
 import argparse
@@ -44,6 +46,7 @@ SETTINGS = {
 }
 EXPERT_COUNTS = "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"
 LAYER_KINDS = "layer_types", "no_rope_layers"
+SMALL_BUDGETS = {"index_topk": 128, "indexer_budget": 128, "index_topk_blocks": 2, "sparse_topk_blocks": 2}
 TOWER_DEPTHS = "depth", "num_hidden_layers", "vt_num_hidden_layers"
 
 
@@ -64,9 +67,11 @@ def keep_one_layer_of_each_kind(text: Section) -> None:
         and count <= len(entries) <= count + 3
     }
     dense = text.get("first_k_dense_replace") or 0
+    with_ngrams = [number - 1 for number in text.get("ple_layer_ids") or ()]  # The config counts them from 1.
     first_of_kind: dict[str, int] = {}
     for layer in range(count):
-        first_of_kind.setdefault(repr([layer < dense, *(entries[layer] for entries in by_layer.values())]), layer)
+        kind = [layer < dense, layer in with_ngrams, *(entries[layer] for entries in by_layer.values())]
+        first_of_kind.setdefault(repr(kind), layer)
     kept = list(first_of_kind.values())
     if text.get("num_kv_shared_layers"):
         text["num_kv_shared_layers"] = len(kept)
@@ -80,6 +85,8 @@ def keep_one_layer_of_each_kind(text: Section) -> None:
         text[key] = "".join(chosen) if isinstance(entries, str) else chosen
     if dense:
         text["first_k_dense_replace"] = sum(layer < dense for layer in kept)
+    if with_ngrams:
+        text["ple_layer_ids"] = [new + 1 for new, old in enumerate(kept) if old in with_ngrams]
     if own := {int(layer): settings for layer, settings in (text.get("per_layer_config") or {}).items()}:
         text["per_layer_config"] = {str(new): own[old] for new, old in enumerate(kept) if old in own}
 
@@ -96,12 +103,20 @@ def limit_experts(text: Section, most: int) -> None:
 
 def limit_vocabulary(section: Section, most: int) -> None:
     for key, entry in section.items():
-        if key.startswith("vocab_size") and entry:
+        if key.startswith(("vocab_size", "ngram_vocab_size")) and entry:
             section[key] = min(entry, most)
         elif re.search("token_(id|index)$", key) and entry:
             section[key] = [each % most for each in entry] if isinstance(entry, list) else entry % most
         elif isinstance(entry, dict):
             limit_vocabulary(entry, most)
+
+
+def limit_budgets(section: Section) -> None:
+    for key, entry in section.items():
+        if key in SMALL_BUDGETS and entry:
+            section[key] = min(entry, SMALL_BUDGETS[key])
+        elif isinstance(entry, dict):
+            limit_budgets(entry)
 
 
 def cut(original: Path, experts: int | None, vocabulary: int | None) -> Section:
@@ -121,12 +136,13 @@ def cut(original: Path, experts: int | None, vocabulary: int | None) -> Section:
     return config
 
 
-def plan_in_any_format(folder: Path, config: Section, gpu: str) -> tuple[Plan, str]:
+def plan_in_any_format(folder: Path, config: Section, gpu: str, world_size: int) -> tuple[Plan, str]:
     """The plan, and a note if the model's own format was refused and bfloat16 stands in for it."""
 
     def attempt() -> Plan:
         (folder / "config.json").write_text(json.dumps(config))
-        return plan(str(folder), load_config(str(folder), None, SETTINGS), memory=2**40, card=find_card(gpu))
+        settings = load_config(str(folder), None, SETTINGS | {"world_size": world_size})
+        return plan(str(folder), settings, memory=2**40, card=find_card(gpu))
 
     try:
         return attempt(), ""
@@ -149,7 +165,9 @@ def outcome(original: Path, options: argparse.Namespace) -> str:
     with tempfile.TemporaryDirectory() as folder:
         try:
             config = cut(original, options.experts, options.vocabulary)
-            result, note = plan_in_any_format(Path(folder), config, options.gpu)
+            if options.check:
+                limit_budgets(config)
+            result, note = plan_in_any_format(Path(folder), config, options.gpu, options.world_size)
             if not options.check:
                 return describe(result) + note
             report = check(LLM(folder, device="cuda", **SETTINGS), LONGEST_PROMPT)
@@ -164,7 +182,9 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     parser.add_argument("configs", type=Path)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--gpu", default="H100")
-    parser.add_argument("--check", action="store_true")
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument("--world-size", type=int, default=1)
+    either.add_argument("--check", action="store_true")
     parser.add_argument("--experts", type=int)
     parser.add_argument("--vocabulary", type=int)
     return parser.parse_args(arguments)

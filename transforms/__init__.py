@@ -17,6 +17,7 @@ from autodeploy.transforms import (  # noqa: F401
     insert_cached_attention,
     insert_cached_state,
     keep_packed,
+    keep_tables_on_host,
     merge_linears,
     normalize_sliding_window,
     pack_cpu_weights,

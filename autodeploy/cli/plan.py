@@ -21,7 +21,7 @@ GpuName = Annotated[
 ]
 _REPORTED = (
     "device world_size dtype memory weight_bytes working_bytes max_seq_len longest_context request_len pools "
-    "limiting_pool slow_paths quantization"
+    "limiting_pool slow_paths quantization host_weight_bytes"
 )
 
 
@@ -76,6 +76,8 @@ def _print_memory(plan: "Plan") -> None:
         ("max_seq_len", f"{plan.max_seq_len:,} tokens"),
         ("Longest context", f"{plan.longest_context:,} tokens"),
     ]
+    if plan.host_weight_bytes:
+        rows.insert(2, ("Weights on the host", _size(plan.host_weight_bytes)))
     if plan.world_size > 1:
         rows.insert(0, ("Ranks", f"{plan.world_size}; memory is for each of them"))
     if (limit := plan.limiting_pool) is None:

@@ -11,6 +11,7 @@ import torch
 from autodeploy.compiler.compiler import compile_program
 from autodeploy.configs.schema import Config, KvCacheConfig
 from autodeploy.core.cache_spec import SizedPool, StateSpec
+from autodeploy.custom_ops.host_table import host_table
 from autodeploy.custom_ops.launch.gpus import CARDS, Card
 from autodeploy.custom_ops.launch.kernel import planning_for
 from autodeploy.errors import ConfigError
@@ -75,6 +76,11 @@ class Plan:
     @property
     def max_seq_len(self) -> int:
         return self.program.max_seq_len
+
+    @property
+    def host_weight_bytes(self) -> int:
+        """The tables that stay in the host's memory, which `weight_bytes` leaves out."""
+        return sum(value(node).nbytes for node in self.program.calls(host_table))
 
     @property
     def slow_paths(self) -> list[str]:
@@ -226,7 +232,8 @@ def _kv_budget(
 
 
 def _weight_bytes(program: Program) -> int:
-    return sum(value(node).nbytes for node in resident(program.graph) if isinstance(value(node), torch.Tensor))
+    held = [value(node) for node in resident(program.graph) if node.target is not host_table]
+    return sum(tensor.nbytes for tensor in held if isinstance(tensor, torch.Tensor))
 
 
 def _working_bytes(program: Program, config: Config) -> int:

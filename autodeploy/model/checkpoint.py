@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers.core_model_loading import MergeModulelist, dot_natural_key
+from transformers.core_model_loading import Concatenate, MergeModulelist, dot_natural_key
 
 from autodeploy.custom_ops.quantized.scheme import dequantize
 from autodeploy.custom_ops.take import Take, cut
@@ -29,6 +30,9 @@ from autodeploy.model.key_map import KeyMap, Rename
 from autodeploy.transforms.quantized import PACKED
 
 _PAGING_THREADS = 2  # one would only keep pace with the copies
+# A random matrix with more elements repeats a prime number of rows, so that a part can be had without all of it.
+_MOST_DRAWN = 2**32
+_REPEATED_ROWS = 65_521
 _NOT_WEIGHTS = r"rotary_emb\.inv_freq", r"_(scale|zero_point)$"
 
 
@@ -137,7 +141,7 @@ class Checkpoint:
         return cut(tensor, part)
 
     def _read_only(self, name: str, part: Take, shape: tuple[int, ...]) -> Tensor | None:
-        """The part, if it can be had without reading the rest: of a plain tensor, or of experts stored apart."""
+        """The part, if it can be had without reading the rest: of a plain tensor, or of one stored in pieces."""
         if (key := self._keys.get(name, "")) in self._files and key not in self._quantized and name not in self._packed:
             mapped = self._files[key].get_tensor(key)
             is_plain = mapped.shape == shape and mapped.itemsize > 1
@@ -145,12 +149,32 @@ class Checkpoint:
         if key or part.dim:
             return None
         converter = self._converted[name][1]
+        if [type(each) for each in converter.operations] == [Concatenate] and converter.operations[0].dim == 0:
+            return self._read_rows(name, part, shape)
         experts = [index for run in part.runs for index in run]
         stacked = isinstance(first := converter.operations[0], MergeModulelist) and first.dim == 0
         if not stacked or any(len(sources) != shape[0] for sources in converter.collected_tensors.values()):
             return None
         own = self._convert(name, experts)
         return own if own.shape == (len(experts), *shape[1:]) else None
+
+    def _read_rows(self, name: str, part: Take, shape: tuple[int, ...]) -> Tensor | None:
+        """Some rows of a matrix that is stored as several, one below the other."""
+        converter = self._converted[name][1]
+        keys = [key for pattern in converter.source_patterns for key in converter.collected_tensors.get(pattern, ())]
+        if name in self._packed or any(key in self._quantized for key in keys):
+            return None
+        shards = [self.mapped(key) for key in keys]
+        if sum(map(len, shards)) != shape[0] or any(it.shape[1:] != shape[1:] or it.itemsize == 1 for it in shards):
+            return None
+        firsts = list(accumulate(map(len, shards), initial=0))
+        pieces = []
+        for run in part.runs:
+            for key, shard, first in zip(keys, shards, firsts, strict=False):
+                rows = shard[max(run.start - first, 0) : max(run.stop - first, 0)]
+                if len(rows):
+                    pieces.append(self._checked(key, rows.to(self._device)))
+        return torch.cat(pieces)
 
     def _convert(self, name: str, experts: list[int] | None = None) -> Tensor:
         first, converter = self._converted[name]
@@ -255,8 +279,16 @@ class RandomWeights:
         if packed := self._packed.get(weight):
             codes = packed.random(self._deviation, generator)
             return cut(packed.dequantize(codes, expected.dtype) if name == weight else codes, part)
-        matrix = torch.empty(expected.shape, dtype=expected.dtype, device=generator.device)
-        return cut(matrix.normal_(std=self._deviation, generator=generator), part)
+        is_huge = expected.ndim == 2 and expected.numel() > _MOST_DRAWN
+        shape = (_REPEATED_ROWS, expected.shape[1]) if is_huge else expected.shape
+        matrix = torch.empty(shape, dtype=expected.dtype, device=generator.device)
+        matrix.normal_(std=self._deviation, generator=generator)
+        if not is_huge:
+            return cut(matrix, part)
+        by_rows = part is not None and part.dim == 0
+        runs = part.runs if part and by_rows else [range(len(expected))]
+        rows = torch.cat([torch.arange(run.start, run.stop, device=matrix.device) for run in runs])
+        return cut(matrix[rows % len(matrix)], None if by_rows else part)
 
 
 def _open(path: Path) -> Any:

@@ -5,7 +5,7 @@ projections, is computed here, once, and its sources are let go at once. So no t
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -14,8 +14,9 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
+from autodeploy.custom_ops.host_table import empty_on_host, host_table, slabs
 from autodeploy.custom_ops.take import Take, take
-from autodeploy.transforms.graph import constants
+from autodeploy.transforms.graph import argument, constants, value
 
 
 def resident(graph: Graph) -> list[Node]:
@@ -39,11 +40,17 @@ class SharedReader:
         return tensor
 
 
-def resident_values(graph: Graph, read: Callable[..., Tensor], tidy: bool = True) -> Iterator[tuple[Node, Any]]:
-    """Each resident constant in turn. Without `tidy` it is faster, for values that are not kept."""
+def resident_values(
+    graph: Graph, read: Callable[..., Tensor], tidy: bool = True, loaded: Mapping[str, Any] | None = None
+) -> Iterator[tuple[Node, Any]]:
+    """Each resident constant in turn. Without `tidy` it is faster, for values that are not kept.
+
+    A table on the host is too large to hold twice. So if it is in `loaded`, by its node's name, it is written in place.
+    """
     constant = constants(graph)
     kept = resident(graph)
-    parts = {node for node in constant if node.target is take and node.all_input_nodes[0].op == "get_attr"}
+    cuts = [node for node in constant if node.target in (take, host_table)]
+    parts = {node for node in cuts if node.all_input_nodes[0].op == "get_attr"}
     readers = Counter(source for node in constant - parts for source in node.all_input_nodes) + Counter(kept)
     values: dict[Node, Any] = {}
 
@@ -57,6 +64,8 @@ def resident_values(graph: Graph, read: Callable[..., Tensor], tidy: bool = True
                 torch.cuda.empty_cache()
             if node.op == "get_attr":
                 values[node] = read(str(node.target))
+            elif node in parts and node.target is host_table:
+                values[node] = _read_host_table(node, read, (loaded or {}).get(node.name))
             elif node in parts:
                 values[node] = read(str(node.all_input_nodes[0].target), Take(*node.args[1:]))  # type: ignore[arg-type]
             else:
@@ -69,6 +78,24 @@ def resident_values(graph: Graph, read: Callable[..., Tensor], tidy: bool = True
         yield node, compute(node, read)
 
 
+def host_table_slabs(node: Node, read: Callable[..., Tensor]) -> Iterator[Tensor]:
+    """The rows of a table that stays on the host, as many at a time as the device has room for."""
+    name = str(argument(node, "weight").target)
+    for part in slabs(argument(node, "bounds"), value(node)[0].nbytes):
+        yield read(name, part)
+
+
+def _read_host_table(node: Node, read: Callable[..., Tensor], table: Tensor | None) -> Tensor:
+    filled = 0
+    for slab in host_table_slabs(node, read):
+        if table is None:
+            table = empty_on_host(value(node).shape, slab.dtype, slab.device)
+        table[filled : filled + len(slab)] = slab
+        filled += len(slab)
+    assert table is not None
+    return table
+
+
 @torch.no_grad()
 def load(graph: Graph, read: Callable[..., Tensor]) -> GraphModule:
     """A runnable copy of `graph`. `read` gives a weight by its name, or with a Take that part of it."""
@@ -76,8 +103,8 @@ def load(graph: Graph, read: Callable[..., Tensor]) -> GraphModule:
     weights = torch.nn.Module()
     loaded = Graph()
     copies: dict[Node, Node] = {}
-    for node, value in resident_values(graph, read):
-        setattr(weights, f"w_{node.name}", value)
+    for node, computed in resident_values(graph, read):
+        setattr(weights, f"w_{node.name}", computed)
         copies[node] = loaded.get_attr(f"w_{node.name}")
         copies[node].meta = dict(node.meta)
     for node in graph.nodes:

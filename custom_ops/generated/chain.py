@@ -36,6 +36,7 @@ FUNCTIONS = {
     "and": Function(torch.bitwise_and, "{} & {}"),
     "or": Function(torch.bitwise_or, "{} | {}"),
     "xor": Function(torch.bitwise_xor, "{} ^ {}"),
+    "remainder": Function(torch.remainder, "floored_remainder({}, {})"),
     "where": Function(torch.where, "{} ? {} : {}"),
     "eq": Function(torch.eq, "{} == {}", "bool"),
     "ne": Function(torch.ne, "{} != {}", "bool"),

@@ -23,6 +23,12 @@ DEVICE float minimum(float a, float b) {
   return a;
 }
 
+// As in torch, and unlike with %, the result has the divisor's sign.
+DEVICE i64 floored_remainder(i64 a, i64 b) {
+  const i64 rest = a % b;
+  return rest && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
 DEVICE float sum(float a, float b) { return a + b; }
 DEVICE float amax(float a, float b) { return maximum(a, b); }
 

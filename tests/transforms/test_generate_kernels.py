@@ -74,6 +74,12 @@ def masked_lookup(x, ids, w):
     return hidden * 3 + x, w[:, :8].index_select(0, ids), w[:, 0][ids.long() - 25]
 
 
+def hashed_lookup(x, ids, w):
+    """The products need all 64 bits, and the remainders have either sign."""
+    mixed = torch.bitwise_xor(ids.long() * (2**56 + 12345), (ids.long() - 20) * (2**49 + 77))
+    return F.embedding(mixed % 23 - mixed % -19, w) + x
+
+
 def doubly_stochastic(x, ids, w):
     matrix = x[..., :16].reshape(1, -1, 4, 4).float().sigmoid()
     for _ in range(3):
@@ -108,6 +114,7 @@ CASES = {
     "a tuned op's second result": (tuned_op_before_a_matmul, 48, 1, ["add_norm", "linear"]),
     "softcap": (lambda x, ids, w: (x / 3).tanh() * 3, 50257, 1, []),
     "masked lookup": (masked_lookup, 64, 1, []),
+    "hashed lookup": (hashed_lookup, 64, 1, []),
     "softmax": (lambda x, ids, w: heads(x, 40).softmax(-1).masked_fill(heads(x, 40) < 0, 0), 120, 1, []),
     "doubly stochastic": (doubly_stochastic, 64, 1, []),
     "read twice": (read_twice, 64, 2, ["roll"]),
@@ -121,6 +128,7 @@ CASES = {
     ),
     "joined reductions": (lambda x, ids, w: torch.cat([x[..., :5], heads(x, 32).amax(-1), rms(x)], -1), 96, 1, []),
     "activations": (lambda x, ids, w: F.softplus(x * 9) + F.gelu(x) * F.relu(x).square() - x.abs() ** 1.5, 64, 1, []),
+    "signed root": (lambda x, ids, w: x.abs().sqrt() * x.sign() + F.relu(x).sign(), 64, 1, []),
     "variance": (lambda x, ids, w: x / heads(x, 64).var(-1) + F.leaky_relu(x), 64, 1, []),
     "a reduction too long": (lambda x, ids, w: (x * 2).sum(-1), 65536, 1, ["sum"]),
     "mixed tokens": (lambda x, ids, w: (x * 2).flip(1) + 1, 16, 2, ["flip"]),

@@ -95,6 +95,17 @@ def _not(x: Value) -> Value:
     return x.apply("xor", True)
 
 
+def _remainder(x: Value, divisor: Operand) -> Value:
+    result = x.apply("remainder", divisor)
+    if result.kind != "int":
+        raise NotCoveredError
+    return result
+
+
+def _sign(x: Value) -> Value:
+    return x.builder.apply("lt", 0, x).convert(x.kind) - x.apply("lt", 0).convert(x.kind)
+
+
 def _silu(x: Value) -> Value:
     return x * x.apply("sigmoid")
 
@@ -315,6 +326,8 @@ _RULES: dict[Any, Rule] = {
     **_all_overloads({aten.gt: partial(_compare, "lt", swapped=True), aten.ge: partial(_compare, "le", swapped=True)}),
     **_all_overloads({aten.__and__: _function("and"), aten.bitwise_and: _function("and")}),
     **_all_overloads({aten.__or__: _function("or"), aten.bitwise_or: _function("or")}),
+    **_all_overloads({aten.__xor__: _function("xor"), aten.bitwise_xor: _function("xor")}),
+    **_all_overloads({aten.remainder: _remainder}),
     aten.bitwise_not.default: _not,
     aten.logical_not.default: _not,
     aten.logical_and.default: lambda x, y: x.convert("bool").apply("and", y.convert("bool")),
@@ -325,6 +338,7 @@ _RULES: dict[Any, Rule] = {
     aten.min.other: _function("minimum"),
     aten.pow.Tensor_Scalar: _pow,
     aten.pow.Tensor_Tensor: _pow,
+    aten.sign.default: _sign,
     aten.square.default: lambda x: x * x,
     aten.reciprocal.default: lambda x: x.builder.apply("div", 1, x),
     aten.relu.default: lambda x: x.apply("maximum", 0),

@@ -10,11 +10,13 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from autodeploy.configs.schema import Config
+from autodeploy.custom_ops.host_table import host_table
 from autodeploy.custom_ops.take import Take, cut
 from autodeploy.engine.live.transport import TENSORS_FILE, NewWeights
 from autodeploy.errors import CheckpointError
 from autodeploy.model.adapters.merged_files import open_model
 from autodeploy.model.files import ModelFiles
+from autodeploy.model.load import host_table_slabs
 from autodeploy.model.model_config import read_config
 from autodeploy.model.source import Source
 from autodeploy.transforms.program import Program
@@ -32,6 +34,7 @@ class WeightReaders:
         self._model_config = source.config_as_read
         self._for_gpu = program.device.type == "cuda"
         self._names = [str(node.target) for node in program.graph.find_nodes(op="get_attr")]
+        self._host_tables = {str(node.all_input_nodes[0].target): node for node in program.calls(host_table)}
         self._expected: dict[str, Tensor] = source.skeleton.state_dict(keep_vars=True)
         parameters = dict(source.skeleton.named_parameters(remove_duplicate=False))
         self._parameters = [name for name in self._names if name in parameters]
@@ -61,10 +64,11 @@ class WeightReaders:
         names = []
         extremes = []
         for name in self._names:
-            tensor = read(name)
-            if name in self._expected and tensor.is_floating_point() and tensor.numel():
-                names.append(name)
-                extremes.append(torch.stack(tensor.aminmax()).isfinite().all())
+            table = self._host_tables.get(name)
+            for tensor in host_table_slabs(table, read) if table else [read(name)]:
+                if name in self._expected and tensor.is_floating_point() and tensor.numel():
+                    names.append(name)
+                    extremes.append(torch.stack(tensor.aminmax()).isfinite().all())
         for name, is_finite in zip(names, torch.stack(extremes).tolist() if names else [], strict=True):
             if not is_finite:
                 raise CheckpointError(f"The new {name} has NaN or infinity. The old weights are still in use.")

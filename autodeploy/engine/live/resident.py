@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 from autodeploy.compiler.loading import load_network, warm_runner
 from autodeploy.configs.schema import Config
 from autodeploy.core.cache_spec import SizedPool
+from autodeploy.custom_ops.host_table import host_table
 from autodeploy.custom_ops.linear.packed_linear import pack_weight, replace_packed
 from autodeploy.engine.live.new_weights import Read, WeightReaders
 from autodeploy.engine.live.transport import NewWeights
@@ -34,7 +35,9 @@ class Resident:
         self._memories: dict[str, SleepingMemory] = {}  # The keys are the tags of `wake_up`.
         if config.enable_sleep_mode and program.device.type == "cuda":
             self._memories = {tag: SleepingMemory(program.device) for tag in ("weights", "kv_cache")}
-            self._memories["weights"].adopt(_tensors(self.network.constants))
+            on_host = {node.name for node in program.calls(host_table)}
+            on_device = [held for name, held in self.network.constants.items() if name not in on_host]
+            self._memories["weights"].adopt(_tensors(on_device))
 
     def warm_runner(self, pools: list[SizedPool]) -> Runner:
         memory = self._memories.get("kv_cache")
@@ -54,7 +57,7 @@ class Resident:
     def overwrite(self, read: Read) -> None:
         """Runs the load plan again, into the tensors that the captured graphs read."""
         self.adapters.clear()
-        for node, value in resident_values(self._program.graph, read, tidy=False):
+        for node, value in resident_values(self._program.graph, read, tidy=False, loaded=self.network.constants):
             overwrite = replace_packed if node.target is pack_weight else _copy
             for old, new in zip(_tensors(self.network.constants[node.name]), _tensors(value), strict=True):
                 overwrite(old, new)

@@ -21,6 +21,7 @@ from autodeploy.custom_ops.recurrent.causal_conv import causal_conv
 from autodeploy.custom_ops.recurrent.scan import scan
 from autodeploy.model.tracing import indexers
 from autodeploy.model.tracing.hooks import traced_positions
+from autodeploy.model.tracing.ngrams import ngram_swaps
 from autodeploy.model.tracing.obstacles import Obstacle
 
 
@@ -32,7 +33,7 @@ def mixers_as_ops(model: Any) -> Iterator[None]:
     }
     swaps = [patch.object(file, name, ours) for file in files for name, ours in STAND_INS.items() if name in vars(file)]
     with ExitStack() as stack:
-        for swap in (*swaps, *indexers.block_indexer_swaps(model)):
+        for swap in (*swaps, *indexers.block_indexer_swaps(model), *ngram_swaps(model)):
             stack.enter_context(swap)
         if swaps:
             stack.enter_context(_SkipIdleSplits())

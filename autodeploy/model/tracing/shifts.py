@@ -116,8 +116,28 @@ class _Finder:
         start, _, _ = slice(value(start) if isinstance(start, Node) else start, None).indices(TOKENS + _surplus(source))
         if start > NEAR or (family(node) == "slice" and argument(node, "step") != 1):
             raise _NotAShiftError
+        if start and (span := self._within_head(node, source, start)):
+            return span
         whole, offset, known = self._span(source)
         return _Span(whole, offset + start, known - start)
+
+    def _within_head(self, node: Node, joined: Node, start: int) -> _Span | None:
+        """torch.cat([head, x], 1)[:, start:], where only some of a constant head is cut off"""
+        if family(joined) not in ("cat", "concat") or joined not in self._spans:
+            return None
+        axis = _axis(joined)
+        head, *others = argument(joined, "tensors")
+        if len(others) != 1 or not _is_along_tokens(joined, argument(joined, "dim")) or head not in self._constant:
+            return None
+        left = value(head).shape[axis] - start
+        if left < 0 or _is_zero(head):
+            return None
+        rest = self._span(others[0])
+        if not left:
+            return rest
+        kept = call(node, aten.slice.Tensor, head, axis, start)
+        self._constant.add(kept)
+        return self._prepend(node, rest, left, self._head(node, kept, left))
 
     def _pad(self, node: Node) -> _Span | None:
         """F.pad(x, (0, 0, left, right))"""
