@@ -1,5 +1,6 @@
 """Start `autodeploy serve` for a benchmark, and read its metrics and its use of memory."""
 
+import itertools
 import json
 import re
 import subprocess
@@ -23,6 +24,7 @@ TINY = ["--load-format=dummy", *(f"--set=model_kwargs.{key}={value}" for key, va
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 
 _MEMORY_CAP = 2 << 30  # of growth, past which a server is killed rather than take the machine with it
+_TICKS_BETWEEN_SEARCHES = 5  # A search for new processes reads all of /proc.
 
 
 @contextmanager
@@ -46,18 +48,23 @@ def serving(model: str, settings: list[str]) -> Iterator[tuple[str, int]]:
 
 
 class Usage:
-    """What a server and its engine use within a `with` block."""
+    """What a server and its processes use within a `with` block."""
 
     def __init__(self, pid: int) -> None:
-        server = psutil.Process(pid)
-        self._processes = [server, *server.children()]
+        self._server = psutil.Process(pid)
+        self._processes = [self._server, *self._server.children()]
+        self._helpers: list[psutil.Process] = []  # These begin and end within the block.
         self._done = threading.Event()
         self._watcher = threading.Thread(target=self._watch, daemon=True)
         self.grown_bytes = 0  # at the peak
         self.cpu_seconds = 0.0
 
     def resident_bytes(self) -> int:
-        return sum(process.memory_info().rss for process in self._processes)
+        total = sum(process.memory_info().rss for process in self._processes)
+        for helper in self._helpers:
+            with suppress(psutil.NoSuchProcess):
+                total += helper.memory_info().rss
+        return total
 
     def __enter__(self) -> Self:
         self._bytes_before = self.resident_bytes()
@@ -71,14 +78,24 @@ class Usage:
         self.cpu_seconds = self._total_seconds() - self._seconds_before
 
     def _total_seconds(self) -> float:
-        return sum(sum(process.cpu_times()[:2]) for process in self._processes)
+        return sum(sum(process.cpu_times()[:4]) for process in self._processes)
 
     def _watch(self) -> None:
-        while not self._done.wait(0.01):
+        for tick in itertools.count():
+            if self._done.wait(0.01):
+                return
+            if tick % _TICKS_BETWEEN_SEARCHES == 0:
+                self._find_helpers()
             self.grown_bytes = max(self.grown_bytes, self.resident_bytes() - self._bytes_before)
             if self.grown_bytes > _MEMORY_CAP:
-                self._processes[0].kill()
+                self._server.kill()
                 return
+
+    def _find_helpers(self) -> None:
+        """One that has yet to run its own command would show its parent's memory."""
+        with suppress(psutil.NoSuchProcess):
+            commands = [process.cmdline() for process in self._processes]
+            self._helpers = [each for each in self._server.children(recursive=True) if each.cmdline() not in commands]
 
 
 def post(url: str, path: str, body: bytes, announced: int | None = None) -> HTTPConnection:

@@ -3,13 +3,11 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 from typing import Protocol
 
-from autodeploy.core.scores import Scores
 from autodeploy.core.step import NOT_FINITE, Step, StepResult
 from autodeploy.engine.constraints import Constraints, Mask
-from autodeploy.engine.events import Event, Failure, Progress, PromptDone
+from autodeploy.engine.events import Event, Failure, Progress, PromptDone, PromptScored
 from autodeploy.errors import AutoDeployError
 from autodeploy.scheduling.scheduler import Gain, Scheduler
 from autodeploy.scheduling.sequence import Sequence
@@ -42,14 +40,6 @@ class DraftCounter(Protocol):
     def observe(self, step: Step, result: StepResult) -> None: ...
 
 
-@dataclass(slots=True)
-class _Prefill:
-    """What is known of a prompt before its first token."""
-
-    scheduled_at: float = 0.0
-    scores: list[Scores] = field(default_factory=list)
-
-
 class Engine:
     """Not thread-safe. With `overlap`, a step is launched before the one ahead of it is committed."""
 
@@ -67,7 +57,8 @@ class Engine:
         self._drafts = drafts
         self._constraints = Constraints()
         self._sequences: dict[int, Sequence] = {}  # These have not ended.
-        self._prefills: dict[Sequence, _Prefill] = {}
+        # Until its first token a sequence is here, with the time of its first step once it has had one.
+        self._prefills: dict[Sequence, float] = {}
         self._in_flight: deque[tuple[Step, Launched]] = deque()
         self._events: list[Event] = []
 
@@ -78,7 +69,7 @@ class Engine:
     def add(self, sequence: Sequence, matcher: Matcher | None = None) -> None:
         self.scheduler.add(sequence)
         self._sequences[sequence.id] = sequence
-        self._prefills[sequence] = _Prefill()
+        self._prefills[sequence] = 0.0
         if matcher:
             self._constraints.add(sequence, matcher)
 
@@ -110,8 +101,8 @@ class Engine:
             self._constraints.resume(idle=True)
         if step and step.admitted:
             for sequence in self.scheduler.spans(step):
-                if (prefill := self._prefills.get(sequence)) and not prefill.scheduled_at:
-                    prefill.scheduled_at = time.monotonic()
+                if self._prefills.get(sequence) == 0:
+                    self._prefills[sequence] = time.monotonic()
         return step
 
     def _run(self, step: Step) -> None:
@@ -127,8 +118,9 @@ class Engine:
             if self._drafts:
                 self._drafts.observe(step, result)
             for span, scores in result.prompt_scores:
-                if prefill := self._prefills.get(self.scheduler.spans(step)[span]):
-                    prefill.scores.append(scores)
+                sequence = self.scheduler.spans(step)[span]
+                if sequence in self._prefills:
+                    self._events.append(PromptScored(sequence.id, scores))
             for row, gain in enumerate(self.scheduler.commit(step, result.tokens)):
                 if gain:
                     self._report(gain, result, row)
@@ -158,8 +150,8 @@ class Engine:
         event = Progress(sequence.id, tokens, None, "stop" if complete else sequence.finish_reason, None)
         if result.logprobs and sequence.params.logprobs is not None:
             event.logprobs = result.logprobs[row][: len(tokens)]
-        if prefill := self._prefills.pop(sequence, None):
-            event.prompt = PromptDone(sequence.cached_tokens, prefill.scores, prefill.scheduled_at)
+        if sequence in self._prefills:
+            event.prompt = PromptDone(sequence.cached_tokens, self._prefills.pop(sequence))
         self._events.append(event)
         if event.finish_reason:
             self._end(sequence)

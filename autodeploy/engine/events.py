@@ -8,11 +8,18 @@ from autodeploy.errors import AutoDeployError
 
 
 @dataclass(slots=True)
+class PromptScored:
+    """The log-probabilities of a prompt's next tokens. They leave step by step, since all would be slow to send."""
+
+    sequence_id: int
+    scores: Scores
+
+
+@dataclass(slots=True)
 class PromptDone:
     """The facts about a prompt, which come with the first tokens after it."""
 
     cached_tokens: int
-    scores: list[Scores]  # They cover the prompt's tokens in order, if the sequence asked for that.
     scheduled_at: float  # This is time.monotonic() at the sequence's first step.
 
 
@@ -35,4 +42,4 @@ class Failure:
     error: AutoDeployError
 
 
-Event = Progress | Failure
+Event = PromptScored | Progress | Failure

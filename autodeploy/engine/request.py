@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from autodeploy.core.outputs import CompletionOutput, Logprobs, RequestOutput
 from autodeploy.core.scores import Scores
-from autodeploy.engine.events import Event, Failure, Progress
+from autodeploy.engine.events import Event, Failure, Progress, PromptScored
 from autodeploy.errors import AutoDeployError
 from autodeploy.scheduling.sequence import Sequence
 from autodeploy.text.detokenizer import Detokenizer
@@ -73,6 +73,7 @@ class Request:
     completions: list[Completion]
     error: AutoDeployError | None = None  # It says why the request was aborted, if not by its caller.
     scheduled_at: float | None = None  # This is time.monotonic() at its first step, known with its first token.
+    early_scores: list[Scores] = field(default_factory=list)  # The prompt's scores gather here until its first token.
     unread_scores: list[Scores] = field(default_factory=list)
     held: list[object] = field(default_factory=list)  # These must outlive its sequences, as its adapter must.
 
@@ -128,6 +129,9 @@ class OpenRequests:
             if found is None:
                 continue  # It ended here while the engine ran on.
             request, completion = found
+            if isinstance(event, PromptScored):
+                request.early_scores.append(event.scores)
+                continue
             changed[request] = None
             if isinstance(event, Failure):
                 self.abort(request, event.error)
@@ -154,7 +158,8 @@ class OpenRequests:
     def _advance(self, request: Request, completion: Completion, progress: Progress) -> None:
         if progress.prompt and completion is request.completions[0]:
             request.output.num_cached_tokens = progress.prompt.cached_tokens
-            request.unread_scores = progress.prompt.scores
+            request.unread_scores = request.early_scores
+            request.early_scores = []
             request.scheduled_at = progress.prompt.scheduled_at
         completion.extend(progress)
         if completion.output.finish_reason:

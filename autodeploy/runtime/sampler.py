@@ -1,10 +1,11 @@
 """The sampling state of every slot, kept on the device so that a step never waits for the host."""
 
-from collections.abc import Mapping
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from autodeploy.core.step import Admission
@@ -54,9 +55,8 @@ class Sampler:
         rows = upload(np.column_stack([slots, packed.reshape(len(slots), -1)]), device)
         self._both_settings.index_copy_(1, rows[:, 0], rows[:, 1:].unflatten(1, (2, -1)).transpose(0, 1))
         if marked := [admission for admission, own in zip(admissions, settings, strict=True) if own.marked]:
-            self._marks.index_fill_(0, upload(np.array([admission.slot for admission in marked]), device), 0)
-            _scatter(self._marks, {admission.slot: _marks(admission) for admission in marked})
-            _scatter(self._biases, {slot: params.logit_bias or {} for slot, params, *_ in marked})
+            self._set_marks(marked)
+            self._set_biases(marked)
 
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
         """The token that follows `positions[i]` in `slots[i]`, or -1 if row i has NaN or no finite maximum."""
@@ -66,6 +66,32 @@ class Sampler:
         """What `sample` would give without penalties and biases, with the same noise. It changes no slot's state."""
         state = self._unmarked_settings, self._marks, self._biases, self._guesses
         return sample(logits, slots, positions, *state).clamp_(min=0)
+
+    def _set_marks(self, admissions: list[Admission]) -> None:
+        device = self._marks.device
+        self._marks.index_fill_(0, upload(np.array([admission.slot for admission in admissions]), device), 0)
+        places = []
+        marks = []
+        for admission in admissions:
+            for mark, tokens in _marked_tokens(admission).items():
+                places.append(self._places(admission.slot, tokens))
+                marks.append(np.full(len(tokens), mark, np.int32))
+        if any(map(len, places)):
+            index = upload(np.concatenate(places), device)
+            self._marks.view(-1).index_add_(0, index, upload(np.concatenate(marks), device))
+
+    def _set_biases(self, admissions: list[Admission]) -> None:
+        device = self._biases.device
+        biases = {admission.slot: admission.params.logit_bias for admission in admissions}
+        places = [self._places(slot, own) for slot, own in biases.items() if own]
+        values = [np.fromiter(own.values(), np.float32, len(own)) for own in biases.values() if own]
+        if places:
+            index = upload(np.concatenate(places), device)
+            self._biases.view(-1).index_copy_(0, index, upload(np.concatenate(values), device))
+
+    def _places(self, slot: int, tokens: Collection[int]) -> NDArray[np.int64]:
+        """Where a slot's tokens are in a flattened table."""
+        return np.fromiter(tokens, np.int64, len(tokens)) + slot * self._marks.shape[1]
 
 
 def _padded(vocab_size: int) -> int:
@@ -93,19 +119,12 @@ def _settings(admission: Admission) -> Settings:
     )
 
 
-def _marks(admission: Admission) -> dict[int, int]:
+def _marked_tokens(admission: Admission) -> dict[int, Collection[int]]:
+    """For each mark, the tokens that it is added to. Only a generated token may be there several times."""
     _, params, tokens, prompt_len, _ = admission
-    marks = dict.fromkeys(tokens[:prompt_len], IN_PROMPT) if params.repetition_penalty != 1 else {}
-    stops = set(params.stop_token_ids) if params.min_tokens else ()
-    for group, mark in (stops, STOPS), (params.logit_bias or (), BIASED), (tokens[prompt_len:], GENERATED):
-        for token in group:
-            marks[token] = marks.get(token, 0) + mark
-    return marks
-
-
-def _scatter(table: Tensor, rows: Mapping[int, Mapping[int, float]]) -> None:
-    """Set table[slot, token] to rows[slot][token]."""
-    places = np.concatenate([np.fromiter(row, np.int64) + slot * table.shape[1] for slot, row in rows.items()])
-    if len(places):
-        values = np.concatenate([np.fromiter(row.values(), np.float64) for row in rows.values()])
-        table.view(-1).index_copy_(0, upload(places, table.device), upload(values, table.device).to(table.dtype))
+    return {
+        IN_PROMPT: set(tokens[:prompt_len]) if params.repetition_penalty != 1 else (),
+        STOPS: set(params.stop_token_ids) if params.min_tokens else (),
+        BIASED: params.logit_bias or (),
+        GENERATED: tokens[prompt_len:],
+    }

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 HEAD_BYTES = 256 << 10  # of the URL and the headers
 BODY_BYTES = 16 << 20
+UPLOAD_BYTES_PER_SECOND = 256 << 20  # for all large bodies together
 KEYS = 200_000  # in all of a body's objects
 CONTAINERS = 200_000  # objects and arrays
 VALUES = 3_000_000  # more than the token ids that fit in a body, at five digits each

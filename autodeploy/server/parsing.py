@@ -9,16 +9,20 @@ from fastapi import Request
 from pydantic_core import from_json
 from starlette.requests import ClientDisconnect
 
+from autodeploy.core.abandon import stop_if_abandoned
 from autodeploy.server import limits
 from autodeploy.server.errors import ApiError
 from autodeploy.server.exchange import current_exchange
+from autodeploy.server.json_process import from_json_elsewhere
 from autodeploy.server.threads import in_thread
 
 T = TypeVar("T")
 
 _INLINE_BYTES = 16 << 10  # so little is parsed in less time than a thread takes to wake
-_SCANNED_BYTES = 64 << 10  # at a time, since a call into C keeps the GIL until it returns
+_SCANNED_BYTES = 16 << 10  # at a time, since a call into C keeps the GIL until it returns
 _VALUE_BYTES = 48  # about what a number or a short string takes as a Python object in a list
+_KEY_WORK = 4  # A key or a container takes as long to build as this many numbers.
+_THREAD_WORK = 150_000  # A thread builds up to this many numbers, which holds the GIL for about 5 ms.
 
 
 async def read_bytes(request: Request) -> bytearray:
@@ -44,7 +48,9 @@ async def parse(body: bytes | bytearray, interpret: Callable[[Any], T]) -> T:
         return interpret(_from_json(body))
     shape = await in_thread(measure, body)
     current_exchange().hold(_VALUE_BYTES * shape.values)
-    return await in_thread(lambda: interpret(_from_json(body)))
+    work = shape.values + _KEY_WORK * (shape.keys + shape.containers)
+    parser = from_json if work <= _THREAD_WORK else from_json_elsewhere
+    return await in_thread(lambda: interpret(_from_json(body, parser)))
 
 
 @dataclass
@@ -63,6 +69,7 @@ def measure(body: bytes | bytearray) -> Shape:
     in_string = False
     open_escape = b""
     for start in range(0, len(body), _SCANNED_BYTES):
+        stop_if_abandoned()
         piece = open_escape + body[start : start + _SCANNED_BYTES]
         piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
         open_escape = b"\\" if piece.endswith(b"\\") else b""
@@ -79,9 +86,9 @@ def measure(body: bytes | bytearray) -> Shape:
     return shape
 
 
-def _from_json(body: bytes | bytearray) -> Any:
+def _from_json(body: bytes | bytearray, parser: Callable[[bytes | bytearray], Any] = from_json) -> Any:
     try:
-        return from_json(body)
+        return parser(body)
     except ValueError as error:
         raise ApiError(400, f"The body is not valid JSON: {error}.") from None
 

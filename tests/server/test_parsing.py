@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from autodeploy.server import limits, parsing
 from autodeploy.server.errors import ApiError
+from autodeploy.server.json_process import from_json_elsewhere
 from autodeploy.server.parsing import Shape, measure
 
 TEXT = st.text('"\\{}[],:a\n', max_size=8)
@@ -38,3 +39,10 @@ def test_too_many_parts_are_refused_unparsed(item, limit, says):
     with pytest.raises(ApiError) as refusal:
         measure(item * (limit + 1))
     assert says in refusal.value.message
+
+
+def test_another_process_gives_the_same_values_and_the_same_refusal():
+    body = json.dumps({"ids": [*range(3000), 2**70, -0.5], "é": ['"\n😀', None, True, {"": []}]}).encode()
+    assert from_json_elsewhere(bytearray(body)) == json.loads(body)
+    with pytest.raises(ValueError, match="trailing comma at line 1 column 6"):
+        from_json_elsewhere(b"[1,2,]")
