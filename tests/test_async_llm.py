@@ -188,7 +188,7 @@ def test_a_scripts_own_classes_do_not_end_the_engine(llm, monkeypatch):
 
 def test_a_grammar_that_fails_in_the_engines_process_is_answered():
     deployment, parent = Mock(threads=ThreadPoolExecutor(1)), SimpleNamespace(inbox=SimpleQueue(), send=Mock())
-    deployment.intake.grammars.matcher.side_effect = OSError("Cannot allocate memory")
+    deployment.intake.matcher.side_effect = OSError("Cannot allocate memory")
     worker = _Worker(deployment, parent)
     worker.take(Add([Sequence(7, [1], SamplingParams(structured_outputs={"regex": "a"}), 2)]))
     worker.take(parent.inbox.get(timeout=20))

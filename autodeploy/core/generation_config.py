@@ -103,7 +103,7 @@ class GenerationConfig:
 
     def forced_end(self, params: SamplingParams) -> int | None:
         """The token that takes the last place of an output that reaches its limit."""
-        if self._forced_end is None or params.ignore_eos or params.structured_outputs:
+        if self._forced_end is None or params.ignore_eos or params.structured_outputs or params.filters_tokens:
             return None
         if params.logprobs is not None:
             raise RequestError(_refusal(["forced_eos_token_id"], "together with logprobs"), "logprobs")

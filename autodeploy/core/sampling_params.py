@@ -69,6 +69,9 @@ Stop = Annotated[Text, Field(min_length=1), must_be("a non-empty string or a lis
 Stops = Annotated[Sequence[Stop], BeforeValidator(one_or_more), must_be("a non-empty string or a list of them")]
 TokenId = Annotated[Integer, Field(ge=0), must_be("an integer of at least 0", "Each id in {}")]
 TokenIds = Annotated[Sequence[TokenId], BeforeValidator(as_tuple), must_be("a list of token ids")]
+SomeTokenIds = Annotated[
+    Sequence[TokenId], Field(min_length=1), BeforeValidator(as_tuple), must_be("a non-empty list of token ids")
+]
 Bias = Annotated[Number, Field(ge=-100, le=100), must_be("a number from -100 to 100", "Each value in {}")]
 Biases = Annotated[
     Mapping[Annotated[TokenId, BeforeValidator(id_from_key)], Bias], must_be("a mapping from token id to bias")
@@ -82,13 +85,10 @@ Structure = Annotated[
 # vLLM's fields that we lack, each with what to do instead.
 _REMEDIES = {
     "best_of": "Ask for n outputs with logprobs, and choose by cumulative_logprob.",
-    "bad_words": "Ban single tokens with logit_bias, or give a regex in structured_outputs.",
-    "allowed_token_ids": "Give structured_outputs a choice, or raise those tokens with logit_bias.",
     "guided_decoding": "Give structured_outputs, as a StructuredOutputsParams.",
     "logits_processors": "Use logit_bias or structured_outputs.",
     "include_stop_str_in_output": "The stop string is in the output's stop_reason: add it to the text.",
     "truncate_prompt_tokens": "Give the prompt as token ids, cut as you want.",
-    "logprob_token_ids": "Raise logprobs until it holds those tokens.",
     "prompt_logprob_token_ids": "Raise prompt_logprobs until it holds those tokens.",
     "output_kind": "A stream always gives the whole output so far.",
     "detokenize": "Leave it out, or set skip_tokenizer_init.",
@@ -115,11 +115,14 @@ class SamplingParams(metaclass=Checked):
     stop_token_ids: TokenIds = ()
     ignore_eos: Flag = Field(default=False, description="Run on past end-of-sequence.")
     logprobs: Count | None = None  # how many of the likeliest tokens to report beside the actual one
+    logprob_token_ids: TokenIds = ()  # the tokens to report, in place of the likeliest
     prompt_logprobs: Count | None = None
     repetition_penalty: Factor | None = Field(default=None, description="Above 1 discourages tokens already seen.")
     presence_penalty: Penalty | None = Field(default=None, description="Lowers the logit of each token in the output.")
     frequency_penalty: Penalty | None = Field(default=None, description="The same, once for each time that it occurs.")
     logit_bias: Biases | None = None
+    allowed_token_ids: SomeTokenIds | None = None
+    bad_words: Stops = ()
     skip_special_tokens: Flag = True
     structured_outputs: Structure | None = None  # or a dict of its fields
 
@@ -130,6 +133,10 @@ class SamplingParams(metaclass=Checked):
         if self.min_tokens and self.structured_outputs:
             message = "min_tokens cannot be set with structured_outputs, which decides where the output ends."
             raise RequestError(message, "min_tokens")
+
+    @property
+    def filters_tokens(self) -> bool:
+        return bool(self.allowed_token_ids or self.bad_words)
 
     @staticmethod
     def remedy_for(unknown_field: str) -> str | None:
@@ -161,6 +168,8 @@ class SamplingParams(metaclass=Checked):
             filled["max_tokens"] = max(filled["max_tokens"], self.min_tokens)
         if filled.get("min_tokens") and (limit := filled.get("max_tokens", self.max_tokens)):
             filled["min_tokens"] = min(filled["min_tokens"], limit)
+        if self.logprob_token_ids:
+            filled["logprobs"] = 0
         return self.unchecked(**filled)
 
 

@@ -92,11 +92,11 @@ class _Worker:
         except AutoDeployError as error:
             self._parent.send(Stepped([Failure(sequence.id, error)]))
             return
-        if sequence.params.structured_outputs is None:
+        if sequence.params.structured_outputs is None and not sequence.params.filters_tokens:
             self._deployment.engine.add(sequence)
             return
         # The client has had the grammar compiled, but the cache may have let it go since.
-        matcher = self._deployment.threads.submit(self._deployment.intake.grammars.matcher, sequence.params)
+        matcher = self._deployment.threads.submit(self._deployment.intake.matcher, sequence.params)
         self._compiling[sequence.id] = matcher
         matcher.add_done_callback(lambda _: self._parent.inbox.put(_Compiled(sequence, matcher)))
 

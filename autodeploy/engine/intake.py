@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import math
 import random
 from collections.abc import Callable
 from collections.abc import Sequence as Several
@@ -22,10 +23,11 @@ from autodeploy.scheduling.sequence import HashKey, Sequence
 from autodeploy.text.chat import Chat, ChatFormats, ChatPrompt
 from autodeploy.text.conversation.markers import markers_of
 from autodeploy.text.detokenizer import Detokenizer
-from autodeploy.text.grammar import Grammars
+from autodeploy.text.grammar import Grammars, Matcher
 from autodeploy.text.length import Cut, leading_part, too_long
 from autodeploy.text.prompts import Prompt, check_ids, check_text, need_tokenizer, token_ids
 from autodeploy.text.reply.rules import ReplyRules
+from autodeploy.text.token_filter import TokenFilter, endings_of
 
 _SHORTEN = "Please reduce the length of the input prompt"
 _RAISE = "or raise max_seq_len."
@@ -130,6 +132,13 @@ class Intake:
         pictures = self._read_images(prompt.images, cut)
         return replace(prompt, guarded=self.images.expand(prompt.guarded, pictures)).token_ids(), pictures
 
+    def matcher(self, params: SamplingParams) -> Matcher | None:
+        """It is made where the engine runs, and one that has a grammar may take long."""
+        if not params.filters_tokens:
+            return self.grammars.matcher(params)
+        endings = endings_of(params.bad_words, self.tokenizer, self.vocab_size)
+        return TokenFilter(self.vocab_size, params.allowed_token_ids, endings)
+
     @property
     def images(self) -> ImagePrompts:
         if self._images is None:
@@ -210,6 +219,7 @@ class Intake:
             group=number if params.n > 1 else None,
             hash_keys=_salt_keys(cache_salt),
         )
+        _check_allowed(first.params)
         if pictures:
             first = self.images.attach(first, pictures)
         self._facts.capacity.check(first)
@@ -223,6 +233,14 @@ class Intake:
     def _check(self, tokens: list[int], params: SamplingParams) -> None:
         check_ids("stop_token_ids", params.stop_token_ids, self.vocab_size)
         check_ids("logit_bias", params.logit_bias or (), self.vocab_size)
+        check_ids("allowed_token_ids", params.allowed_token_ids or (), self.vocab_size)
+        check_ids("logprob_token_ids", params.logprob_token_ids, self.vocab_size)
+        if params.filters_tokens and params.structured_outputs:
+            name = "bad_words" if params.bad_words else "allowed_token_ids"
+            message = f"{name} cannot be set with a structured output, a forced call or a strict tool. Leave one out."
+            raise RequestError(message, name)
+        if params.bad_words:
+            need_tokenizer(self.tokenizer, "bad_words")
         if params.stop:
             need_tokenizer(self.tokenizer, "A stop string")
         self._check_room(len(tokens), params.max_tokens or params.min_tokens or 1)
@@ -240,7 +258,7 @@ class Intake:
         output = CompletionOutput(index, logprobs=None if params.logprobs is None else [])
         markers = markers_of(self.tokenizer).texts if rules else None
         detokenizer = None if self.tokenizer is None else Detokenizer(self.tokenizer, first.tokens, params, markers)
-        matcher = None if self._check_grammar else self.grammars.matcher(params)
+        matcher = None if self._check_grammar else self.matcher(params)
         forced_end = self._generation.forced_end(params)
         return Completion(sequence, output, detokenizer, named_stops, matcher, rules=rules, forced_end=forced_end)
 
@@ -249,6 +267,16 @@ def _checked(params: SamplingParams | None) -> SamplingParams:
     if params is not None and not isinstance(params, SamplingParams):
         raise RequestError(f"params must be SamplingParams, not {brief(params)}.")
     return SamplingParams() if params is None else params
+
+
+def _check_allowed(params: SamplingParams) -> None:
+    """`params` are the sampler's, whose stop tokens are those that the output may not start with."""
+    if not params.allowed_token_ids:
+        return
+    suppressed = {token for token, bias in (params.logit_bias or {}).items() if bias == -math.inf}
+    if not set(params.allowed_token_ids) - suppressed - set(params.stop_token_ids):
+        message = "min_tokens or the model's generation settings ban all of allowed_token_ids. Allow more tokens."
+        raise RequestError(message, "allowed_token_ids")
 
 
 def _salt_keys(cache_salt: str | None) -> tuple[HashKey, ...]:

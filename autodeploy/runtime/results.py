@@ -7,6 +7,7 @@ from torch import Tensor
 
 from autodeploy.core.step import StepResult
 from autodeploy.runtime.logprobs import ScoreTensors
+from autodeploy.runtime.named_logprobs import NamedScores
 
 NO_TOKEN = -2  # It fills a span's row of tokens after the last one that the span has gained.
 
@@ -18,6 +19,7 @@ class Arriving:
     tokens: Tensor | None = None  # [sampled spans, most tokens of a span]
     scores: ScoreTensors | None = None  # It has a row for each element of `tokens`.
     tops: list[int] = field(default_factory=list)  # Each sampled span asks for this many alternatives.
+    named_scores: dict[int, NamedScores] = field(default_factory=dict)  # The keys count the sampled spans.
     prompt_scores: list[tuple[int, ScoreTensors]] = field(default_factory=list)
     done: torch.cuda.Event | None = None
 
@@ -34,4 +36,6 @@ class Arriving:
         if self.scores:
             rows = self.scores.arrays().read([top for top in self.tops for _ in range(width)])
             result.logprobs = [rows[span * width : span * width + len(own)] for span, own in enumerate(result.tokens)]
+            for span, named in self.named_scores.items():
+                named.add_to(result.logprobs[span])
         return result

@@ -8,12 +8,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from autodeploy.configs.schema import Config
+from autodeploy.core.sampling_params import SamplingParams
 from autodeploy.core.step import PENDING, Step
 from autodeploy.runtime.batch import BatchLayout, Shape, mixed_shape
 from autodeploy.runtime.buckets import Buckets, powers_of_two
 from autodeploy.runtime.cuda_graphs import CudaGraphs
 from autodeploy.runtime.inputs import GraphInputs
-from autodeploy.runtime.logprobs import ScoreTensors, score
+from autodeploy.runtime.logprobs import score
+from autodeploy.runtime.named_logprobs import score_named
 from autodeploy.runtime.network import Network
 from autodeploy.runtime.results import Arriving
 from autodeploy.runtime.sampler import Sampler
@@ -38,7 +40,7 @@ class Runner:
         self._layout = BatchLayout(batch_size)
         self._row_counts = powers_of_two(batch_size)
         self._largest = mixed_shape(config.max_num_tokens, batch_size)
-        self._tops: list[int | None] = [None] * batch_size  # This holds each slot's `logprobs` setting.
+        self._scored: list[SamplingParams | None] = [None] * batch_size  # for each slot that asks for `logprobs`
         self._arriving = Arriving()
         self._logits = torch.empty(0)  # These are the latest step's.
         # A CUDA graph reads and writes fixed addresses: these two.
@@ -70,7 +72,7 @@ class Runner:
         self._arriving = Arriving()
         self._sampler.admit(step.admitted)
         for admission in step.admitted:
-            self._tops[admission.slot] = admission.params.logprobs
+            self._scored[admission.slot] = None if admission.params.logprobs is None else admission.params
         self._inputs.prepare(step)
         if step.slots:
             self._launch(step)
@@ -82,10 +84,9 @@ class Runner:
         if step.sampled:
             tokens = self._draw(step, masks)
             arriving.tokens = tokens.to("cpu", non_blocking=True)
-            tops = [self._tops[step.slots[span]] for span in step.sampled]
-            if tops.count(None) < len(tops):
-                arriving.tops = [top or 0 for top in tops]
-                arriving.scores = self._score_samples(tokens, max(arriving.tops))
+            asked = [self._scored[step.slots[span]] for span in step.sampled]
+            if any(asked):
+                self._score_samples(tokens, asked)
         if self._device.type == "cuda":
             arriving.done = torch.cuda.current_stream().record_event()
         return arriving
@@ -107,9 +108,19 @@ class Runner:
             self._logits, tokens = self._graphs.run(self._head, self._padded(count))
         return tokens[:count, None]
 
-    def _score_samples(self, tokens: Tensor, top: int) -> ScoreTensors:
-        """A row for each of the tokens that `_draw` has just given."""
-        return score(self._logits[: len(tokens)], tokens.flatten(), top)
+    def _drawn_logits(self) -> Tensor:
+        """They start with a row for each of the tokens that `_draw` has just given."""
+        return self._logits
+
+    def _score_samples(self, tokens: Tensor, asked: list[SamplingParams | None]) -> None:
+        arriving = self._arriving
+        logits = self._drawn_logits()[: tokens.numel()]
+        arriving.tops = [(params.logprobs or 0) if params else 0 for params in asked]
+        arriving.scores = score(logits, tokens.flatten(), max(arriving.tops))
+        by_span = logits.unflatten(0, tokens.shape)
+        for span, params in enumerate(asked):
+            if params and params.logprob_token_ids:
+                arriving.named_scores[span] = score_named(by_span[span], params.logprob_token_ids)
 
     def _padded(self, count: int) -> int:
         return next(size for size in self._row_counts if size >= count) if self._graphs else count
@@ -168,7 +179,8 @@ class Runner:
 def forbidden_tokens(masks: Masks, vocab_size: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """The rows that have a mask, and for each of them a row that is true for the tokens that it forbids."""
     rows = upload(np.array(list(masks)), device)
-    words = upload(np.stack(list(masks.values())), device)
+    # A grammar's mask also has the tokens that only the tokenizer knows.
+    words = upload(np.stack([mask[: -(-vocab_size // 32)] for mask in masks.values()]), device)
     bits = words[:, :, None] >> torch.arange(32, dtype=torch.int32, device=device) & 1
     return rows, bits.flatten(1)[:, :vocab_size] == 0
 

@@ -137,7 +137,8 @@ class Answer(ABC):
         _limit_logprobs(requests)
         self.usage.prompt_tokens = sum(len(request.output.prompt_token_ids) for request in requests)
         self._progress = [list(map(_Progress, request.completions)) for request in requests]
-        self._work_for_a_token += requests[0].completions[0].sequence.params.logprobs or 0
+        params = requests[0].completions[0].sequence.params
+        self._work_for_a_token += (params.logprobs or 0) + len(params.logprob_token_ids)
         return requests
 
     async def _send_whole(self, updates: Updates, send: Send) -> bytes:
@@ -238,7 +239,7 @@ def _limit_logprobs(requests: list[Request]) -> None:
     """Refuse a request that could return too many. One that sets no max_tokens ends before it has too many."""
     sequences = [completion.sequence for request in requests for completion in request.completions]
     params = sequences[0].params
-    for_a_token = 0 if params.logprobs is None else params.logprobs + 1
+    for_a_token = 0 if params.logprobs is None else params.logprobs + len(params.logprob_token_ids) + 1
     count = 0
     if sequences[0].prompt_top is not None:
         count = (sequences[0].prompt_top + 1) * sum(sequence.prompt_len for sequence in sequences)

@@ -1,5 +1,6 @@
 """Read and check request bodies."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Self
 
 from fastapi import Request
@@ -35,7 +36,6 @@ _OFF = {
     "length_penalty": 1,
     "functions": [],
     "function_call": "none",
-    "bad_words": [],
     "priority": 0,
     "spaces_between_special_tokens": True,
     "return_token_offsets": False,
@@ -165,16 +165,19 @@ class Generation(Body):
         self._check_listed_ids(prompts * self.n)
         given = {name: value for name, value in self if name in SamplingParams.__dataclass_fields__}
         params = SamplingParams(**{**self._sampling, **given, "structured_outputs": self.structure(), **own})
-        if len(params.stop) > limits.STOP_STRINGS or any(len(stop) > limits.STOP_CHARACTERS for stop in params.stop):
-            wanted = f"at most {limits.STOP_STRINGS} strings of at most {limits.STOP_CHARACTERS} characters"
-            raise ApiError(400, f"stop must be {wanted}.", "stop")
+        _check_strings("stop", params.stop)
+        _check_strings("bad_words", params.bad_words)
+        if params.logprob_token_ids and params.logprobs is None:
+            raise ApiError(400, "logprob_token_ids needs logprobs to be set.", "logprob_token_ids")
+        if len(params.logprob_token_ids) > limits.LOGPROBS:
+            raise ApiError(400, f"logprob_token_ids must hold at most {limits.LOGPROBS} ids.", "logprob_token_ids")
         return params
 
     def cut(self) -> Cut | None:
         return None if self.truncate_prompt_tokens is None else Cut(self.truncate_prompt_tokens, self.truncation_side)
 
     def _check_listed_ids(self, sequences: int) -> None:
-        for name in ("logit_bias", "stop_token_ids"):
+        for name in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
             ids = self._sampling.get(name)
             if isinstance(ids, dict | list) and len(ids) * sequences > limits.LISTED_IDS:
                 message = f"{name} has {len(ids)} ids for each of {sequences} sequences, and the limit is"
@@ -197,6 +200,12 @@ class Generation(Body):
             *_, other, last = given
             raise ApiError(400, f"Give {last} or {other}, not both.", last)
         return next(iter(given.values()), None)
+
+
+def _check_strings(name: str, strings: Sequence[str]) -> None:
+    if len(strings) > limits.STOP_STRINGS or any(len(each) > limits.STOP_CHARACTERS for each in strings):
+        wanted = f"at most {limits.STOP_STRINGS} strings of at most {limits.STOP_CHARACTERS} characters"
+        raise ApiError(400, f"{name} must be {wanted}.", name)
 
 
 def _explain(invalid: ValidationError) -> ApiError:

@@ -134,11 +134,13 @@ class ChatAnswer(Choices):
         self._shows_reasoning = body.include_reasoning and not body.reasoning.exclude
         self._calls = Counter[int]()  # announced in each choice
         self._echo = ""
+        self._top = 0  # how many entries of a position are shown as its top_logprobs
 
     def prompts(self) -> list[Request]:
         body = self._chat_body
         max_tokens = body.max_completion_tokens or body.max_tokens
         params = body.params(max_tokens=max_tokens, logprobs=body.top_logprobs if body.logprobs else None)
+        self._top = len(params.logprob_token_ids) + 1 if params.logprob_token_ids else params.logprobs or 0
         conversation = replace(body.chat(), format_allows_calls=body.response_format.type != "text")
         request = self.service.intake.prepare_chat(conversation, params, body.cache_salt, body.cut())
         if body.echo:
@@ -153,8 +155,7 @@ class ChatAnswer(Choices):
         if delta.has_calls and delta.output.finish_reason == "stop":
             choice["finish_reason"] = "tool_calls"
         scores = delta.output.logprobs
-        top = self._chat_body.top_logprobs
-        choice["logprobs"] = None if scores is None else self.formatter.for_chat(scores[delta.start :], top)
+        choice["logprobs"] = None if scores is None else self.formatter.for_chat(scores[delta.start :], self._top)
         return choice
 
     def usage_fields(self) -> Json:

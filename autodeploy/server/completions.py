@@ -61,6 +61,9 @@ class CompletionAnswer(Choices):
                 raise RequestError(message, "prompt_logprobs")
             own["prompt_logprobs"] = body.logprobs
         params = body.params(len(self._prompts), **own)
+        if params.logprob_token_ids and self._echo_only:
+            message = "logprob_token_ids is for generated tokens, so max_tokens must be at least 1."
+            raise RequestError(message, "logprob_token_ids")
         requests = []
         for index, prompt in enumerate(self._prompts):
             stop_if_abandoned()

@@ -15,7 +15,6 @@ from autodeploy.custom_ops.speculation.judge_drafts import NO_RATE, judge_drafts
 from autodeploy.runtime.batch import Shape
 from autodeploy.runtime.buckets import Buckets
 from autodeploy.runtime.inputs import GraphInputs
-from autodeploy.runtime.logprobs import ScoreTensors, score
 from autodeploy.runtime.network import Network
 from autodeploy.runtime.results import NO_TOKEN
 from autodeploy.runtime.runner import Masks, Runner, forbidden_tokens
@@ -92,12 +91,11 @@ class Verifier(Runner):
         self._masked = bool(masks)
         return self._graphs.run(self._round, self._round_shape)[: len(step.slots)]
 
-    def _score_samples(self, tokens: Tensor, top: int) -> ScoreTensors:
+    def _drawn_logits(self) -> Tensor:
         if self._round_shape is None:
-            return super()._score_samples(tokens, top)
+            return super()._drawn_logits()
         # The head runs a second time, because graphs that each kept their logits would hold gigabytes between them.
-        logits = self._network.head(self._round_rows[: self._round_shape.rows])
-        return score(logits[: tokens.numel()], tokens.flatten(), top)
+        return self._network.head(self._round_rows[: self._round_shape.rows])
 
     def _upload(self, step: Step, shape: Shape) -> None:
         """After a round, put in the true positions of the spans whose tokens are still on the device."""

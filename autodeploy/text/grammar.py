@@ -7,9 +7,10 @@ import os
 import subprocess
 import sys
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from functools import cache, lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,7 +45,27 @@ threading.Thread(target=build, args=[sys.stdin.buffer.read().decode()]).start()
 """
 
 
-class Matcher:
+class Matcher(ABC):
+    """What one sequence may write next."""
+
+    mask_words: int  # A mask has this many words of 32 bits.
+
+    @abstractmethod
+    def advance(self, token: int) -> bool:
+        """Take a sampled token. True if that completes the output."""
+
+    @classmethod
+    @abstractmethod
+    def fill(cls, rows: NDArray[np.int32], matchers: Mapping[int, Self]) -> None:
+        """In the row that each key names, set a bit for each token that may come next."""
+
+    @property
+    @abstractmethod
+    def error(self) -> RequestError | None:
+        """Why no token may."""
+
+
+class GrammarMatcher(Matcher):
     """Where one sequence is in its grammar."""
 
     def __init__(self, state: "LLMatcher", mask_words: int, spellings: Mapping[int, list[int]]) -> None:
@@ -54,11 +75,16 @@ class Matcher:
         self.spellings = spellings
 
     def advance(self, token: int) -> bool:
-        """Take a sampled token. True if that completes the output."""
         if token in self.spellings and not self.state.validate_tokens([token]):
             # Where a grammar dictates a marker's text, llguidance asks for the token and then takes only the text.
             return self.state.consume_tokens(self.spellings[token]) and self.state.is_stopped()
         return self.state.consume_token(token) and self.state.is_stopped()
+
+    @classmethod
+    def fill(cls, rows: NDArray[np.int32], matchers: Mapping[int, Self]) -> None:
+        from llguidance.numpy import fill_next_token_bitmask_par
+
+        fill_next_token_bitmask_par(_threads(), [(matcher.state, row) for row, matcher in matchers.items()], rows)
 
     @property
     def error(self) -> RequestError | None:
@@ -70,10 +96,10 @@ class Matcher:
 
 def masks(matchers: list[Matcher]) -> NDArray[np.int32]:
     """A row for each matcher, with a bit set for each token that it allows next. Check their errors afterwards."""
-    from llguidance.numpy import fill_next_token_bitmask_par
-
-    rows = np.zeros((len(matchers), matchers[0].mask_words), np.int32)
-    fill_next_token_bitmask_par(_threads(), [(matcher.state, row) for row, matcher in enumerate(matchers)], rows)
+    # A grammar's mask is the wider one if the tokenizer has more tokens than the model.
+    rows = np.zeros((len(matchers), max(matcher.mask_words for matcher in matchers)), np.int32)
+    for kind in {type(matcher) for matcher in matchers}:
+        kind.fill(rows, {row: matcher for row, matcher in enumerate(matchers) if type(matcher) is kind})
     return rows
 
 
@@ -110,12 +136,12 @@ class Grammars:
                     self._unusable = f"Structured output does not work with this model's tokenizer: {error}"
             return self._vocabulary
 
-    def matcher(self, params: SamplingParams) -> Matcher | None:
+    def matcher(self, params: SamplingParams) -> GrammarMatcher | None:
         if params.structured_outputs is None:
             return None
         compiled = self._compiled(params.structured_outputs)
         with self._copying:
-            return Matcher(compiled.state.deep_copy(), compiled.mask_words, compiled.spellings)
+            return GrammarMatcher(compiled.state.deep_copy(), compiled.mask_words, compiled.spellings)
 
     def _index(self) -> "LLTokenizer":
         from llguidance import LLTokenizer
@@ -137,7 +163,7 @@ class Grammars:
         self._spellings = {token: vocabulary.greedy_tokenize(text) for token, text in others.items()}
         return vocabulary
 
-    def _compile(self, wanted: StructuredOutputsParams) -> Matcher:
+    def _compile(self, wanted: StructuredOutputsParams) -> GrammarMatcher:
         if (vocabulary := self.vocabulary()) is None:
             raise RequestError(self._unusable)
         from llguidance import LLMatcher, LLParserLimits
@@ -149,7 +175,7 @@ class Grammars:
             grammar = f'%llguidance {{"no_forcing": true}}\n{grammar}'
         try_compiling(grammar)
         state = LLMatcher(vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        matcher = Matcher(state, -(-vocabulary.vocab_size // 32), self._spellings)
+        matcher = GrammarMatcher(state, -(-vocabulary.vocab_size // 32), self._spellings)
         state.compute_bitmask()  # some faults show only now
         if fault := matcher.error:
             raise fault

@@ -5,7 +5,7 @@ import pytest
 
 from autodeploy import RequestError
 from autodeploy.llm import LLM
-from autodeploy.text.grammar import Matcher
+from autodeploy.text.grammar import GrammarMatcher
 
 ABC = "A, B, C, D,"
 GPT2 = ["generate", "openai-community/gpt2", "--dtype", "float32", "--max-seq-len", 64, "--temperature", 0]
@@ -85,7 +85,7 @@ def test_a_failed_run_leaves_the_old_output(autodeploy, line, flags):
 
 
 def test_a_line_that_fails_while_it_runs_harms_no_other(autodeploy, monkeypatch):
-    monkeypatch.setattr(Matcher, "error", RequestError("The grammar is too complex."))
+    monkeypatch.setattr(GrammarMatcher, "error", RequestError("The grammar is too complex."))
     save({"prompt": ABC, "structured_outputs": {"regex": "a+"}}, {"prompt": ABC})
     status, _, err = autodeploy(*GPT2, *FILES, "--max-tokens", 2)
     bad, good = records(Path("out.jsonl").read_text())

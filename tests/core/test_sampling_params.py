@@ -24,7 +24,10 @@ INVALID = {
     "stop_token_ids": [13, [-1], ["a"], "13", np.array(3)],
     "ignore_eos": ["false"],
     "logprobs": [-1, True],
+    "logprob_token_ids": [5, [-1]],
     "prompt_logprobs": [-1],
+    "allowed_token_ids": [[], [-1], 5],
+    "bad_words": [[""], [5]],
     "repetition_penalty": [0, math.inf],
     "presence_penalty": [2.1],
     "frequency_penalty": [-2.1],
@@ -48,7 +51,7 @@ def test_conflicting_lengths_are_refused():
 
 @pytest.mark.parametrize(
     ("name", "remedy"),
-    [("max_new_tokens", "Did you mean max_tokens"), ("beams", "fields are"), ("logprob_token_ids", "Raise logprobs")],
+    [("max_new_tokens", "Did you mean max_tokens"), ("beams", "fields are"), ("best_of", "Ask for n outputs")],
 )
 def test_an_unknown_field_is_refused(name, remedy):
     with pytest.raises(RequestError, match=remedy):
