@@ -78,7 +78,7 @@ def _cached_attention(*args: Any, **options: Any) -> Tensor:
     """For a step of one token. cpu_decode is quicker for more."""
     query, cache, table, decodes, _, sinks = args
     plain = sinks is None and not options["softcap"] and not options.get("value_dim") and not options.get("chunk")
-    plain = plain and options.get("selected") is None
+    plain = plain and options.get("selected") is None and options.get("bias") is None
     if not (plain and len(query) == len(decodes) == 1 and _small(query, cache)):
         return references[cached_attention](*args, **options)
     [[slot, _, _, length]] = decodes.tolist()

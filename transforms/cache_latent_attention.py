@@ -45,7 +45,7 @@ def cache_latent_attention(program: Program) -> int:
     constant = constants(program.graph)
     count = 0
     for node in program.calls(attention):
-        compressed = _compressed(node) if argument(node, "causal") else None
+        compressed = _compressed(node) if argument(node, "causal") and not argument(node, "bias") else None
         if compressed and compressed.weight in constant and value(node).dtype == program.dtype:
             replace(node, _attend(program, node, *compressed))
             count += 1

@@ -68,6 +68,8 @@ def write_to_cache(program: Program, node: Node, key: Node, values: Node | None)
 def cached_options(program: Program, node: Node) -> dict[str, Argument]:
     """The options of the attention `node`, as the ops that attend to a cache take them."""
     options = {**node.kwargs, "backend": "torch"}
+    if bias := argument(node, "bias"):
+        options |= {"bias": _cast(node, bias, program.dtype), "positions": program.input("positions")}
     if argument(node, "selected") is None:
         return options
     if argument(node, "window"):

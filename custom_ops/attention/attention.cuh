@@ -26,6 +26,8 @@ struct Batch {  // mirrored in attention_kernels.py
   const int* table;
   const Span* spans;
   const void* sinks;
+  const half_t* bias;  // [tokens, heads, BIAS_DISTANCES], if that is defined
+  const int* positions;
   int span_count, table_stride, token_stride, head_stride;
   int window;  // longer than any sequence for full attention
   float scale, softcap;

@@ -23,6 +23,7 @@ def attention(
     causal: bool = True,
     chunk: int = 0,
     selected: Tensor | None = None,
+    bias: Tensor | None = None,
 ) -> Tensor:
     """Attention on [tokens, heads, head_dim]. A sequence starts wherever `positions` is 0.
 
@@ -34,7 +35,8 @@ def attention(
     results = []
     for span in spans:
         lists = None if selected is None else selected[span]
-        results.append(attend(query[span], key[span], value[span], *options, selected=lists))
+        own_bias = None if bias is None else bias[span]
+        results.append(attend(query[span], key[span], value[span], *options, selected=lists, bias=own_bias))
     return torch.cat(results)
 
 

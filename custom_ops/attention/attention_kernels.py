@@ -19,12 +19,25 @@ _MERGING_THREADS = 128
 _MOST_SELECTED_PARTS = 16  # of one token's selection; more take longer to merge than they save
 
 
+class Bias(NamedTuple):
+    """What each token adds to its scores, by the distance to the key. See cached_attention."""
+
+    by_distance: Tensor
+    positions: Tensor
+
+    @staticmethod
+    def of(options: Mapping[str, Any]) -> "Bias | None":
+        bias = options.get("bias")
+        return None if bias is None else Bias(bias.contiguous(), options["positions"].int().contiguous())
+
+
 class Scoring(NamedTuple):
     """How products become weights. See cached_attention."""
 
     sinks: Tensor | None
     scale: float
     softcap: float
+    bias: Bias | None = None
 
 
 class Selected(NamedTuple):
@@ -44,6 +57,7 @@ class _Batch(ctypes.Structure):
 
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("query", "keys", "values", "table", "spans", "sinks")),
+        *((name, ctypes.c_void_p) for name in ("bias", "positions")),
         *((name, ctypes.c_int) for name in ("span_count", "table_stride", "token_stride", "head_stride", "window")),
         *((name, ctypes.c_float) for name in ("scale", "softcap")),
     )
@@ -105,6 +119,10 @@ class Launcher:
             "SOFTCAP": bool(scoring.softcap),
             "SINK_BYTES": 0 if self._sinks is None else self._sinks.itemsize,
         }
+        if scoring.bias:
+            if scoring.bias.by_distance.dtype != query.dtype:
+                raise ValueError(f"The bias must be {query.dtype}, as the queries are.")
+            self._defines["BIAS_DISTANCES"] = scoring.bias.by_distance.shape[2]
         self.result = query.new_empty((*query.shape[:2], layer.value_dim)) if result is None else result
 
     def decode(self, span: Tensor) -> None:
@@ -205,7 +223,7 @@ class Launcher:
         query = self._query
         table = self._table
         keys, values = keys_and_values(self._cache, layer.key_dim, layer.value_dim)
-        tensors = query, keys, values, table, spans, self._sinks
+        tensors = query, keys, values, table, spans, self._sinks, *(self._scoring.bias or (None, None))
         return _Batch(
             *(None if tensor is None else tensor.data_ptr() for tensor in tensors),
             span_count=len(spans),

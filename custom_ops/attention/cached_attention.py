@@ -52,6 +52,7 @@ def attend(
     first_position: int = 0,
     selected: Tensor | None = None,
     sees_span: bool = False,
+    bias: Tensor | None = None,
 ) -> Tensor:
     """Attention in float32 for one sequence whose last tokens are the queries. Its keys start at `first_position`.
 
@@ -90,10 +91,19 @@ def attend(
             visible = query.new_zeros((*lists.shape[:2], end + 1), dtype=torch.bool).scatter_(2, lists, True)
             visible = visible[..., first:end].squeeze(0)
         seen = slice(first - first_position, end - first_position)
+        added = None if bias is None else _spread(bias[start : start + step], position - first, end - first)
         result[start : start + step] = _attend_piece(
-            piece, key[:, seen], value[:, seen], visible, sinks, scale, softcap
+            piece, key[:, seen], value[:, seen], visible, sinks, scale, softcap, added
         )
     return result
+
+
+def _spread(bias: Tensor, own: int, keys: int) -> Tensor:
+    """From [queries, heads, distances] to [heads, queries, keys]. The first query's own key is in column `own`."""
+    count, heads, extent = bias.shape
+    distance = torch.arange(own, own + count, device=bias.device)[:, None] - torch.arange(keys, device=bias.device)
+    entries = bias.transpose(0, 1).gather(2, distance.clamp(0, extent - 1).expand(heads, -1, -1))
+    return entries.masked_fill((distance < 0) | (distance >= extent), 0)
 
 
 def _attend_piece(
@@ -104,6 +114,7 @@ def _attend_piece(
     sinks: Tensor | None,
     scale: float,
     softcap: float,
+    bias: Tensor | None,
 ) -> Tensor:
     """`key` and `value` are [kv_heads, tokens, head_dim], and hold only tokens that some query sees.
 
@@ -111,7 +122,7 @@ def _attend_piece(
     """
     count, heads, _ = query.shape
     kv_heads, length, _ = key.shape
-    if not softcap and sinks is None:
+    if not softcap and sinks is None and bias is None:
         # One token's heads can stand in for tokens, which reads each KV head once.
         rows = query.reshape(kv_heads, heads // kv_heads, -1) if count == 1 else query.transpose(0, 1)
         if visible is not None and visible.ndim == 3 and count > 1:
@@ -120,6 +131,8 @@ def _attend_piece(
         return out.reshape(heads, count, -1).transpose(0, 1)
 
     scores = torch.einsum("qhgd,hkd->hgqk", query.unflatten(1, (kv_heads, -1)), key) * scale
+    if bias is not None:
+        scores += bias.unflatten(0, (kv_heads, -1))
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)
     if visible is not None:
@@ -158,6 +171,8 @@ def cached_attention(
     selected: Tensor | None = None,
     slots: Tensor | None = None,
     blocks: Tensor | None = None,
+    bias: Tensor | None = None,
+    positions: Tensor | None = None,
 ) -> Tensor:
     """Attend to a cache that already holds this step's keys and values (see write_kv for its layout).
 
@@ -174,11 +189,13 @@ def cached_attention(
     selected: for sparse attention, select_keys' lists of the positions that each token sees: one, or one for each KV
         head. There is then no window or chunk, and `slots` must give each token's row of the table.
     blocks: parts of `prefills`, in the same form, whose tokens also see the later ones of their part. A picture is one.
+    bias: [tokens, heads, distances]. Entry d is added to the scaled score of the key d places back, and other keys get
+        nothing. There is then no selection, and `positions` must give each token's position.
     """
     key_dim = query.shape[2]
     result = query.new_zeros(*query.shape[:2], value_dim or key_dim)
     spans = prefills.tolist() + decodes.tolist()
-    if query.is_cpu and not softcap and sinks is None and selected is None:
+    if query.is_cpu and not softcap and sinks is None and selected is None and bias is None:
         attend_single_tokens(result, query, cache, table, decodes, scale, window, chunk)
         spans = spans[: len(prefills)] + [span for span in spans[len(prefills) :] if span[2] > 1]
     # A block's results replace those that its rows got as part of their span.
@@ -189,7 +206,8 @@ def cached_attention(
             first = first_visible(length - count, window, chunk)
             key, value = keys_and_values(_read(cache, table[slot], first, length), key_dim, result.shape[2])
             masking = causal and not is_block, chunk, first, None if selected is None else selected[rows], is_block
-            result[rows] = attend(query[rows], key, value, sinks, scale, window, softcap, *masking)
+            own_bias = None if bias is None else bias[rows]
+            result[rows] = attend(query[rows], key, value, sinks, scale, window, softcap, *masking, bias=own_bias)
     return result
 
 
@@ -209,7 +227,7 @@ def _(
     if reason := unsupported(query, cache, value_dim):
         return torch_path(cached_attention, reason)(*tensors, **options)
     layer = Layer.of(query, cache, options["window"], options.get("chunk", 0), value_dim, options.get("causal", True))
-    scoring = attention_kernels.Scoring(sinks, options["scale"], options["softcap"])
+    scoring = attention_kernels.Scoring(sinks, options["scale"], options["softcap"], attention_kernels.Bias.of(options))
     division = options.get("plan"), attention_kernels.Selected.of(options)
     gpu = kernel.current_gpu()
     result = attention_kernels.run(gpu, layer, query, cache, table, decodes, prefills, scoring, *division)

@@ -11,9 +11,15 @@ struct Softmax {
   float sum[2] = {};
   float shrink[2];
   int first_row, length, position[2];
+#ifdef BIAS_DISTANCES
+  int token[2], head[2];
+#endif
 
   DEVICE Softmax(const Work& work, int warp_row) : first_row(warp_row + lane() / 4), length(work.span.length) {
     UNROLL for (int r = 0; r < 2; r++) position[r] = work.position(row(r));
+#ifdef BIAS_DISTANCES
+    UNROLL for (int r = 0; r < 2; r++) token[r] = work.token(row(r)), head[r] = work.head(row(r));
+#endif
   }
 
   DEVICE int row(int r) const { return first_row + 8 * r; }
@@ -21,6 +27,7 @@ struct Softmax {
   // Turns the products with the keys from `key` on into weights. Call rescale() before adding their values to `out`.
   template <int N>
   DEVICE void weigh(const Batch& batch, float (&scores)[N], int key) {
+    add_bias(batch, scores, key);
     if (SOFTCAP) {  // tanh.approx is too coarse once it is multiplied by the cap
       const float inner = __fdividef(2 * LOG2E * batch.scale, batch.softcap);
       UNROLL for (int i = 0; i < N; i++) scores[i] = 1.f - __fdividef(2.f, fast_exp2(scores[i] * inner) + 1.f);
@@ -40,6 +47,24 @@ struct Softmax {
       scores[i] = fast_exp2(scores[i] * unit - top[i / 2 % 2]);
       sum[i / 2 % 2] += scores[i];
     }
+  }
+
+  // The tokens that share a prefix are gathered into one span, whose `position` is not theirs. So theirs is read.
+  template <int N>
+  DEVICE void add_bias(const Batch& batch, float (&scores)[N], int key) const {
+#ifdef BIAS_DISTANCES
+    const float unscale = 1.f / batch.scale;
+    UNROLL for (int r = 0; r < 2; r++) {
+      const int farthest = batch.positions[token[r]] - key - lane() % 4 * 2;
+      if (farthest - 2 * N >= BIAS_DISTANCES) continue;
+      const half_t* bias = batch.bias + (i64(token[r]) * KV_HEADS * GROUP + head[r]) * BIAS_DISTANCES;
+      UNROLL for (int i = 0; i < N / 2; i++) {
+        const u32 distance = farthest - (i / 2 * 8 + i % 2);
+        const half_t entry = distance < BIAS_DISTANCES ? bias[distance] : 0;
+        scores[i / 2 * 4 + 2 * r + i % 2] += to_float(entry) * unscale;
+      }
+    }
+#endif
   }
 
   template <int N>

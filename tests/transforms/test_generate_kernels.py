@@ -129,6 +129,7 @@ CASES = {
     "joined reductions": (lambda x, ids, w: torch.cat([x[..., :5], heads(x, 32).amax(-1), rms(x)], -1), 96, 1, []),
     "activations": (lambda x, ids, w: F.softplus(x * 9) + F.gelu(x) * F.relu(x).square() - x.abs() ** 1.5, 64, 1, []),
     "signed root": (lambda x, ids, w: x.abs().sqrt() * x.sign() + F.relu(x).sign(), 64, 1, []),
+    "logarithms": (lambda x, ids, w: F.logsigmoid(x * 9) - (x * 50).logsumexp(-1, keepdim=True) / 50, 64, 1, []),
     "variance": (lambda x, ids, w: x / heads(x, 64).var(-1) + F.leaky_relu(x), 64, 1, []),
     "a reduction too long": (lambda x, ids, w: (x * 2).sum(-1), 65536, 1, ["sum"]),
     "mixed tokens": (lambda x, ids, w: (x * 2).flip(1) + 1, 16, 2, ["flip"]),

@@ -168,6 +168,13 @@ def _softmax(x: Value, dim: int, dtype: object = None) -> Value:
     return exponentials.apply("div", exponentials.reduce("sum", axes))
 
 
+def _logsumexp(x: Value, dim: Sequence[int], keepdim: bool = False) -> Value:
+    axes = _axes(x, dim)
+    largest = x.reduce("amax", axes)
+    offset = largest.apply("abs").apply("eq", math.inf).apply("where", 0.0, largest)
+    return (x - offset).apply("exp").reduce("sum", axes).apply("log") + offset
+
+
 def _norm(x: Value, weight: Value | None, bias: Value | None, eps: float, center: bool, rank: int = 1) -> Value:
     """Over the last `rank` axes."""
     axes = _axes(x, range(-rank, 0))
@@ -347,6 +354,7 @@ _RULES: dict[Any, Rule] = {
     aten.silu.default: _silu,
     aten.gelu.default: _gelu,
     aten.softplus.default: _softplus,
+    aten.log_sigmoid.default: lambda x: _softplus(x * -1) * -1,
     aten.mish.default: lambda x: x * _softplus(x).apply("tanh"),
     aten.sum.dim_IntList: _sum,
     aten.mean.dim: _mean,
@@ -355,6 +363,7 @@ _RULES: dict[Any, Rule] = {
     aten.var.dim: lambda x, dim, unbiased=True, keepdim=False: _var(x, dim, int(unbiased)),
     aten.std.dim: lambda x, dim, unbiased=True, keepdim=False: _var(x, dim, int(unbiased)).apply("sqrt"),
     aten.linalg_vector_norm.default: _vector_norm,
+    aten.logsumexp.default: _logsumexp,
     aten.softmax.int: _softmax,
     aten.layer_norm.default: _layer_norm,
     aten.rms_norm.default: _rms_norm,

@@ -60,8 +60,10 @@ def _pointwise(node: Node, part: Part) -> Local:
 @_RULES.of(*LINEARS)
 def _columns(node: Node, part: Part) -> Local | None:
     names = LINEARS[node.target]
-    if part.axis != value(node).ndim - 1 or value(argument(node, names.weight)).ndim != 2:
+    if value(argument(node, names.weight)).ndim != 2:
         return None
+    if part.axis != value(node).ndim - 1:  # Such as heads, which all meet the same matrix.
+        return on_first_input(node, part) if node.target is aten.matmul.default else None
     bias = {names.bias: broadcast_need(argument(node, names.bias), node, part)} if names.bias else {}
     return changed(node, **{names.weight: part.on(names.outputs)}, **bias)
 
@@ -79,7 +81,7 @@ def _attention(node: Node, heads: Part) -> Local | None:
         return None
     selected = argument(node, "selected")
     lists = {"selected": shared} if selected and value(selected).shape[1] > 1 else {}
-    return changed(node, query=heads, key=shared, value=shared, sinks=heads.on(0), **lists)
+    return changed(node, query=heads, key=shared, value=shared, sinks=heads.on(0), bias=heads, **lists)
 
 
 @_RULES.of(scan)

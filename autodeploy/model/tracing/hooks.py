@@ -35,7 +35,7 @@ _HARMLESS = {
 _library = torch.library.Library("autodeploy_tracing", "FRAGMENT")
 _library.define(
     "masked_attention(Tensor query, Tensor key, Tensor value, Tensor positions, Tensor? sinks, Tensor? mask, "
-    "bool causal, float scale, float softcap, Tensor? selected) -> Tensor"
+    "bool causal, float scale, float softcap, Tensor? selected, Tensor? bias) -> Tensor"
 )
 _library.impl(
     "masked_attention", lambda query, key, value, *_: query.new_empty(*query.shape[:2], value.shape[2]), "Meta"
@@ -97,6 +97,7 @@ def _attention(
     is_causal: bool | None = None,
     indices: Tensor | None = None,
     block_indices: Tensor | None = None,
+    position_bias: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     selected = None
@@ -117,7 +118,7 @@ def _attention(
     )
     heads = [tensor[0].transpose(0, 1) for tensor in (query, key, value)]
     scale = float(query.shape[-1] ** -0.5 if scaling is None else scaling)
-    scoring = attention_mask, causal, scale, float(softcap or 0), selected
+    scoring = attention_mask, causal, scale, float(softcap or 0), selected, position_bias
     result = masked_attention(*heads, traced_positions(), s_aux, *scoring)
     return result[None], None
 

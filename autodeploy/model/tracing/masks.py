@@ -6,7 +6,7 @@ In a longer one, the pairs are those around each edge of the mask, and random on
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -66,8 +66,7 @@ def read_scoring(scores: Scores, limit: int | None, must_be_causal: bool) -> Sco
     reach = Reach(window, causal, bool(chunked))
     scale, softcap = _scale_and_cap(scores(longest, _TRIALS, torch.tensor([0]), torch.tensor([0]))[:, 0, 0])
     scoring = Scoring(reach, scale, softcap)
-    for length in (*(short for short in _SHORT_LENGTHS if short < longest), longest):
-        queries, keys = _pairs(length, window)
+    for length, queries, keys in sample_pairs(limit, window):
         _compare(scores(length, _TRIALS, queries, keys), scoring, queries, keys)
     # A stored mask can be odd at any one pair, but it bounds the length. Otherwise a shorter sequence does.
     length = longest if longest <= _MOST_TRIED_WHOLE else _MOST_TRIED_WHOLE // 4
@@ -97,6 +96,13 @@ def _scale_and_cap(results: Tensor) -> tuple[float, float]:
     scale = results[1].item() / _TINY
     is_capped = results[-1].item() < math.sqrt(_HUGE)
     return scale, results[-1].item() if is_capped else 0.0
+
+
+def sample_pairs(limit: int | None, window: int) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """Lengths up to `limit`, each with queries and keys. They include those around the edges of this window."""
+    longest = min(limit or _LONGEST, _LONGEST)
+    for length in (*(short for short in _SHORT_LENGTHS if short < longest), longest):
+        yield length, *_pairs(length, window)
 
 
 def _pairs(length: int, window: int) -> tuple[Tensor, Tensor]:

@@ -24,6 +24,7 @@ from autodeploy.model.tracing.axes import (
     permutation,
     permute,
 )
+from autodeploy.model.tracing.distance_bias import bias_by_distance, other_bias
 from autodeploy.model.tracing.evaluate import Evaluator, Index, NotComputableError
 from autodeploy.model.tracing.hooks import masked_attention
 from autodeploy.model.tracing.masks import Reach, Scores, Scoring, read_scoring
@@ -86,15 +87,20 @@ class _Finder:
         self._masks: dict[tuple[Node | None, bool], Reach] = {}
 
     def from_interface(self, node: Node) -> None:
-        *inputs, mask, causal, scale, softcap, selected = node.args
+        *inputs, mask, causal, scale, softcap, selected, bias = node.args
         if any(len(value(heads)) != TOKENS for heads in inputs[:3]):  # type: ignore[arg-type]
             raise _other_keys()
         reach = self._reach(node, mask, bool(causal))  # type: ignore[arg-type]
+        if bias and (softcap or selected):
+            raise other_bias()
+        by_distance = bias_by_distance(node, bias, self._buffers, self._limit) if isinstance(bias, Node) else None
         node.target = attention
         node.args = tuple(inputs)
         node.kwargs = _options(Scoring(reach, scale, softcap))  # type: ignore[arg-type]
         if selected:
             node.update_kwarg("selected", selected)
+        if by_distance:
+            node.update_kwarg("bias", by_distance)
 
     def from_fused_call(self, node: Node) -> None:
         """F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale)"""

@@ -106,6 +106,11 @@ class Batch:
         self.options |= {"selected": selected.to(slots.device), "slots": slots}
         return self
 
+    def with_bias(self, distances):
+        bias = 2 * torch.randn(*self.query.shape[:2], distances)
+        self.options |= {"bias": bias.to(self.query), "positions": self.slots_and_positions()[1]}
+        return self
+
     @property
     def tensors(self):
         return self.query, self.cache, self.table, self.decodes, self.prefills
@@ -129,6 +134,9 @@ class Batch:
                 scores = self.layer.softcap * torch.tanh(scores / self.layer.softcap)
             positions = torch.arange(len(key), device=key.device)
             distance = positions[-len(query) :, None] - positions
+            if (bias := self.options.get("bias")) is not None:
+                padded = torch.nn.functional.pad(bias[rows].double(), (0, len(key))).transpose(0, 1)
+                scores += padded[:, torch.arange(len(query))[:, None], distance] * (distance >= 0)
             distance = distance.abs() if self.layer.two_way else distance
             weights = scores.exp() * ((distance >= 0) & (distance < (self.layer.window or len(key))))
             if self.layer.chunk:
