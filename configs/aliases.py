@@ -61,11 +61,17 @@ ALIASES = {
     "language_model_only": Alias("multimodal_config.max_images", _switch(0, 8), is_switch=True),
     "limit_mm_per_prompt": Alias("multimodal_config.max_images", _image_limit),
     "allowed_media_domains": Alias("multimodal_config.allowed_media_domains"),
+    "default_chat_template_kwargs": Alias("chat_config.default_chat_template_kwargs"),
     "host": Alias("server.host"),
     "port": Alias("server.port"),
     "served_model_name": Alias("server.served_model_name"),
     "allowed_origins": Alias("server.allowed_origins"),
     "shutdown_timeout": Alias("server.shutdown_timeout"),
+    "root_path": Alias("server.root_path"),
+    "max_logprobs": Alias("server.max_logprobs"),
+    "return_tokens_as_token_ids": Alias("server.return_tokens_as_token_ids", is_switch=True),
+    "enable_force_include_usage": Alias("server.enable_force_include_usage", is_switch=True),
+    "enable_tokenizer_info_endpoint": Alias("server.enable_tokenizer_info_endpoint", is_switch=True),
 }
 
 # Their names for a setting's values.
@@ -109,6 +115,8 @@ ALREADY_SO: dict[str, tuple[Any, ...]] = {
     "async_scheduling": (True,),
     "disable_overlap_scheduler": (False,),
     "enable_prompt_tokens_details": (True,),
+    "enable_request_id_headers": (True,),
+    "enable_server_load_tracking": (True,),
     "enable_expert_parallel": (False,),
     "enable_attention_dp": (False,),
     "pipeline_parallel_size": (1,),

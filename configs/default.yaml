@@ -57,6 +57,7 @@ lora_modules: {}
 chat_config:
   parse_reasoning: true
   allow_control_tokens: false
+  default_chat_template_kwargs: {}
 server:
   host: 127.0.0.1
   port: 8000
@@ -66,6 +67,11 @@ server:
   allowed_hosts: []
   enable_admin_routes: false
   shutdown_timeout: 300
+  root_path: null
+  max_logprobs: 100
+  return_tokens_as_token_ids: false
+  enable_force_include_usage: false
+  enable_tokenizer_info_endpoint: false
 enable_sleep_mode: false
 verify: false
 plugins: []

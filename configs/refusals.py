@@ -61,20 +61,18 @@ REFUSALS = {
     "batch_wait_* cache_aware_* prefill_schedule_interval watermark": (
         "Requests run in the order that they came, and are preempted when the cache is full. Leave it out."
     ),
-    "max_logprobs logprobs_mode": "A request may ask for 100 log-probabilities a token, of the raw logits.",
+    "logprobs_mode": "Log-probabilities are those of the raw logits. Leave it out.",
     "*logits_processor* masked_token_ids": "Use logit_bias or structured_outputs in the request.",
     "structured_outputs_config guided_decoding_*": "Structured output is always on, through llguidance. Leave it out.",
-    "default_chat_template_kwargs": "Give chat_template_kwargs in the request, or set chat_template to your own file.",
     "chat_template_content_format trust_request_* response_role tool_* reasoning_* exclude_tools_* cohere_* "
     "anthropic_*": "The chat template decides this. To change it, set chat_template to your own file.",
-    "return_tokens_as_token_ids enable_force_include_usage": "Ask for it in each request.",
     "cudagraph_capture_sizes cuda_graph_sizes": "Set cuda_graph_config.batch_sizes and cuda_graph_config.num_tokens.",
     "max_cudagraph_capture_size max_seq_len_to_capture": "Set cuda_graph_config.max_batch_size or .num_tokens.",
     "compilation_config torch_compile_config compile_backend optimization_level performance_mode ir_op_priority "
     "*_backend attention_config kernel_config moe_config *flashinfer* monokernel enable_autotuner": (
         "Kernels are chosen for the model and the GPU. Leave it out; `autodeploy explain` shows the choices."
     ),
-    "ssl_* enable_ssl_refresh uds root_path middleware grpc_port h11_*": "Put a proxy in front of the server for this.",
+    "ssl_* enable_ssl_refresh uds middleware grpc_port h11_*": "Put a proxy in front of the server for this.",
     "allow_credentials allowed_methods allowed_headers": "Name the pages that may call, with allowed_origins.",
     "*log_stats *log_requests *log_outputs *log_deltas *access_log* *log_level max_log_len log_error_stack "
     "logging_config print_iter_log *_logging*": "Choose what is logged with --log-level and --log-format.",

@@ -228,6 +228,9 @@ class ChatConfig(Section):
     allow_control_tokens: bool = Field(
         default=False, description="Let the text of user and tool messages spell special tokens. That can forge a turn."
     )
+    default_chat_template_kwargs: dict[str, Any] = Field(
+        default={}, description="Variables for the chat template, such as enable_thinking. A request's own win."
+    )
 
 
 class MultimodalConfig(Section):
@@ -243,6 +246,12 @@ class MultimodalConfig(Section):
     allowed_media_domains: Names = Field(
         default=[], description="The hosts that a server fetches images from. With none, it takes only data: URLs."
     )
+
+
+def _check_root_path(path: str) -> str:
+    if not path.startswith("/") or path.strip("/").partition("/")[0] in ("v1", "v2"):
+        raise ValueError("Input should start with a slash, as /llm does, and not with /v1 or /v2")
+    return path
 
 
 class ServerConfig(Section):
@@ -266,6 +275,21 @@ class ServerConfig(Section):
     )
     shutdown_timeout: Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_refuse_bool)] = Field(
         default=300.0, description="Seconds that running requests get to finish after SIGTERM."
+    )
+    root_path: Annotated[str, AfterValidator(_check_root_path)] | None = Field(
+        default=None, description="A prefix, such as /llm, under which every route is served too."
+    )
+    max_logprobs: Annotated[int, Field(ge=-1), BeforeValidator(_refuse_bool)] = Field(
+        default=100, description="The most log-probabilities that a request may ask for at a token. -1 is all."
+    )
+    return_tokens_as_token_ids: bool = Field(
+        default=False, description="The default of the request's field: log-probabilities name a token token_id:N."
+    )
+    enable_force_include_usage: bool = Field(
+        default=False, description="Put usage in every chunk of a chat's or completion's stream, asked for or not."
+    )
+    enable_tokenizer_info_endpoint: bool = Field(
+        default=False, description="Add /tokenizer_info, which shows clients the special tokens and the chat template."
     )
 
     def names(self, model: str) -> list[str]:

@@ -23,12 +23,14 @@ from autodeploy.engine import calls
 from autodeploy.engine.engine_process import _Worker
 from autodeploy.engine.messages import Add
 from autodeploy.scheduling.sequence import Sequence
+from autodeploy.server.access import guarded
 from autodeploy.server.app import create_app
 from autodeploy.server.exchange import with_exchanges
+from autodeploy.server.root_path import also_under
 from autodeploy.server.run import serve_http
 from autodeploy.server.service import Service
 from tests.helpers import save_tiny
-from tests.server.running import PARIS, SMOLLM2, eventually
+from tests.server.running import PARIS, SMOLLM2, eventually, refusal
 
 SETTINGS = {"device": "cpu", "max_batch_size": 8}
 ENDLESS = SamplingParams(max_tokens=60_000, ignore_eos=True)
@@ -84,10 +86,50 @@ def test_the_admin_routes(llm, folder):
 
     assert [http.post(f"/sleep?{query}").status_code for query in ("level=3", "mode=x", "level=2")] == [400, 400, 200]
     assert (http.get("/is_sleeping").json(), completes()) == ({"is_sleeping": True}, 503)
+    assert 'sleep_state="discard_all"} 1.0' in http.get("/metrics").text
     assert (http.post("/wake_up").status_code, completes()) == (200, 503)
     updates = [http.post("/update_weights_from_disk", json={"model_path": str(path)}) for path in ("./gone", folder)]
     assert [response.status_code for response in updates] == [400, 200]
     assert (http.post("/reset_prefix_cache").status_code, completes()) == (200, 200)
+
+
+def routes(llm, **settings):
+    service = Service(llm._client, "m", ServerConfig(**settings))
+    app = also_under(service.settings.root_path, with_exchanges(guarded(create_app(service), "key", [], None)))
+    return TestClient(app, headers={"x-api-key": "key"})
+
+
+def test_a_root_path_has_the_same_routes_behind_the_same_key(llm):
+    http = routes(llm, root_path="/llm/")
+    assert [http.get(path).status_code for path in ("/load", "/llm/load", "/llmload")] == [200, 200, 404]
+    without_key = [http.get(path, headers={"x-api-key": "no"}).status_code for path in ("/llm/load", "/llm/ping")]
+    assert without_key == [401, 200]
+    assert http.get("/load").json() == {"server_load": 0}
+
+
+def test_the_servers_settings_for_answers(llm):
+    plain = routes(llm)
+    settings = ("return_tokens_as_token_ids", "enable_force_include_usage", "enable_tokenizer_info_endpoint")
+    changed = routes(llm, max_logprobs=-1, **dict.fromkeys(settings, True))
+    body = {"messages": PARIS, "max_tokens": 1, "logprobs": True, "top_logprobs": -1}
+    assert refusal(plain.post("/invocations", json=body))["param"] == "top_logprobs"
+    [position] = changed.post("/invocations", json=body).json()["choices"][0]["logprobs"]["content"]
+    assert {each["token"] for each in position["top_logprobs"]} == {f"token_id:{token}" for token in range(49_152)}
+
+    stream = {"prompt": "a", "max_tokens": 1, "stream": True}
+    assert [http.post("/invocations", json=stream).text.count('"usage"') for http in (plain, changed)] == [0, 2]
+    assert "--enable-tokenizer-info-endpoint" in refusal(plain.get("/tokenizer_info"), 404)["message"]
+    assert changed.get("/tokenizer_info").json()["eos_token"] == "<|im_end|>"
+
+
+def test_a_chat_lists_the_named_tokens_and_takes_an_allowed_one(llm):
+    body = {"messages": PARIS, "max_tokens": 1, "allowed_token_ids": [42], "logprob_token_ids": [7, 900]}
+    http = routes(llm, return_tokens_as_token_ids=True)
+    assert refusal(http.post("/v1/chat/completions", json=body))["param"] == "logprob_token_ids"
+    answer = http.post("/v1/chat/completions", json=body | {"logprobs": True}).json()
+    [position] = answer["choices"][0]["logprobs"]["content"]
+    assert position["token"] == "token_id:42"
+    assert {each["token"] for each in position["top_logprobs"]} == {"token_id:42", "token_id:7", "token_id:900"}
 
 
 def test_the_admin_routes_are_refused_to_the_network_without_a_key():

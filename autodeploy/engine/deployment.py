@@ -185,6 +185,7 @@ class Deployment:
             "max_seq_len": self.facts.max_seq_len,
             **asdict(scheduler.counts if scheduler else Counts()),
             "loaded_adapters": len(self.adapters),
+            "sleep_level": self.control.sleep_level if self.generates else 0,
             "running": scheduler.running if scheduler else 0,
             "waiting": scheduler.waiting if scheduler else 0,
         }

@@ -7,10 +7,12 @@ from ray import serve
 from starlette.types import ASGIApp
 
 from autodeploy.configs.layers import load_config
+from autodeploy.configs.schema import ServerConfig
 from autodeploy.replicas.gateway import create_gateway
 from autodeploy.replicas.replica import replicas
 from autodeploy.server.access import guarded, read_api_key
 from autodeploy.server.exchange import with_exchanges
+from autodeploy.server.root_path import also_under
 
 
 class Arguments(BaseModel):
@@ -26,8 +28,9 @@ class Arguments(BaseModel):
 
 @serve.ingress()
 class Gateway:
-    def __init__(self, handle: Any, api_key: str | None, max_requests: int, origins: list[str]) -> None:
-        self._app = with_exchanges(guarded(create_gateway(handle, max_requests), api_key, origins, hosts=None))
+    def __init__(self, handle: Any, api_key: str | None, max_requests: int, settings: ServerConfig) -> None:
+        routes = guarded(create_gateway(handle, max_requests), api_key, settings.allowed_origins, hosts=None)
+        self._app = also_under(settings.root_path, with_exchanges(routes))
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return self._app
@@ -46,4 +49,4 @@ def build(args: Arguments) -> Any:
         on_gpus=config.device != "cpu",
     )
     gateway = serve.deployment(Gateway, max_ongoing_requests=2 * most, logging_config={"enable_access_log": False})
-    return gateway.bind(engines, read_api_key(None), most, config.server.allowed_origins)
+    return gateway.bind(engines, read_api_key(None), most, config.server)

@@ -38,6 +38,7 @@ def create_gateway(replicas: Any, max_requests: int) -> ASGIApp:
         return []
 
     @router.api_route("/health", methods=["GET", "HEAD"])
+    @router.api_route("/ping", methods=["GET", "POST"])
     @router.api_route("/live", methods=["GET", "HEAD"])
     @router.api_route("/ready", methods=["GET", "HEAD"])
     async def health(request: Request) -> Response:
@@ -45,6 +46,10 @@ def create_gateway(replicas: Any, max_requests: int) -> ASGIApp:
         if request.scope["path"] != "/live" and not await ask_all("check_health"):
             raise ApiError(503, "No replica is making progress.")
         return Response()
+
+    @router.get("/load")
+    async def load() -> dict[str, int]:
+        return {"server_load": places.requests}
 
     @router.get("/metrics")
     async def metrics() -> Response:

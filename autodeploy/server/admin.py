@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 from collections.abc import Callable
 from reprlib import repr as brief
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from fastapi import APIRouter, Request
 from pydantic import Field
 
+from autodeploy.configs.paths import is_path
 from autodeploy.engine import calls
 from autodeploy.errors import CheckpointError, UnsupportedModelError
 from autodeploy.server.bodies import Body
@@ -45,13 +47,15 @@ async def load_lora_adapter(request: Request) -> dict[str, bool]:
         if name in service.names:
             raise ApiError(400, f"{name} is the base model's name. Choose another.", "lora_name")
         if name in service.adapters and not body.load_inplace:
-            raise ApiError(400, f"The adapter {name} is loaded already. Set load_inplace to replace it.", "lora_name")
+            message = f"The adapter {name} has already been loaded. Set load_inplace to replace it."
+            raise ApiError(400, message, "lora_name")
 
     check_name()
     try:
         adapter = await asyncio.to_thread(service.engine.adapters.read, name, body.lora_path)
     except (CheckpointError, UnsupportedModelError) as error:
-        raise ApiError(400, str(error), "lora_path") from None
+        is_missing = is_path(body.lora_path) and not os.path.exists(os.path.expanduser(body.lora_path))
+        raise ApiError(404 if is_missing else 400, str(error), "lora_path") from None
     check_name()  # Another call may have taken it meanwhile.
     service.adapters[name] = adapter
     log.info("The adapter %a is now that of %a.", name, body.lora_path)

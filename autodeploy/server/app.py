@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from autodeploy.errors import AutoDeployError
-from autodeploy.server import admin, chat, completions, pooling, scoring, status, tokens
+from autodeploy.server import admin, chat, completions, pooling, sagemaker, scoring, status, tokens
 from autodeploy.server.errors import ApiError, as_api_error
 from autodeploy.server.exchange import current_exchange
 from autodeploy.server.messages import route as messages
@@ -17,7 +17,8 @@ from autodeploy.server.service import Service
 
 def create_app(service: Service, with_admin_routes: bool = False) -> ASGIApp:
     """It runs inside `with_exchanges`, and behind `guarded` if clients reach it directly."""
-    routers = [module.router for module in (chat, completions, messages, responses, pooling, scoring, status, tokens)]
+    modules = (chat, completions, messages, responses, pooling, scoring, sagemaker, status, tokens)
+    routers = [module.router for module in modules]
     return api([*routers, admin.router] if with_admin_routes else routers, service)
 
 

@@ -1,6 +1,7 @@
 """Read and check request bodies."""
 
 from collections.abc import Sequence
+from reprlib import repr as brief
 from typing import Annotated, Any, Self
 
 from fastapi import Request
@@ -55,7 +56,7 @@ def _shallow(value: dict[str, Any]) -> dict[str, Any]:
 
 
 Json = Annotated[dict[str, Any], AfterValidator(_shallow)]
-LogprobCount = Annotated[int, Field(ge=0, le=limits.LOGPROBS)]
+LogprobCount = Annotated[int, Field(ge=-1)]  # `Choices.logprob_count` has its limit, which is a setting.
 
 
 class Strict(BaseModel):
@@ -130,7 +131,7 @@ class Generation(Body):
     response_format: ResponseFormat = ResponseFormat(type="text")
     include_stop_str_in_output: bool = False
     return_token_ids: bool = False
-    return_tokens_as_token_ids: bool = False
+    return_tokens_as_token_ids: bool | None = None  # Unset, the server's setting holds.
     cache_salt: str | None = None
     truncate_prompt_tokens: int | None = Field(default=None, ge=-1)
     truncation_side: Side = "left"
@@ -169,8 +170,8 @@ class Generation(Body):
         _check_strings("bad_words", params.bad_words)
         if params.logprob_token_ids and params.logprobs is None:
             raise ApiError(400, "logprob_token_ids needs logprobs to be set.", "logprob_token_ids")
-        if len(params.logprob_token_ids) > limits.LOGPROBS:
-            raise ApiError(400, f"logprob_token_ids must hold at most {limits.LOGPROBS} ids.", "logprob_token_ids")
+        if len(params.logprob_token_ids) > limits.LOGPROB_IDS:
+            raise ApiError(400, f"logprob_token_ids must hold at most {limits.LOGPROB_IDS} ids.", "logprob_token_ids")
         return params
 
     def cut(self) -> Cut | None:
@@ -214,4 +215,6 @@ def _explain(invalid: ValidationError) -> ApiError:
     if error["type"] == "extra_forbidden":
         return ApiError(400, f"{param} is not supported. Leave it out.", param, "unsupported_parameter")
     cause = "Input should be an object" if error["type"] == "model_type" else error["msg"].removeprefix("Value error, ")
+    if error["type"] == "literal_error":
+        cause += f", not {brief(error['input'])}"
     return ApiError(400, f"{param or 'The body'} is invalid: {cause}.", param or None)

@@ -139,7 +139,11 @@ class ChatAnswer(Choices):
     def prompts(self) -> list[Request]:
         body = self._chat_body
         max_tokens = body.max_completion_tokens or body.max_tokens
-        params = body.params(max_tokens=max_tokens, logprobs=body.top_logprobs if body.logprobs else None)
+        params = body.params(
+            max_tokens=max_tokens,
+            logprobs=self.logprob_count("top_logprobs", body.top_logprobs) if body.logprobs else None,
+            prompt_logprobs=self.logprob_count("prompt_logprobs", body.prompt_logprobs),
+        )
         self._top = len(params.logprob_token_ids) + 1 if params.logprob_token_ids else params.logprobs or 0
         conversation = replace(body.chat(), format_allows_calls=body.response_format.type != "text")
         request = self.service.intake.prepare_chat(conversation, params, body.cache_salt, body.cut())

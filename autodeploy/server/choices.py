@@ -6,13 +6,14 @@ from abc import abstractmethod
 from autodeploy.core.outputs import Logprobs
 from autodeploy.engine.request import Request
 from autodeploy.server.answer import DONE, Answer, Delta, Json, data_line
-from autodeploy.server.bodies import Generation
+from autodeploy.server.bodies import Generation, StreamOptions
 from autodeploy.server.errors import ApiError
 from autodeploy.server.exchange import current_exchange
 from autodeploy.server.logprobs import LogprobFormatter
 from autodeploy.server.service import Service
 
 _OF_THE_PROMPT = ("prompt_token_ids", "prompt_logprobs")
+_ALL_USAGE = StreamOptions(include_usage=True, continuous_usage_stats=True)
 
 
 class Choices(Answer):
@@ -23,7 +24,12 @@ class Choices(Answer):
 
     def __init__(self, service: Service, body: Generation, prompts: int = 1) -> None:
         super().__init__(service, body.stream, prompts * body.n)
-        self.formatter = LogprobFormatter(service.intake, body.return_tokens_as_token_ids)
+        settings = service.settings
+        by_id = body.return_tokens_as_token_ids
+        if by_id is None:
+            by_id = settings.return_tokens_as_token_ids
+        self.formatter = LogprobFormatter(service.intake, by_id)
+        self._options = _ALL_USAGE if settings.enable_force_include_usage else body.stream_options
         self._body = body
         self._with_ids = body.return_token_ids or service.intake.tokenizer is None
         self._prompt_scores: list[Logprobs | None] = []
@@ -42,6 +48,15 @@ class Choices(Answer):
     def choice(self, delta: Delta) -> Json:
         """The endpoint's own fields."""
 
+    def logprob_count(self, field: str, asked: int | None) -> int | None:
+        """How many of the likeliest tokens a field asks for, if the server allows that. -1 is the whole vocabulary."""
+        count = self.service.intake.vocab_size if asked == -1 else asked
+        limit = self.service.settings.max_logprobs
+        if count is not None and limit != -1 and count > limit:
+            message = f"{field} asks for {count} tokens, and the limit is {limit}. Lower it, or raise --max-logprobs."
+            raise ApiError(400, message, field)
+        return count
+
     def requests(self) -> list[Request]:
         requests = self.prompts()
         for request in requests:
@@ -54,15 +69,14 @@ class Choices(Answer):
         return self._enclose([unasked | self.render(delta) for delta in deltas]) | {"usage": self.usage_fields()}
 
     def chunks(self, deltas: list[Delta]) -> bytes:
-        options = self._body.stream_options
         chunks = [self._enclose([self.render(delta)]) for delta in deltas]
-        if options.include_usage:
+        if self._options.include_usage:
             for chunk in chunks:
-                chunk["usage"] = self.usage_fields() if options.continuous_usage_stats else None
+                chunk["usage"] = self.usage_fields() if self._options.continuous_usage_stats else None
         return b"".join(map(data_line, chunks))
 
     def last_chunks(self) -> bytes:
-        if self._body.stream_options.include_usage:
+        if self._options.include_usage:
             return data_line(self._enclose([]) | {"usage": self.usage_fields()}) + DONE
         return DONE
 

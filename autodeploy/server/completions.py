@@ -55,11 +55,13 @@ class CompletionAnswer(Choices):
         body = self.body
         intake = self.service.intake
         own: dict[str, Any] = {"max_tokens": 1} if self._echo_only else {}
+        own["logprobs"] = self.logprob_count("logprobs", body.logprobs)
+        own["prompt_logprobs"] = self.logprob_count("prompt_logprobs", body.prompt_logprobs)
         if body.echo and body.logprobs is not None:
             if body.prompt_logprobs not in (None, body.logprobs):
                 message = "prompt_logprobs must equal logprobs when echo is set. Leave it out."
                 raise RequestError(message, "prompt_logprobs")
-            own["prompt_logprobs"] = body.logprobs
+            own["prompt_logprobs"] = own["logprobs"]
         params = body.params(len(self._prompts), **own)
         if params.logprob_token_ids and self._echo_only:
             message = "logprob_token_ids is for generated tokens, so max_tokens must be at least 1."

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from autodeploy.core.encoder_input import Tokens
 from autodeploy.engine.encoding.client import EncoderClient
@@ -35,6 +35,14 @@ class EncodingBody(Body):
         return Options(self.truncate_prompt_tokens, self.truncation_side, add_special_tokens=special)
 
 
+class Encoded(NamedTuple):
+    rows: list[Row]
+    envelope: dict[str, object]  # the fields that every answer has
+
+    def answer(self, **fields: object) -> LargeJson:
+        return LargeJson(Parts(self.envelope | fields))
+
+
 def encoder_of(service: Service, *kinds: str) -> EncoderClient:
     """The encoder, if the model is of one of these kinds."""
     kind = service.encoder.facts.kind if service.encoder else "generate"
@@ -48,10 +56,9 @@ async def encode(
     count: int,
     tokenize: Callable[[], list[Tokens]],
     wanted: Wanted,
-    describe: Callable[[list[Row]], dict[str, object]],
     id_prefix: str,
-) -> LargeJson:
-    """Run about `count` sequences, and answer with the fields that `describe` makes of their results."""
+) -> Encoded:
+    """Run about `count` sequences."""
     encoder = encoder_of(service, "embed", "classify")
     encoder.facts.check(wanted)
     exchange = current_exchange()
@@ -66,7 +73,7 @@ async def encode(
         rows = await encoder.run(sequences, wanted)
     fields: dict[str, object] = {"id": f"{id_prefix}-{exchange.id}", "created": int(time.time()), "model": service.name}
     usage = {"prompt_tokens": tokens, "completion_tokens": 0, "total_tokens": tokens}
-    return LargeJson(Parts(fields | describe(rows) | {"usage": usage}))
+    return Encoded(rows, fields | {"usage": usage})
 
 
 def check_count(field: str, count: int) -> None:

@@ -11,6 +11,10 @@ from autodeploy.errors import AutoDeployError, RequestError, UnavailableError
 _OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = {**_OPENAI_TYPES, 403: "permission_error", 404: "not_found_error", 413: "request_too_large"}
 
+# OpenAI has none of these routes, so their clients know only vLLM's types.
+_VLLM_ROUTES = ("/pooling", "/classify", "/score", "/v1/score")
+_VLLM_TYPES = {400: "BadRequestError", 404: "NotFoundError"}
+
 
 class ApiError(Exception):
     def __init__(
@@ -41,6 +45,8 @@ class ApiError(Exception):
 
     def response(self, path: str) -> JSONResponse:
         body = self.anthropic_body if path.startswith("/v1/messages") else self.body
+        if path in _VLLM_ROUTES and self.status in _VLLM_TYPES:
+            body["error"]["type"] = _VLLM_TYPES[self.status]
         return JSONResponse(body, self.status, self.headers)
 
 

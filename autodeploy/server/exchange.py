@@ -18,8 +18,8 @@ from autodeploy.server.errors import ApiError
 
 log = logging.getLogger("autodeploy")
 
-PROBES = ("/health", "/live", "/ready")
-_POLLED = (*PROBES, "/metrics")  # logged at the debug level, or they would drown the rest
+PROBES = ("/health", "/live", "/ready", "/ping")
+_POLLED = (*PROBES, "/metrics", "/load")  # logged at the debug level, or they would drown the rest
 _HUNG_UP = 499  # nginx's status for a client that left
 _LOGGED_PATH_CHARACTERS = 100
 _PLAIN_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)

@@ -18,6 +18,7 @@ Stats = dict[str, Any]
 _PREFIXES = ("autodeploy:", "vllm:")
 _SECONDS = [scale * 10.0**power for power in range(-3, 3) for scale in (1, 2.5, 5)]
 _COUNTS = [scale * 10**power for power in range(6) for scale in (1, 2, 5)]
+_SLEEP_STATES = ("awake", "weights_offloaded", "discard_all")  # vLLM's names for the levels
 
 # name: (its kind, its key in the engine's stats, its meaning)
 _FROM_STATS = {
@@ -111,6 +112,11 @@ class Metrics:
         waiting = GaugeMetricFamily("num_requests_waiting_by_reason", "The queue.", labels=["model_name", "reason"])
         waiting.add_metric([self._model, "capacity"], stats["waiting"])
         yield waiting
+
+        sleep = GaugeMetricFamily("engine_sleep_state", "1 for the present one.", labels=["model_name", "sleep_state"])
+        for level, state in enumerate(_SLEEP_STATES):
+            sleep.add_metric([self._model, state], level == stats["sleep_level"])
+        yield sleep
 
         ended = sum(self.total("request_success", finished_reason=reason) for reason in self.ends)
         yield self._mean("request_num_preemptions", "A sequence's preemptions.", stats["preemptions"], ended)

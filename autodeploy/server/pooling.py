@@ -1,8 +1,7 @@
 """/v1/embeddings, /classify and /pooling: a result for each text."""
 
-import base64
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
@@ -10,11 +9,13 @@ from pydantic import Field
 from autodeploy.core.encoder_input import Tokens
 from autodeploy.engine.encoding.facts import Row, Wanted
 from autodeploy.server.bodies import Json
-from autodeploy.server.encoding import EncodingBody, check_count, encode, encoder_of
+from autodeploy.server.encoding import Encoded, EncodingBody, check_count, encode, encoder_of
 from autodeploy.server.errors import ApiError
 from autodeploy.server.large_json import Parts
 from autodeploy.server.service import Service, service_of
+from autodeploy.server.threads import in_thread
 from autodeploy.server.tokens import chat_tokens
+from autodeploy.server.vectors import VectorFormat
 from autodeploy.text.chat import Chat
 from autodeploy.text.prompts import as_list
 
@@ -46,17 +47,8 @@ class TextsBody(EncodingBody):
         )
 
 
-class VectorsBody(TextsBody):
-    encoding_format: Literal["float", "base64"] = "float"
-    embed_dtype: Literal["float32", "float16"] = "float32"  # These two are for base64.
-    endianness: Literal["native", "little", "big"] = "little"
+class VectorsBody(TextsBody, VectorFormat):
     dimensions: int | None = None
-
-    def spell(self, row: Row) -> object:
-        if self.encoding_format == "base64":
-            values = row.astype(self.embed_dtype)
-            return base64.b64encode((values.byteswap() if self.endianness == "big" else values).tobytes()).decode()
-        return row.tolist() if row.ndim == 1 else (token.tolist() for token in row)
 
 
 class PoolingBody(VectorsBody):
@@ -69,9 +61,7 @@ async def embeddings(request: Request) -> Response:
     encoder_of(service, "embed")
     body = await VectorsBody.read(request)
     wanted = Wanted(normalize=body.use_activation, dimensions=body.dimensions)
-    return await _answer(
-        service, body, wanted, "embd", lambda row: {"object": "embedding", "embedding": body.spell(row)}
-    )
+    return await _vectors(body, await _encode(service, body, wanted, "embd"), kind="embedding", key="embedding")
 
 
 @router.post("/classify")
@@ -83,7 +73,7 @@ async def classify(request: Request) -> Response:
     def item(row: Row) -> dict[str, object]:
         return {"label": labels[row.argmax()], "probs": row.tolist(), "num_classes": len(row)}
 
-    return await _answer(service, body, _classifying(body), "classify", item)
+    return _listing(await _encode(service, body, _classifying(body), "classify"), item)
 
 
 @router.post("/pooling")
@@ -101,16 +91,25 @@ async def pooling(request: Request) -> Response:
         "token_embed": Wanted("none", normalize=body.use_activation is not False),
         "classify": _classifying(body),
     }[task]
-    return await _answer(service, body, wanted, "pool", lambda row: {"object": "pooling", "data": body.spell(row)})
+    return await _vectors(body, await _encode(service, body, wanted, "pooling"), kind="pooling", key="data")
 
 
 def _classifying(body: TextsBody) -> Wanted:
     return Wanted(activation=None if body.use_activation is False else "probabilities")
 
 
-async def _answer(
-    service: Service, body: TextsBody, wanted: Wanted, id_prefix: str, item: Callable[[Row], dict[str, object]]
-) -> Response:
+async def _vectors(form: VectorFormat, encoded: Encoded, kind: str, key: str) -> Response:
+    if form.is_raw:
+        return await in_thread(form.raw_answer, encoded.rows, encoded.envelope)
+    return _listing(encoded, lambda row: {"object": kind, key: form.in_json(row)})
+
+
+def _listing(encoded: Encoded, item: Callable[[Row], dict[str, object]]) -> Response:
+    data = (Parts({"index": index, **item(row)}) for index, row in enumerate(encoded.rows))
+    return encoded.answer(object="list", data=data)
+
+
+async def _encode(service: Service, body: TextsBody, wanted: Wanted, id_prefix: str) -> Encoded:
     texts = encoder_of(service, *_TASKS).texts
     if (body.input is None) == (body.messages is None):
         raise ApiError(400, "Give either input or messages.", "input")
@@ -125,7 +124,4 @@ async def _answer(
             raise ApiError(400, _FOREIGN_IDS, "input")
         return texts.for_encoding(prompts, body.options())
 
-    def describe(rows: list[Row]) -> dict[str, object]:
-        return {"object": "list", "data": (Parts({"index": index, **item(row)}) for index, row in enumerate(rows))}
-
-    return await encode(service, len(prompts), tokenize, wanted, describe, id_prefix)
+    return await encode(service, len(prompts), tokenize, wanted, id_prefix)

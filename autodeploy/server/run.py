@@ -26,6 +26,7 @@ from autodeploy.server.app import create_app
 from autodeploy.server.exchange import with_exchanges
 from autodeploy.server.periodic_line import PeriodicLine
 from autodeploy.server.protocol import LimitedHttp
+from autodeploy.server.root_path import also_under
 from autodeploy.server.service import Service
 from autodeploy.server.startup import Startup
 
@@ -137,7 +138,7 @@ def serve_http(
 
     startup = Startup(backend.load, on_ready)
     hosts = [settings.host, *settings.allowed_hosts] if on_loopback else None
-    app = with_exchanges(guarded(startup, api_key, settings.allowed_origins, hosts))
+    app = also_under(settings.root_path, with_exchanges(guarded(startup, api_key, settings.allowed_origins, hosts)))
     try:
         _Server(app, startup, backend, settings.shutdown_timeout).run([listener])
     except SystemExit as stop:

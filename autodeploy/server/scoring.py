@@ -8,7 +8,6 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Request, Response
 from pydantic import AliasChoices, BeforeValidator, Field
 
-from autodeploy.engine.encoding.facts import Row
 from autodeploy.engine.encoding.texts import Options
 from autodeploy.server import limits
 from autodeploy.server.encoding import EncodingBody, check_count, encode, encoder_of
@@ -100,8 +99,5 @@ async def _answer(
     if len(queries) == 1 and len(queries[0]) * len(documents) > limits.BODY_BYTES:
         raise ApiError(400, f"The query, once for each document, is over {limits.BODY_BYTES} characters.", "query")
     tokenize = partial(encoder.texts.for_scoring, queries, documents, body.options())
-
-    def describe(rows: list[Row]) -> dict[str, object]:
-        return describe_scores(encoder.facts.scores(rows, len(documents)))
-
-    return await encode(service, len(documents), tokenize, wanted, describe, id_prefix)
+    encoded = await encode(service, len(documents), tokenize, wanted, id_prefix)
+    return encoded.answer(**describe_scores(encoder.facts.scores(encoded.rows, len(documents))))

@@ -31,6 +31,7 @@ class Places:
         self._unit = unit
         self._on_refusal = on_refusal
         self._held = 0
+        self.requests = 0  # that hold places now
 
     @contextmanager
     def taken(self, count: int) -> Iterator[None]:
@@ -39,15 +40,18 @@ class Places:
             message = f"The server is full, with {self._held} {self._unit}. Try again shortly."
             raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
         self._held += count
+        self.requests += 1
         try:
             yield
         finally:
             self._held -= count
+            self.requests -= 1
 
 
 class Service:
     def __init__(self, engine: EngineClient, model: str, settings: ServerConfig) -> None:
         self.engine = engine
+        self.settings = settings
         self.intake = engine.intake
         self.names = settings.names(model)
         self.name = self.names[0]  # the one that metrics and the base model's answers carry

@@ -1,4 +1,4 @@
-"""The probes, /metrics, /version and /v1/models"""
+"""The probes, /metrics, /load, /version and /v1/models"""
 
 from collections.abc import Iterable
 from types import SimpleNamespace
@@ -17,10 +17,11 @@ router = APIRouter()
 
 
 @router.api_route("/health", methods=["GET", "HEAD"])
+@router.api_route("/ping", methods=["GET", "POST"])  # SageMaker's name for /health
 @router.api_route("/live", methods=["GET", "HEAD"])
 @router.api_route("/ready", methods=["GET", "HEAD"])
 async def health(request: Request) -> Response:
-    """The three differ only while the model loads, when `Startup` answers."""
+    """They differ only while the model loads, when `Startup` answers."""
     engine = service_of(request).engine
     if engine.error or engine.silent_seconds > limits.STALLED_SECONDS:
         raise ApiError(503, "The engine is not making progress.")
@@ -36,6 +37,11 @@ def exposition(families: Iterable[Metric]) -> Response:
     encode, content_type = choose_encoder("text/plain")
     source: Any = SimpleNamespace(collect=lambda: families)
     return Response(encode(source), media_type=content_type)
+
+
+@router.get("/load")
+async def load(request: Request) -> dict[str, int]:
+    return {"server_load": service_of(request).queue.requests}
 
 
 @router.get("/version")
@@ -56,12 +62,14 @@ async def model(request: Request, name: str) -> dict[str, Any]:
 
 
 def _card(service: Service, name: str) -> dict[str, Any]:
+    adapter = service.adapters.get(name)
     return {
         "id": name,
         "object": "model",
         "created": service.started,
         "owned_by": "autodeploy",
-        "root": service.name,
-        **({"parent": service.name} if name in service.adapters else {}),
+        # A path on the server is shown only to clients who may name such paths themselves.
+        "root": adapter.location if adapter and service.settings.enable_admin_routes else service.name,
+        "parent": service.name if adapter else None,
         "max_model_len": service.intake.max_seq_len,
     }

@@ -1,4 +1,4 @@
-"""/tokenize and /detokenize"""
+"""/tokenize, /detokenize and /tokenizer_info"""
 
 from functools import partial
 from typing import Any
@@ -64,6 +64,22 @@ async def tokenize(request: Request) -> JSONResponse:
 
     with service.queue.taken(1):
         return await in_counting_thread(answer)
+
+
+@router.get("/tokenizer_info")
+async def tokenizer_info(request: Request) -> JSONResponse:
+    service = service_of(request)
+    if not service.settings.enable_tokenizer_info_endpoint:
+        raise ApiError(404, "This server does not show its tokenizer. Start it with --enable-tokenizer-info-endpoint.")
+    tokenizer = need_tokenizer(service.intake.tokenizer, "/tokenizer_info")
+    return JSONResponse(
+        {
+            "tokenizer_class": type(tokenizer).__name__,
+            "model_max_length": tokenizer.model_max_length,
+            "chat_template": tokenizer.chat_template,
+            **tokenizer.special_tokens_map,
+        }
+    )
 
 
 @router.post("/detokenize")

@@ -315,16 +315,17 @@ class ChatFormat:
     def _variables(self, chat: Chat) -> dict[str, object]:
         if not isinstance(chat.variables, Mapping):
             raise RequestError(f"chat_template_kwargs must be a dict, not {brief(chat.variables)}.")
+        defaults = self._config.default_chat_template_kwargs
         # transformers takes them beside its own options, one of which is a template to run.
-        for name in chat.variables.keys() & self._options:
-            message = f"chat_template_kwargs may hold only the template's variables, not {name}."
-            raise RequestError(message, "chat_template_kwargs")
+        for name in (chat.variables.keys() | defaults.keys()) & self._options:
+            field = "chat_template_kwargs" if name in chat.variables else "default_chat_template_kwargs"
+            raise RequestError(f"{field} may hold only the template's variables, not {name}.", "chat_template_kwargs")
         if chat.add_generation_prompt and chat.continue_final_message:
             raise RequestError("Set add_generation_prompt or continue_final_message, not both.")
         variables = self.effort.variables(chat.effort)
         if chat.effort and not variables and (chat.effort == NONE) == bool(self.syntax.thinking):
             notice("A request sets how much the model thinks, but its chat template has no switch for that.")
-        return {**variables, **chat.variables}
+        return {**defaults, **variables, **chat.variables}
 
     def _guarded(self, message: Message) -> Message:
         """Arguments and names often repeat what a user or a tool said, so they are guarded in any role."""

@@ -39,7 +39,8 @@ def made(tiny, tmp_path_factory):
 def test_an_adapter_is_a_model_name(made):
     base, (first, second), answers = made
     with AsyncLLM(base, device="cpu", skip_tokenizer_init=True, max_seq_len=64, lora_modules={"a": first}) as llm:
-        http = TestClient(with_exchanges(create_app(Service(llm._client, "m", ServerConfig()), with_admin_routes=True)))
+        service = Service(llm._client, "m", ServerConfig())
+        http = TestClient(with_exchanges(create_app(service, with_admin_routes=True)))
 
         def answer(model):
             body = {"model": model, "prompt": PROMPT, "max_tokens": 3, "temperature": 0, "ignore_eos": True}
@@ -55,7 +56,11 @@ def test_an_adapter_is_a_model_name(made):
         assert [answer(name) for name in "abm"] == [answers[0], 404, answers[2]]
         assert [load("b", second), load("a", second), load("m", second), load("c", str(base))] == [200, 400, 400, 400]
         assert [answer(name) for name in "ab"] == answers[:2]
-        assert [card["id"] for card in http.get("/v1/models").json()["data"]] == ["m", "a", "b"]
+        assert load("c", f"{base}/absent") == 404
+        cards = [(card["id"], card["parent"], card["root"]) for card in http.get("/v1/models").json()["data"]]
+        assert cards == [("m", None, "m"), ("a", "m", "m"), ("b", "m", "m")]
+        service.settings = ServerConfig(enable_admin_routes=True)
+        assert http.get("/v1/models/b").json()["root"] == second
         assert (load("a", second, load_inplace=True), answer("a")) == (200, answers[1])
         unloads = [http.post("/v1/unload_lora_adapter", json={"lora_name": "b"}).status_code for _ in range(2)]
         assert (unloads, answer("b"), answer("a")) == ([200, 404], 404, answers[1])

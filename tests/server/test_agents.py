@@ -193,6 +193,12 @@ def codex_request(history=(), **fields):
     }
 
 
+def test_tools_may_be_declared_among_the_items(server):
+    declared = {"type": "additional_tools", "role": "developer", "tools": [{"type": "function", **FUNCTION}]}
+    body = {"input": [declared, *QUESTION], **writes(THOUGHT + call(city="A"))}
+    assert server.http.post("/v1/responses", json=body).json()["output"][-1]["name"] == "weather"
+
+
 def test_codex_gets_its_tools_back_under_their_own_names(server):
     reply = "\n".join([f"{THOUGHT}So.", call("mcp__weather", city="A"), call("patch", input="*** x\n")])
     stream = events(server.http.post("/v1/responses", json=codex_request(**writes(reply))))

@@ -1,6 +1,10 @@
+import base64
+import json
+
 import numpy as np
 import openai
 import pytest
+import torch
 
 from tests.server.running import eventually, refusal, serving
 
@@ -21,6 +25,43 @@ def test_embeddings(server, encoding_format):
     assert answer.data[1].embedding[:3] == pytest.approx([-0.0345, 0.0310, 0.0067], abs=1e-4)
     assert np.linalg.norm(answer.data[1].embedding) == pytest.approx(1)
     assert answer.usage.prompt_tokens == 7
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("bfloat16", torch.bfloat16), ("fp8_e4m3", torch.float8_e4m3fn), ("fp8_e5m2", torch.float8_e5m2)],
+)
+def test_vectors_as_bytes_are_rounded_as_torch_rounds(server, name, dtype):
+    def ask(form, **fields):
+        body = {"input": ["a", "b"], "encoding_format": form, "embed_dtype": name, **fields}
+        return server.http.post("/v1/embeddings", json=body)
+
+    vectors = torch.tensor([each["embedding"] for each in ask("float").json()["data"]])
+    expected = [bytes(row.to(dtype).view(torch.uint8).tolist()) for row in vectors]
+    assert [base64.b64decode(each["embedding"]) for each in ask("base64").json()["data"]] == expected
+    assert ask("bytes_only").content == b"".join(expected)
+    raw = ask("bytes", endianness="big")
+    for place, little in zip(json.loads(raw.headers["metadata"])["data"], expected, strict=True):
+        big = np.frombuffer(raw.content[place["start"] : place["end"]], f">u{dtype.itemsize}").reshape(place["shape"])
+        assert big.tolist() == np.frombuffer(little, f"<u{dtype.itemsize}").tolist()
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "key"),
+    [
+        ("/v1/embeddings", {"input": "a"}, "data"),
+        ("/pooling", {"input": "a", "task": "token_embed"}, "data"),
+        ("/score", {"text_1": "a", "text_2": "b"}, "data"),
+        ("/rerank", {"query": "a", "documents": ["b"]}, "results"),
+    ],
+)
+def test_invocations_finds_the_route_of_a_body(server, path, body, key):
+    assert server.http.post("/invocations", json=body).json()[key] == server.http.post(path, json=body).json()[key]
+
+
+def test_an_error_has_the_type_that_its_routes_clients_know(server):
+    types = [refusal(server.http.post(path, json={"input": []}))["type"] for path in ("/v1/embeddings", "/pooling")]
+    assert types == ["invalid_request_error", "BadRequestError"]
 
 
 def test_dimensions_are_the_models_own_or_a_trained_cut(server):

@@ -12,7 +12,7 @@ from autodeploy.text.chat import ToolChoice
 from autodeploy.text.reply.events import Arguments, CallEnd, CallFailed, CallStart, joined
 from autodeploy.text.reply.reader import PATIENCE, ReplyReader
 from autodeploy.text.syntax import markup
-from tests.text.templates import CASES, PARIS, STRING, TOOLS, model, same_calls, summary, tool
+from tests.text.templates import CASES, PARIS, STRING, TOOLS, Model, model, same_calls, summary, tool
 
 CALL = '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Paris", "days": 3}}\n</tool_call>'
 BARE = '{"name": "get_weather", "parameters": {"city": "Paris", "days": 3}}'
@@ -295,3 +295,11 @@ def test_the_work_is_linear_in_the_reply(start, repeated):
         return total
 
     assert work(100) < 11 * work(10)
+
+
+def test_default_template_variables_give_way_to_a_requests_own():
+    plain = model("qwen3")
+    quiet = Model(plain.source, default_chat_template_kwargs={"enable_thinking": False})
+    assert quiet.prompt().text == plain.prompt(effort="none").text != plain.prompt().text
+    assert quiet.prompt(effort="on").text == plain.prompt().text
+    assert quiet.prompt(variables={"enable_thinking": True}).text == plain.prompt().text

@@ -31,6 +31,13 @@ class Control:
     def is_sleeping(self) -> bool:
         return bool(self._asleep)
 
+    @property
+    def sleep_level(self) -> int:
+        """0 is awake."""
+        if not self._asleep:
+            return 0
+        return 1 if self._has_weights else 2
+
     def check_ready(self) -> None:
         if self._asleep:
             raise UnavailableError("The model is asleep. Call wake_up.")

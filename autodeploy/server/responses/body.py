@@ -5,10 +5,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from reprlib import repr as brief
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, TypeAdapter, ValidationError
 
+from autodeploy.server import limits
 from autodeploy.server.agents import AgentBody, function_tool, ignore
 from autodeploy.server.bodies import Json, JsonSchema
 from autodeploy.server.chat import ReasoningOptions
@@ -17,6 +18,7 @@ from autodeploy.text.chat import Chat, ToolChoice
 
 CUSTOM_KEY = "input"  # A custom tool takes free text. The model sees a function with this one string.
 _CUSTOM_PARAMETERS = {"type": "object", "properties": {CUSTOM_KEY: {"type": "string"}}, "required": [CUSTOM_KEY]}
+_TOOL_LIST: TypeAdapter[list[Json]] = TypeAdapter(Annotated[list[Json], Field(max_length=limits.TOOLS)])
 _OUR_REASONING = "autodeploy:"
 _STATELESS = "Nothing is stored here. Send the whole conversation as input."
 
@@ -60,7 +62,7 @@ class ResponsesBody(AgentBody):
     def client_tools(self) -> dict[str, ClientTool]:
         """By the name that the model calls."""
         found = {}
-        for outer in self.tools:
+        for outer in [*self.tools, *self._added_tools()]:
             namespace = outer.get("name") if outer.get("type") == "namespace" else None
             inner = outer.get("tools") if namespace else [outer]
             for tool in inner if isinstance(inner, list) else [None]:
@@ -90,6 +92,17 @@ class ResponsesBody(AgentBody):
             case {"type": "json_schema", "schema": dict(schema), **rest}:
                 return JsonSchema(schema=schema, strict=rest.get("strict") is True)
         raise ApiError(400, "text.format must have the type text, json_object, or json_schema with a schema.", "text")
+
+    def _added_tools(self) -> list[Json]:
+        """A client may declare tools among the items of its input."""
+        added = []
+        for item in self.input if isinstance(self.input, list) else ():
+            if isinstance(item, dict) and item.get("type") == "additional_tools":
+                try:
+                    added += _TOOL_LIST.validate_python(item.get("tools"))
+                except ValidationError:
+                    raise ApiError(400, "An additional_tools item must have a list of tools.", "input") from None
+        return added
 
     def _tool_choice(self) -> ToolChoice:
         match self.tool_choice:
@@ -125,6 +138,8 @@ def _client_tool(tool: object, namespace: str | None) -> ClientTool | None:
 def _add_item(messages: list[Json], item: object) -> None:
     """The items of one turn of the model become one message."""
     match item:
+        case {"type": "additional_tools"}:
+            pass  # The model is shown these with the request's tools.
         case {"type": "reasoning"}:
             if text := _reasoning_of(item):  # type: ignore[arg-type]
                 turn = _turn(messages, is_new=False)
