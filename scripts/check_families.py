@@ -45,7 +45,7 @@ SETTINGS = {
     "cuda_graph_config": {"batch_sizes": [4], "num_tokens": [256]},
 }
 EXPERT_COUNTS = "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"
-LAYER_KINDS = "layer_types", "no_rope_layers"
+LAYER_KINDS = "layer_types", "mlp_layer_types", "no_rope_layers"
 SMALL_BUDGETS = {"index_topk": 128, "indexer_budget": 128, "index_topk_blocks": 2, "sparse_topk_blocks": 2}
 TOWER_DEPTHS = "depth", "num_hidden_layers", "vt_num_hidden_layers"
 

@@ -83,6 +83,8 @@ DEPLOYMENTS = [
     Deployment("llama", LLAMA, {"enable_lora": True}),
     Deployment("deepseek_v32", ONE_LAYER, {}),
     Deployment("minimax_m3_vl_text", ONE_LAYER | {"layer_types": ["indexed_attention"]}, {}),
+    Deployment("deepseek_v4", ONE_LAYER | {"layer_types": ["compressed_sparse_attention"]}, {}),
+    Deployment("inkling_text", ONE_LAYER, {}),
 ]
 
 

@@ -20,11 +20,14 @@ class CacheSpec:
     latent: bool = False  # one vector serves as both key and value
     value_dim: int = 0  # if values differ in size from keys. Each then follows its key
     indexer: bool = False  # it holds the keys by which sparse attention selects, laid out as latents
+    compressed: bool = False  # it holds an entry for each group of tokens or, in a window, what that is pooled from
 
     @property
     def kind(self) -> str:
         if self.indexer:
             return "indexer"
+        if self.compressed:
+            return "compressed"
         if self.latent:
             return "mla"
         return "sliding" if self.window else "full"

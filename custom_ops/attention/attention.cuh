@@ -52,6 +52,9 @@ struct Work {
   int first_partial = FINAL;      // the row of the partial results that the first row goes to
   const int* gathered = nullptr;  // if given, the span's tokens are these from `span.row` on
   const int* selected = nullptr;  // if given, the span's keys are those at these positions
+#ifdef KEY_SOURCE
+  KEY_SOURCE source;  // a kernel whose keys lie in several caches finds their rows and offsets itself
+#endif
 
   DEVICE int rows() const { return span.count * GROUP - first_row; }
   DEVICE int tiles() const { return ceil_div(end - begin, KEYS); }
@@ -81,14 +84,22 @@ struct Work {
 
   // Keys past the end repeat the last one and are masked, so stale table entries and cache slots are never read.
   DEVICE u32 cache_row(const Batch& batch, int key) const {
+#ifdef KEY_SOURCE
+    return source.row(min(key, end - 1));
+#else
     const u32 position = selected ? selected[min(key, end - 1)] : min(key, end - 1);
     if (!PAGED) return span.slot + position;
     const int* blocks = batch.table + i64(span.slot) * batch.table_stride;
     return __ldg(step<1>(blocks, position / TOKENS_PER_BLOCK)) * TOKENS_PER_BLOCK + position % TOKENS_PER_BLOCK;
+#endif
   }
 
   DEVICE const cache_t* in_cache(const cache_t* cache, u32 row) const {
+#ifdef KEY_SOURCE
+    return cache + source.offset(row);
+#else
     return step<KV_HEADS * HEAD_STRIDE>(cache + kv_head * HEAD_STRIDE, row);
+#endif
   }
 };
 

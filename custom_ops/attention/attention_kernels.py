@@ -186,19 +186,25 @@ class Launcher:
         assert self._table is not None
         check_cache(self._cache, self._table, *selection)
         layer = self._layer
-        tokens, lists, width = selection.lists.shape
+        _, lists, width = selection.lists.shape
         if lists not in (1, layer.kv_heads):
             raise ValueError(
                 f"A selection must have one list, or one for each of {layer.kv_heads} KV heads, not {lists}."
             )
+        self.token_by_token("sparse_attention", {}, width, (selection.lists, lists, width, selection.slots))
+
+    def token_by_token(self, name: str, defines: dict[str, int], most_keys: int, own: tuple[object, ...]) -> None:
+        """Launch a kernel that finds each token's keys by its `own` arguments. See `part_of_token` in piece.cuh."""
+        layer = self._layer
+        tokens = len(self._query)
         tiling = tilings.split_tiling(self._gpu, layer)
         row_tiles = layer.kv_heads * ceil_div(layer.group, tiling.rows)
         room = tiling.resident_blocks(self._gpu, layer) // (tokens * row_tiles)
-        parts = max(1, min(room, ceil_div(width, tiling.KEYS), _MOST_SELECTED_PARTS))
+        parts = max(1, min(room, ceil_div(most_keys, tiling.KEYS), _MOST_SELECTED_PARTS))
         partials = self._partials(tokens * parts * layer.kv_heads * layer.group if parts > 1 else 0)
-        batch = self._batch(selection.slots[:0])
-        arguments = self.result, partials, selection.lists, lists, width, selection.slots, batch
-        kernels.kernel("sparse_attention", **self._defines, **tiling._asdict()).launch(
+        batch = self._batch(self._query[:0])  # There are no spans.
+        arguments = self.result, partials, *own, batch
+        kernels.kernel(name, **self._defines, **defines, **tiling._asdict()).launch(
             (tokens, row_tiles, parts), tiling.threads(layer), *arguments, shared=tiling.shared_memory(layer)
         )
         if parts > 1:

@@ -19,3 +19,18 @@ DEVICE void attend_to_piece(const Batch& batch, const Work& work, half_t* result
     if (work.rows() <= 32) return attend_to_few_rows<32>(batch, work, result, partials);
   attend_to_row_tile(batch, work, result, partials);
 }
+
+constexpr int TOKEN_ROW_TILES = ceil_div(GROUP, TILE_ROWS);
+
+// This block's work in a grid of (tokens, KV heads x row tiles, parts), where each token has `keys` of its own. The
+// token is taken as the last of a sequence that is made of them.
+DEVICE Work part_of_token(int slot, int keys) {
+  const int token = blockIdx.x;
+  const Span span = {slot, token, 1, keys};
+  Work work = {span, int(blockIdx.y / TOKEN_ROW_TILES), int(blockIdx.y % TOKEN_ROW_TILES * TILE_ROWS)};
+  const int part_keys = ceil_div(keys, KEYS * gridDim.z) * KEYS;
+  work.begin = min(keys, int(blockIdx.z) * part_keys);
+  work.end = min(keys, work.begin + part_keys);
+  if (gridDim.z > 1) work.first_partial = (token * gridDim.z + blockIdx.z) * GROUP + work.first_row;
+  return work;
+}

@@ -2,8 +2,6 @@
 // row tiles, parts). A token's key tiles are cut into those parts, and if there are several, merge_selected follows.
 #include "attention/piece.cuh"
 
-constexpr int ROW_TILES = ceil_div(GROUP, TILE_ROWS);
-
 // selected: [tokens, lists, width] positions, followed by -1. There is one list, or one for each KV head.
 // partials: [tokens, parts, GROUP, KV_HEADS].
 extern "C" __global__ void __launch_bounds__(THREADS)
@@ -12,7 +10,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   start_next_kernel();
   const int token = blockIdx.x;
   const int slot = slots[token];
-  const int kv_head = blockIdx.y / ROW_TILES;
+  const int kv_head = blockIdx.y / TOKEN_ROW_TILES;
   const int* list = selected + (i64(token) * lists + kv_head % lists) * width;
   wait_for_inputs();
 
@@ -24,14 +22,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   keys = __reduce_add_sync(ALL_LANES, lane() < THREADS / 32 ? by_warp[lane()] : 0);
   __syncthreads();
 
-  // The token is taken as the last of a sequence that is made of its selection.
-  const Span span = {slot, token, 1, keys};
-  Work work = {span, kv_head, int(blockIdx.y % ROW_TILES * TILE_ROWS)};
-  const int part_keys = ceil_div(keys, KEYS * gridDim.z) * KEYS;
-  work.begin = min(keys, int(blockIdx.z) * part_keys);
-  work.end = min(keys, work.begin + part_keys);
+  Work work = part_of_token(slot, keys);
   work.selected = list;
-  if (gridDim.z > 1) work.first_partial = (token * gridDim.z + blockIdx.z) * GROUP + work.first_row;
   attend_to_piece(batch, work, result, partials);
   wait_for_all_copies();  // an empty part has not waited for its queries
 }

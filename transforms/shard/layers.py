@@ -8,6 +8,7 @@ from torch.fx import Node
 
 from autodeploy.custom_ops.attention.attention import attention
 from autodeploy.custom_ops.collectives import all_gather, all_reduce
+from autodeploy.custom_ops.compressed.compressed_attention import compressed_attention
 from autodeploy.custom_ops.experts.experts import expert_linear, mix_experts
 from autodeploy.custom_ops.recurrent.scan import scan
 from autodeploy.custom_ops.take import embedding_part
@@ -32,7 +33,8 @@ class Layers:
         self._rank, self._ranks = rank
         self._own_choices: dict[Node, Node] = {}
         self._by_rows: set[Node] = set()
-        self._gathered = set(program.calls(attention, scan))  # where no later layer takes just a part of them
+        # These are gathered where no later layer takes just a part of them.
+        self._gathered = set(program.calls(attention, compressed_attention, scan))
         head = vocabulary_projection(program)
         width = _inputs(head) if head else math.inf  # of the residual stream
         for node in program.calls(*LINEARS):
@@ -51,7 +53,9 @@ class Layers:
         attentions = self._program.calls(attention)
         experts = self._program.calls(expert_linear)
         kv_heads = {value(argument(node, "key")).shape[1] for node in attentions}
-        counts = {value(node).shape[1]: "attention heads" for node in attentions}
+        counts = {
+            value(node).shape[1]: "attention heads" for node in self._program.calls(attention, compressed_attention)
+        }
         counts |= {len(value(argument(node, "weight"))): "experts" for node in experts}
         counts = {_inputs(node): "inputs of a linear layer" for node in self._by_rows} | counts
 

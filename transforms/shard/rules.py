@@ -11,6 +11,7 @@ import torch
 from torch.fx import Node
 
 from autodeploy.custom_ops.attention.attention import attention
+from autodeploy.custom_ops.compressed.compressed_attention import compressed_attention
 from autodeploy.custom_ops.quantized.scheme import dequantize
 from autodeploy.custom_ops.recurrent.causal_conv import causal_conv
 from autodeploy.custom_ops.recurrent.scan import scan
@@ -82,6 +83,16 @@ def _attention(node: Node, heads: Part) -> Local | None:
     selected = argument(node, "selected")
     lists = {"selected": shared} if selected and value(selected).shape[1] > 1 else {}
     return changed(node, query=heads, key=shared, value=shared, sinks=heads.on(0), bias=heads, **lists)
+
+
+@_RULES.of(compressed_attention)
+def _compressed_attention(node: Node, heads: Part) -> Local | None:
+    return changed(node, query=heads, sinks=heads.on(0)) if heads.axis == 1 else None
+
+
+@_RULES.of(aten.bmm.default)
+def _batch_of_products(node: Node, part: Part) -> Local | None:
+    return changed(node, self=part, mat2=part) if part.axis == 0 else None
 
 
 @_RULES.of(scan)

@@ -22,6 +22,7 @@ from autodeploy.model.positions import first_position
 from autodeploy.model.task import Task
 from autodeploy.model.tracing import hooks, lengths
 from autodeploy.model.tracing.canonical import canonicalize, remove_dead_nodes
+from autodeploy.model.tracing.compression import check_entries
 from autodeploy.model.tracing.counting import count_by_positions, table_limit
 from autodeploy.model.tracing.experts import experts_as_ops
 from autodeploy.model.tracing.functional import functional
@@ -151,6 +152,7 @@ def _trace_piece(model: Any, task: Task, example: int) -> Piece:
     evaluated = _NotingReads(buffers)
     recognize_attention(graph, evaluated, longest, task is Task.GENERATE, obstacles)
     remove_dead_nodes(graph)
+    check_entries(graph, obstacles)
     if task is Task.GENERATE:
         head_on_every_token(graph, buffers)
     recognize_shifts(graph, evaluated)

@@ -22,7 +22,7 @@ from torch.overrides import TorchFunctionMode
 
 from autodeploy.custom_ops.indexer.select_keys import select_keys
 from autodeploy.custom_ops.indexer.selection import Selection
-from autodeploy.model.tracing.axes import family, graph_input, value_inputs
+from autodeploy.model.tracing.axes import family, graph_input, is_square, value_inputs
 from autodeploy.model.tracing.hooks import as_selection, traced_positions
 from autodeploy.model.tracing.obstacles import Obstacle, Obstacles
 from autodeploy.transforms.graph import TOKENS, argument, call, is_call, reshape, value
@@ -64,7 +64,7 @@ def _select_tokens(scores: Tensor, attention_mask: Tensor, budget: int, **_: Any
     return as_selection(_best_scores(scores, budget, 1))
 
 
-def _select_groups(
+def select_groups(
     scores: Tensor, attention_mask: Tensor, budget: int, group_size: int, include_tail: bool = True, **_: Any
 ) -> Tensor:
     if not include_tail and group_size > 1:
@@ -83,7 +83,7 @@ STAND_INS: dict[str, Callable[..., Any]] = {
     "prepare_indexer_keys": _keys,
     "prepare_compression_groups": _groups,
     "select_indexer_tokens": _select_tokens,
-    "select_compression_indices": _select_groups,
+    "select_compression_indices": select_groups,
     "build_attention_mask_from_topk": _mask,
 }
 
@@ -144,14 +144,17 @@ def recognize_indexers(graph: Graph, obstacles: Obstacles) -> None:
             node.replace_all_uses_with(reshape(node, selection, value(node).shape))
             graph.erase_node(node)
     for node in graph.find_nodes(op="call_function", target=_rolling_groups):
-        if not _only_makes_keys(node):
+        if not only_reaches(node, value(node).shape[2], {select_keys: "key"}):
             obstacles.add(_compresses(), node.meta.get("source"))
         node.replace_all_uses_with(node.all_input_nodes[0])
         graph.erase_node(node)
 
 
 def _selection(marker: Node) -> Node:
-    """(weights[..., None, :] @ relu(query @ key.mT)).squeeze(-2), or relu(query @ key.mT).sum(-2)"""
+    """(weights[..., None, :] @ relu(query @ key.mT)).squeeze(-2), or (relu(query @ key.mT) * weights).sum(-2)
+
+    The second form need not have weights.
+    """
     scores, budget, group_size = (argument(marker, name) for name in ("scores", "budget", "group_size"))
     total = _unscaled(scores)
     weights = None
@@ -160,6 +163,9 @@ def _selection(marker: Node) -> Node:
         by_head = argument(weighted, "other")
     elif is_call(total, aten.sum.dim_IntList) and list(argument(total, "dim")) in ([2], [-2]):
         by_head = total.all_input_nodes[0]
+        if is_call(by_head, aten.mul.Tensor) and len(by_head.all_input_nodes) == 2:
+            weights, by_head = sorted(by_head.all_input_nodes, key=is_square)
+            weights = call(marker, aten.transpose.int, weights, -1, -2)
     else:
         raise _unrecognized()
     rectified = _unscaled(by_head)
@@ -208,15 +214,15 @@ def _key_rows(before: Node, key: Node) -> Node:
     return call(before, aten.transpose.int, reshape(before, key, (dim, TOKENS)), 0, 1)
 
 
-def _only_makes_keys(groups: Node) -> bool:
-    """Whether the rolling groups reach the result only as the keys of an indexer that has groups of their size."""
+def only_reaches(groups: Node, group_size: int, readers: dict[Any, str]) -> bool:
+    """Whether the groups reach the result only as the named argument of one of these ops, for groups of their size."""
     seen = {groups}
     waiting = [groups]
     while waiting:
         node = waiting.pop()
         for user in node.users:
-            if is_call(user, select_keys):
-                if node is not argument(user, "key") or argument(user, "group_size") != value(groups).shape[2]:
+            if is_call(user, *readers):
+                if node is not argument(user, readers[user.target]) or argument(user, "group_size") != group_size:
                     return False
             elif user.op == "output":
                 return False

@@ -7,6 +7,7 @@ refused for mixing tokens.
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
@@ -19,7 +20,7 @@ from transformers.activations import ACT2FN
 
 from autodeploy.custom_ops.recurrent.causal_conv import causal_conv
 from autodeploy.custom_ops.recurrent.scan import scan
-from autodeploy.model.tracing import indexers
+from autodeploy.model.tracing import compression, indexers
 from autodeploy.model.tracing.hooks import traced_positions
 from autodeploy.model.tracing.ngrams import ngram_swaps
 from autodeploy.model.tracing.obstacles import Obstacle
@@ -31,13 +32,18 @@ def mixers_as_ops(model: Any) -> Iterator[None]:
     files = {
         sys.modules[name] for part in model.modules() if (name := type(part).__module__).startswith("transformers.")
     }
-    swaps = [patch.object(file, name, ours) for file in files for name, ours in STAND_INS.items() if name in vars(file)]
+    swaps = [patch.object(file, name, ours) for file in files for name, ours in _stand_ins(file).items()]
     with ExitStack() as stack:
         for swap in (*swaps, *indexers.block_indexer_swaps(model), *ngram_swaps(model)):
             stack.enter_context(swap)
         if swaps:
             stack.enter_context(_SkipIdleSplits())
         yield
+
+
+def _stand_ins(file: ModuleType) -> dict[str, Callable[..., Any]]:
+    known = STAND_INS | (compression.STAND_INS if compression.COMPRESSOR in vars(file) else {})
+    return {name: ours for name, ours in known.items() if name in vars(file)}
 
 
 class _SkipIdleSplits(TorchFunctionMode):

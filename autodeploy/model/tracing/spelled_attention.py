@@ -24,6 +24,7 @@ from autodeploy.model.tracing.axes import (
     permutation,
     permute,
 )
+from autodeploy.model.tracing.compression import appended_entries, attend_to_entries
 from autodeploy.model.tracing.distance_bias import bias_by_distance, other_bias
 from autodeploy.model.tracing.evaluate import Evaluator, Index, NotComputableError
 from autodeploy.model.tracing.hooks import masked_attention
@@ -88,6 +89,10 @@ class _Finder:
 
     def from_interface(self, node: Node) -> None:
         *inputs, mask, causal, scale, softcap, selected, bias = node.args
+        if appended := appended_entries(*(argument(node, name) for name in ("key", "value", "mask"))):
+            reach = self._reach(node, appended.key_mask, bool(causal))
+            _replace(node, attend_to_entries(node, appended, reach, self._buffers, self._limit))
+            return
         if any(len(value(heads)) != TOKENS for heads in inputs[:3]):  # type: ignore[arg-type]
             raise _other_keys()
         reach = self._reach(node, mask, bool(causal))  # type: ignore[arg-type]
