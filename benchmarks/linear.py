@@ -1,6 +1,6 @@
 """Time the layers and the logits head of a decode step, in a CUDA graph, on random weights.
 
-python benchmarks/linear.py tests/models/llama-3.1-8b --rows 1 4 16 64 [--weights int4]
+python benchmarks/linear.py tests/models/llama-3.1-8b --rows 1 4 16 64 [--fp8]
 """
 
 import argparse
@@ -117,7 +117,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Time a decode step without its sampling.")
     parser.add_argument("model", type=Path, help="a folder with a config.json")
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 2, 4, 8, 16, 64])
-    parser.add_argument("--weights", choices=FORMATS, default="bf16", help="the format of the layers")
+    formats = parser.add_argument_group("the format of the layers").add_mutually_exclusive_group()
+    for name in FORMATS:
+        formats.add_argument(f"--{name}", dest="weights", action="store_const", const=name, default="bf16")
     arguments = parser.parse_args()
     decoder = Decoder(json.loads((arguments.model / "config.json").read_text()), arguments.weights)
     for rows in arguments.rows:

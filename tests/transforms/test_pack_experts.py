@@ -8,7 +8,7 @@ from autodeploy.custom_ops.experts.packed_experts import packed_expert_linear, p
 from autodeploy.custom_ops.launch.gpus import CARDS
 from autodeploy.custom_ops.quantized.scheme import dequantize
 from autodeploy.transforms.pack_experts import pack_experts
-from benchmarks.write_quantized import preset
+from benchmarks.compressed_checkpoint import preset
 from tests.engine.test_experts import REAL_SIZES, assert_runs_under_cuda_graphs, save_for_gpu
 from tests.helpers import compiled, random_tokens, run_program, save_tiny
 from tests.model.formats.writers import (

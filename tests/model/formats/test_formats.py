@@ -33,7 +33,7 @@ DOWN = "model.layers.0.mlp.down_proj"
 
 def compressed(scheme, **settings):
     def write(folder, model_type, **sizes):
-        preset = pytest.importorskip("benchmarks.write_quantized").preset
+        preset = pytest.importorskip("benchmarks.compressed_checkpoint").preset
         config = compressed_config(preset(scheme, **settings))
         quantize = partial(by_compressed_tensors, scheme=scheme, **settings)
         return write_by_matrix(folder, model_type, lambda weight, _: quantize(weight), config, **sizes)
@@ -50,7 +50,7 @@ def auto_round(method, bits, group, symmetric):
 
 def write_mixed(folder, model_type, **sizes):
     """Q is in FP8, K is left out, and the rest is in NVFP4."""
-    preset = pytest.importorskip("benchmarks.write_quantized").preset
+    preset = pytest.importorskip("benchmarks.compressed_checkpoint").preset
     schemes = preset("NVFP4"), preset("FP8_DYNAMIC", ["re:.*q_proj"], strategy="channel")
     schemes[1].input_activations = None
 

@@ -15,7 +15,7 @@ from tests.helpers import save_tiny
 
 def write_compressed(folder, model_type, scheme, ignore=("lm_head",), sizes=None, **weights):
     pytest.importorskip("compressed_tensors")
-    from benchmarks.write_quantized import preset, write
+    from benchmarks.compressed_checkpoint import preset, write
 
     model = save_tiny(folder, model_type, num_hidden_layers=2, **(sizes or {}))
     write(model, folder, [preset(scheme, **weights)], ignore)
@@ -54,7 +54,7 @@ def by_compressed_tensors(weight, scheme, **settings):
     from compressed_tensors.compressors import compress_module, decompress_module
     from compressed_tensors.quantization import initialize_module_for_quantization
 
-    from benchmarks.write_quantized import preset, set_scales
+    from benchmarks.compressed_checkpoint import preset, set_scales
 
     linear = _linear(weight)
     initialize_module_for_quantization(linear, preset(scheme, **settings))

@@ -1,9 +1,5 @@
-"""Write a model's quantised checkpoint with the compressed-tensors library, rounding each weight to its nearest code.
+"""Quantise a model with the compressed-tensors library, rounding each weight to its nearest code."""
 
-python benchmarks/write_quantized.py HuggingFaceTB/SmolLM2-135M-Instruct smollm2-fp8 --scheme FP8_BLOCK
-"""
-
-import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -62,17 +58,7 @@ def set_scales(module: torch.nn.Linear) -> None:
         module.weight_zero_point.copy_(zeros.view_as(module.weight_zero_point))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description="Write a model's quantised checkpoint.")
-    parser.add_argument("model")
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--scheme", default="FP8_DYNAMIC", help="a preset, such as FP8_BLOCK, W4A16 or NVFP4A16")
-    parser.add_argument("--group-size", type=int, help="in place of the preset's")
-    arguments = parser.parse_args()
-    scheme = preset(arguments.scheme, **({"group_size": arguments.group_size} if arguments.group_size else {}))
-    write(AutoModelForCausalLM.from_pretrained(arguments.model), arguments.folder, [scheme])
-    AutoTokenizer.from_pretrained(arguments.model).save_pretrained(arguments.folder)
-
-
-if __name__ == "__main__":
-    main()
+def convert(model: str, folder: Path, scheme: QuantizationScheme) -> None:
+    """From a hub id or a folder to a whole checkpoint, with its tokenizer."""
+    write(AutoModelForCausalLM.from_pretrained(model), folder, [scheme])
+    AutoTokenizer.from_pretrained(model).save_pretrained(folder)
