@@ -75,7 +75,7 @@ def as_selection(lists: Tensor) -> Tensor:
     return lists
 
 
-def _is_selection(indices: Tensor) -> bool:
+def is_selection(indices: Tensor) -> bool:
     return any(indices is lists for lists in _recording.get().selections)
 
 
@@ -103,7 +103,7 @@ def _attention(
     selected = None
     if (given := block_indices if indices is None else indices) is not None:
         # A stand-in of indexers.py gives no mask, or its selection again.
-        if _is_selection(given) and (attention_mask is None or attention_mask is given):
+        if is_selection(given) and (attention_mask is None or attention_mask is given):
             selected = given[0] if given.ndim == 4 else given[0, :, None]
             attention_mask = None
         else:

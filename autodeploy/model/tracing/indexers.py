@@ -19,11 +19,12 @@ from torch import Tensor, nn
 from torch.fx import Graph, Node
 from torch.nn.functional import pad
 from torch.overrides import TorchFunctionMode
+from transformers import masking_utils
 
 from autodeploy.custom_ops.indexer.select_keys import select_keys
 from autodeploy.custom_ops.indexer.selection import Selection
 from autodeploy.model.tracing.axes import family, graph_input, is_square, value_inputs
-from autodeploy.model.tracing.hooks import as_selection, traced_positions
+from autodeploy.model.tracing.hooks import as_selection, is_selection, traced_positions
 from autodeploy.model.tracing.obstacles import Obstacle, Obstacles
 from autodeploy.transforms.graph import TOKENS, argument, call, is_call, reshape, value
 
@@ -75,8 +76,10 @@ def select_groups(
 
 
 def _mask(config: object, topk_indices: Tensor, query_states: Tensor, kv_length: int) -> Tensor:
-    """The attention's hook knows this mask by its being the indices themselves."""
-    return topk_indices
+    """The attention's hook knows our mask by its being the indices themselves. Any other is evaluated."""
+    if is_selection(topk_indices):
+        return topk_indices
+    return masking_utils.build_attention_mask_from_topk(config, topk_indices, query_states, kv_length)
 
 
 STAND_INS: dict[str, Callable[..., Any]] = {
