@@ -60,7 +60,8 @@ def _explain(files: ModelFiles, stored: dict[str, Any], use_code: bool, error: E
         )
     if model_type not in CONFIG_MAPPING and "auto_map" in stored and not use_code:
         return UnsupportedModelError(
-            f"{files.name} is defined by code in its checkpoint. Read that code, then set trust_remote_code."
+            f"{files.name} is defined by code in its checkpoint, since transformers {transformers.__version__} has no "
+            f"{model_type}. Read that code, then set trust_remote_code."
         )
     if model_type and model_type not in CONFIG_MAPPING and "auto_map" not in stored:
         return CheckpointError(
