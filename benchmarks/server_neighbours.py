@@ -65,6 +65,8 @@ def generation_cases() -> Iterator[tuple[str, Heavy]]:
     yield "an ambiguous grammar", answered(COMPLETIONS, grammar)
     echo = {"prompt": list(range(100, 2100)), "max_tokens": 1, "echo": True, "logprobs": 100, "stream": True}
     yield "an echo of 2,000 x 100 logprobs", answered(COMPLETIONS, echo)
+    scored = {"prompt": "a", "max_tokens": 500, "ignore_eos": True, "logprobs": 100}
+    yield "500 new tokens x 100 logprobs", answered(COMPLETIONS, scored)
     schema = {"type": "object", "properties": {"city": {"type": "string"}}}
     tools = [{"type": "function", "function": {"name": f"f{index}", "parameters": schema}} for index in range(512)]
     chat = {"messages": [{"role": "user", "content": "a"}], "tools": tools, "tool_choice": "required", "max_tokens": 4}

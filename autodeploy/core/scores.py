@@ -1,33 +1,27 @@
-"""Log-probabilities as arrays, which are cheap to send between processes. Making objects of them is the slow part."""
+"""Log-probabilities as bytes, which cost next to nothing to send between processes and to keep.
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple
+As objects they take twenty times the memory, and every garbage collection walks them.
+"""
+
+import struct
+from typing import NewType
 
 from autodeploy.core.outputs import Logprob, Logprobs
 
-if TYPE_CHECKING:
-    import numpy as np
-    from numpy.typing import NDArray
+# One position: an entry for the actual token, then for the likeliest ones in order, then for any that were named.
+ScoreRow = NewType("ScoreRow", bytes)
+ENTRY = struct.Struct("=ifi")  # a token, its log-probability and its rank
 
 
-class Scores(NamedTuple):
-    """Each row holds the actual token, then the likeliest ones in order."""
+def read_row(row: ScoreRow) -> Logprobs:
+    """A token that is in the row twice has its first entry."""
+    scores: Logprobs = {}
+    for token, logprob, rank in ENTRY.iter_unpack(row):
+        if token not in scores:
+            scores[token] = Logprob(logprob, rank)
+    return scores
 
-    tokens: "NDArray[np.int64]"  # [rows, 1 + top]
-    logprobs: "NDArray[np.float32]"  # [rows, 1 + top]
-    ranks: "NDArray[np.int32]"  # [rows], of the actual token
 
-    def read(self, tops: Iterable[int] | None = None) -> list[Logprobs]:
-        """For each row, its actual token and its `tops[row]` likeliest, or all. Tokens that tie share a rank."""
-        if tops is None:
-            tops = [self.tokens.shape[1] - 1] * len(self.ranks)
-        rows = []
-        for tokens, logprobs, actual_rank, top in zip(*(part.tolist() for part in self), tops, strict=True):
-            row = {tokens[0]: Logprob(logprobs[0], actual_rank)}
-            rank = 1
-            for place in range(1, min(top + 1, len(tokens))):
-                if logprobs[place] < logprobs[rank]:
-                    rank = place
-                row.setdefault(tokens[place], Logprob(logprobs[place], rank))
-            rows.append(row)
-        return rows
+def first_logprob(row: ScoreRow) -> float:
+    """That of the actual token."""
+    return ENTRY.unpack_from(row)[1]

@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from autodeploy.core.outputs import Logprobs
 from autodeploy.core.sampling_params import SamplingParams
-from autodeploy.core.scores import Scores
+from autodeploy.core.scores import ScoreRow
 
 # In place of a token id, PENDING stands for the slot's latest sample, which has not reached the host yet.
 # PENDING - n stands for the n-th draft after that sample, which the device makes during the step.
@@ -89,5 +88,5 @@ class StepResult:
     """What a step gave. The first two lists follow `Step.sampled`."""
 
     tokens: list[list[int]]  # A span gives its accepted drafts, and one token more.
-    logprobs: list[list[Logprobs]] | None = None  # It is None if no sequence asked for them.
-    prompt_scores: list[tuple[int, Scores]] = field(default_factory=list)  # Each is a span and some of its rows.
+    logprobs: list[list[ScoreRow]] | None = None  # It is None if no sequence asked for them.
+    prompt_scores: list[tuple[int, list[ScoreRow]]] = field(default_factory=list)  # a span, and some of its rows

@@ -117,10 +117,10 @@ class Engine:
             result = launched.wait()
             if self._drafts:
                 self._drafts.observe(step, result)
-            for span, scores in result.prompt_scores:
+            for span, rows in result.prompt_scores:
                 sequence = self.scheduler.spans(step)[span]
                 if sequence in self._prefills:
-                    self._events.append(PromptScored(sequence.id, scores))
+                    self._events.append(PromptScored(sequence.id, rows))
             for row, gain in enumerate(self.scheduler.commit(step, result.tokens)):
                 if gain:
                     self._report(gain, result, row)

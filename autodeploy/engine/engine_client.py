@@ -102,7 +102,7 @@ class EngineClient:
                     reader.changed.clear()
                     for index in changed:
                         outputs[index] = requests[index].copy_output(outputs.get(index))
-                    scored = [requests[index] for index in changed if requests[index].unread_scores]
+                    scored = [requests[index] for index in changed if requests[index].has_unread_scores]
                 for request in scored:
                     await asyncio.to_thread(request.read_scores)  # The copies share the list that this fills.
                 unfinished -= sum(outputs[index].finished for index in changed)

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from autodeploy.core.outputs import Logprobs
-from autodeploy.core.scores import Scores
+from autodeploy.core.scores import ScoreRow
 from autodeploy.errors import AutoDeployError
 
 
@@ -12,7 +11,7 @@ class PromptScored:
     """The log-probabilities of a prompt's next tokens. They leave step by step, since all would be slow to send."""
 
     sequence_id: int
-    scores: Scores
+    rows: list[ScoreRow]
 
 
 @dataclass(slots=True)
@@ -29,7 +28,7 @@ class Progress:
 
     sequence_id: int
     tokens: list[int]
-    logprobs: list[Logprobs] | None
+    logprobs: list[ScoreRow] | None
     finish_reason: str | None  # It is set if the last of the tokens ends the sequence.
     prompt: PromptDone | None
 

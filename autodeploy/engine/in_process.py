@@ -24,7 +24,7 @@ def run_requests(
             if not running:
                 return
             for request in open_requests.apply(engine.step()):
-                if request.unread_scores:
+                if request.has_unread_scores:
                     request.read_scores()
                 if request.output.finished:
                     running.remove(request)

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from autodeploy.core.outputs import CompletionOutput, Logprobs, RequestOutput
-from autodeploy.core.scores import Scores
+from autodeploy.core.outputs import CompletionOutput, RequestOutput
+from autodeploy.core.scores import ScoreRow, read_row
 from autodeploy.engine.events import Event, Failure, Progress, PromptScored
 from autodeploy.errors import AutoDeployError
 from autodeploy.scheduling.sequence import Sequence
@@ -25,24 +25,26 @@ class Completion:
     matcher: Matcher | None = None  # It is set if the output has a grammar and the engine is in this process.
     keeps_stop_token: bool = False  # With this, the token that ends the sequence is part of the text.
     rules: ReplyRules | None = None  # They are set for a chat, and say how its reply is read.
-    builds_text: bool = True  # Without this, the output gets no text or message, and the caller reads the pieces.
+    # Without this the output gets no text, message or log-probabilities, and the caller reads the pieces and rows.
+    fills_output: bool = True
+    rows: list[ScoreRow] = field(default_factory=list)
     forced_end: int | None = None  # At the limit this replaces the last token, which the model never reads.
 
     def extend(self, progress: Progress) -> None:
         """Take committed tokens. Those after a stop string are dropped."""
         last = len(progress.tokens) - 1
         for index, token in enumerate(progress.tokens):
-            logprobs = progress.logprobs[index] if progress.logprobs else None
-            self._append(token, logprobs, progress.finish_reason if index == last else None)
+            row = progress.logprobs[index] if progress.logprobs else None
+            self._append(token, row, progress.finish_reason if index == last else None)
             if self.output.finish_reason:
                 return
-        if self.detokenizer and self.builds_text:
+        if self.detokenizer and self.fills_output:
             self.output.text = self.detokenizer.text
 
     def finish(self, reason: str, stop_reason: str | int | None = None) -> None:
         if self.detokenizer:
             self.detokenizer.finish()
-        if self.detokenizer and self.builds_text:
+        if self.detokenizer and self.fills_output:
             self.output.text = self.detokenizer.text
             if self.rules:
                 reply = "".join(self.detokenizer.pieces)
@@ -50,7 +52,7 @@ class Completion:
         self.output.finish_reason = reason
         self.output.stop_reason = stop_reason
 
-    def _append(self, token: int, logprobs: Logprobs | None, reason: str | None) -> None:
+    def _append(self, token: int, row: ScoreRow | None, reason: str | None) -> None:
         output = self.output
         if (
             self.forced_end is not None
@@ -58,8 +60,10 @@ class Completion:
         ):
             token = self.forced_end
         output.token_ids.append(token)
-        if logprobs and output.logprobs is not None:
-            output.logprobs.append(logprobs)
+        if row and not self.fills_output:
+            self.rows.append(row)
+        elif row and output.logprobs is not None:
+            output.logprobs.append(read_row(row))
         in_text = not reason or self.keeps_stop_token or token not in self.sequence.stop_tokens
         if self.detokenizer and in_text and (stop := self.detokenizer.push(token)):
             self.finish("stop", stop)
@@ -73,16 +77,19 @@ class Request:
     completions: list[Completion]
     error: AutoDeployError | None = None  # It says why the request was aborted, if not by its caller.
     scheduled_at: float | None = None  # This is time.monotonic() at its first step, known with its first token.
-    early_scores: list[Scores] = field(default_factory=list)  # The prompt's scores gather here until its first token.
-    unread_scores: list[Scores] = field(default_factory=list)
+    prompt_rows: list[ScoreRow] = field(default_factory=list)  # They are those of the prompt's second token and on.
     held: list[object] = field(default_factory=list)  # These must outlive its sequences, as its adapter must.
+
+    @property
+    def has_unread_scores(self) -> bool:
+        """The prompt's rows are whole once its first sequence has a token."""
+        return bool(self.prompt_rows) and self.completions[0].fills_output and self.scheduled_at is not None
 
     def read_scores(self) -> None:
         """Put the prompt's scores into the output. That is slow for a long prompt, so the caller picks the thread."""
-        for scores in self.unread_scores:
-            if self.output.prompt_logprobs is not None:
-                self.output.prompt_logprobs += scores.read()
-        self.unread_scores = []
+        if self.output.prompt_logprobs is not None:
+            self.output.prompt_logprobs += [read_row(row) for row in self.prompt_rows]
+        self.prompt_rows = []
 
     def copy_output(self, earlier: RequestOutput | None = None) -> RequestOutput:
         """A copy that later tokens leave alone. An `earlier` copy is brought up to date, at the cost of what is new."""
@@ -130,7 +137,7 @@ class OpenRequests:
                 continue  # It ended here while the engine ran on.
             request, completion = found
             if isinstance(event, PromptScored):
-                request.early_scores.append(event.scores)
+                request.prompt_rows += event.rows
                 continue
             changed[request] = None
             if isinstance(event, Failure):
@@ -158,8 +165,6 @@ class OpenRequests:
     def _advance(self, request: Request, completion: Completion, progress: Progress) -> None:
         if progress.prompt and completion is request.completions[0]:
             request.output.num_cached_tokens = progress.prompt.cached_tokens
-            request.unread_scores = request.early_scores
-            request.early_scores = []
             request.scheduled_at = progress.prompt.scheduled_at
         completion.extend(progress)
         if completion.output.finish_reason:

@@ -1,11 +1,16 @@
 """Log-probabilities under the model's raw distribution, computed on the device and read later."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from autodeploy.core.scores import Scores
+from autodeploy.core.scores import ENTRY, ScoreRow
+
+_ENTRY_DTYPE = np.dtype([("token", np.int32), ("logprob", np.float32), ("rank", np.int32)])
 
 
 class ScoreTensors(NamedTuple):
@@ -15,8 +20,27 @@ class ScoreTensors(NamedTuple):
     logprobs: Tensor  # the same shape
     ranks: Tensor  # [rows], of the actual token
 
-    def arrays(self) -> Scores:
-        return Scores(*(part.numpy() for part in self))
+    def rows(self, tops: Iterable[int] | None = None) -> list[ScoreRow]:
+        """Each has its actual token and its `tops[row]` likeliest, or all. Tokens that tie share a rank."""
+        logprobs = self.logprobs.numpy()
+        ranks = np.ones(logprobs.shape, np.int32)
+        places = np.arange(2, logprobs.shape[1])
+        is_lower = logprobs[:, 2:] < logprobs[:, 1:-1]
+        ranks[:, 2:] = np.maximum.accumulate(np.where(is_lower, places, 1), axis=1)
+        ranks[:, 0] = self.ranks.numpy()
+        rows = packed(self.tokens.numpy(), logprobs, ranks)
+        if tops is None:
+            return rows
+        return [ScoreRow(row[: (1 + top) * ENTRY.size]) for row, top in zip(rows, tops, strict=True)]
+
+
+def packed(tokens: ArrayLike, logprobs: NDArray[np.float32], ranks: ArrayLike) -> list[ScoreRow]:
+    """`logprobs` is [rows, entries], and the others are broadcast to that."""
+    entries = np.empty(logprobs.shape, _ENTRY_DTYPE)
+    entries["token"] = tokens
+    entries["logprob"] = logprobs
+    entries["rank"] = ranks
+    return [ScoreRow(row.tobytes()) for row in entries]
 
 
 def score(logits: Tensor, tokens: Tensor, top: int) -> ScoreTensors:

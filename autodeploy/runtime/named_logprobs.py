@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from autodeploy.core.outputs import Logprob, Logprobs
+from autodeploy.core.scores import ScoreRow
+from autodeploy.runtime.logprobs import packed
 from autodeploy.runtime.transfer import upload
 
 
@@ -18,11 +19,10 @@ class NamedScores(NamedTuple):
     logprobs: Tensor  # [rows, tokens]
     ranks: Tensor  # the same shape
 
-    def add_to(self, rows: list[Logprobs]) -> None:
+    def added_to(self, rows: list[ScoreRow]) -> list[ScoreRow]:
         """There are fewer `rows` than ours if drafts were rejected."""
-        for row, logprobs, ranks in zip(rows, self.logprobs.tolist(), self.ranks.tolist(), strict=False):
-            for token, logprob, rank in zip(self.tokens, logprobs, ranks, strict=True):
-                row.setdefault(token, Logprob(logprob, rank))
+        ours = packed(self.tokens, self.logprobs.numpy(), self.ranks.numpy())
+        return [ScoreRow(row + named) for row, named in zip(rows, ours, strict=False)]
 
 
 def score_named(logits: Tensor, tokens: Sequence[int]) -> NamedScores:

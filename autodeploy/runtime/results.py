@@ -26,7 +26,7 @@ class Arriving:
     def wait(self) -> StepResult:
         if self.done:
             self.done.synchronize()
-        result = StepResult([], prompt_scores=[(span, scores.arrays()) for span, scores in self.prompt_scores])
+        result = StepResult([], prompt_scores=[(span, scores.rows()) for span, scores in self.prompt_scores])
         if self.tokens is None:
             return result
         width = self.tokens.shape[1]
@@ -34,8 +34,8 @@ class Arriving:
         if width > 1:
             result.tokens = [[token for token in row if token != NO_TOKEN] for row in result.tokens]
         if self.scores:
-            rows = self.scores.arrays().read([top for top in self.tops for _ in range(width)])
+            rows = self.scores.rows([top for top in self.tops for _ in range(width)])
             result.logprobs = [rows[span * width : span * width + len(own)] for span, own in enumerate(result.tokens)]
             for span, named in self.named_scores.items():
-                named.add_to(result.logprobs[span])
+                result.logprobs[span] = named.added_to(result.logprobs[span])
         return result

@@ -12,6 +12,7 @@ from pydantic_core import to_json
 from starlette.types import Send
 
 from autodeploy.core.outputs import CompletionOutput, RequestOutput
+from autodeploy.core.scores import ScoreRow
 from autodeploy.engine.request import Completion, Request
 from autodeploy.errors import AutoDeployError
 from autodeploy.server import limits
@@ -40,6 +41,8 @@ class Delta:
     start: int  # the first new token
     events: list[Event]
     has_calls: bool  # whole ones, so far
+    rows: list[ScoreRow]  # the log-probabilities of the new tokens, if they were asked for
+    prompt_rows: list[ScoreRow]  # those of the prompt, from its second token on
 
 
 @dataclass(slots=True)
@@ -54,10 +57,11 @@ class _Progress:
     """How much of one reply has been read."""
 
     def __init__(self, completion: Completion) -> None:
-        completion.builds_text = False  # Joining all of it for each token would make a long stream slow.
+        completion.fills_output = False  # Joining all of the text for each token would make a long stream slow.
         self.tokens = 0
         self.has_calls = False
         self.reader = ReplyReader(completion.rules) if completion.rules else None
+        self.rows = completion.rows
         self._completion = completion
         self._has_strict_tools = bool(completion.rules and any(tool.strict for tool in completion.rules.tools))
 
@@ -102,6 +106,7 @@ class Answer(ABC):
         self.usage = Usage()
         self._sequences = sequences
         self._arrived = time.monotonic()
+        self._requests: list[Request] = []
         self._progress: list[list[_Progress]] = []
         self._work_for_a_token = 1
 
@@ -136,6 +141,7 @@ class Answer(ABC):
         requests = self.requests()
         _limit_logprobs(requests)
         self.usage.prompt_tokens = sum(len(request.output.prompt_token_ids) for request in requests)
+        self._requests = requests
         self._progress = [list(map(_Progress, request.completions)) for request in requests]
         params = requests[0].completions[0].sequence.params
         self._work_for_a_token += (params.logprobs or 0) + len(params.logprob_token_ids)
@@ -198,6 +204,7 @@ class Answer(ABC):
             # The first sequence brings the prompt's log-probabilities, which the others must wait for.
             if prompt.prompt_logprobs and not prompt.outputs[0].token_ids:
                 continue
+            prompt_rows = self._requests[number].prompt_rows
             for output, progress in zip(prompt.outputs, self._progress[number], strict=True):
                 start = progress.tokens
                 if len(output.token_ids) == start:
@@ -209,7 +216,8 @@ class Answer(ABC):
                 events = progress.read(output)
                 usage.reasoning_tokens += progress.reasoning_tokens
                 index = number * len(prompt.outputs) + output.index
-                deltas.append(Delta(index, prompt, output, start, events, progress.has_calls))
+                rows = progress.rows[start : progress.tokens]
+                deltas.append(Delta(index, prompt, output, start, events, progress.has_calls, rows, prompt_rows))
         return deltas
 
 

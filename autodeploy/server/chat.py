@@ -158,8 +158,7 @@ class ChatAnswer(Choices):
         choice: Json = {"delta": self._delta(delta)} if self.stream else {"message": self._message(delta)}
         if delta.has_calls and delta.output.finish_reason == "stop":
             choice["finish_reason"] = "tool_calls"
-        scores = delta.output.logprobs
-        choice["logprobs"] = None if scores is None else self.formatter.for_chat(scores[delta.start :], self._top)
+        choice["logprobs"] = self.formatter.for_chat(delta.rows, self._top) if self._chat_body.logprobs else None
         return choice
 
     def usage_fields(self) -> Json:

@@ -3,7 +3,7 @@
 import time
 from abc import abstractmethod
 
-from autodeploy.core.outputs import Logprobs
+from autodeploy.core.scores import ScoreRow
 from autodeploy.engine.request import Request
 from autodeploy.server.answer import DONE, Answer, Delta, Json, data_line
 from autodeploy.server.bodies import Generation, StreamOptions
@@ -32,7 +32,7 @@ class Choices(Answer):
         self._options = _ALL_USAGE if settings.enable_force_include_usage else body.stream_options
         self._body = body
         self._with_ids = body.return_token_ids or service.intake.tokenizer is None
-        self._prompt_scores: list[Logprobs | None] = []
+        self._prompt_rows: list[ScoreRow] = []
         self._envelope = {
             "id": f"{self.id_prefix}-{current_exchange().id}",
             "object": self.chunk_object if body.stream else self.whole_object,
@@ -97,7 +97,7 @@ class Choices(Answer):
         if self.has_one_prompt and choices:
             answer |= {key: choices[0][key] for key in _OF_THE_PROMPT if key in choices[0]}
             if answer.get("prompt_logprobs"):  # A generator can be written only once.
-                answer["prompt_logprobs"] = self.formatter.for_prompt(self._prompt_scores)
+                answer["prompt_logprobs"] = self.formatter.for_prompt(self._prompt_rows)
         return answer
 
     def render(self, delta: Delta) -> Json:
@@ -110,6 +110,6 @@ class Choices(Answer):
         if not delta.start and self._body.return_token_ids:
             choice["prompt_token_ids"] = delta.prompt.prompt_token_ids
         if not delta.start and self._body.prompt_logprobs is not None:
-            self._prompt_scores = delta.prompt.prompt_logprobs or []
-            choice["prompt_logprobs"] = self.formatter.for_prompt(self._prompt_scores)
+            self._prompt_rows = delta.prompt_rows
+            choice["prompt_logprobs"] = self.formatter.for_prompt(self._prompt_rows)
         return choice | self.choice(delta)

@@ -1,6 +1,7 @@
 """/v1/completions"""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +10,7 @@ from fastapi import Request as HttpRequest
 
 from autodeploy.core.abandon import stop_if_abandoned
 from autodeploy.core.outputs import CompletionOutput
+from autodeploy.core.scores import ScoreRow
 from autodeploy.engine.request import Request
 from autodeploy.errors import RequestError
 from autodeploy.server import limits
@@ -80,7 +82,8 @@ class CompletionAnswer(Choices):
         if self._echo_only:
             # The engine had to generate one token, which is not shown.
             self.usage.output_tokens = 0
-            delta = replace(delta, output=CompletionOutput(delta.output.index, finish_reason="length"), events=[])
+            nothing = CompletionOutput(delta.output.index, finish_reason="length")
+            delta = replace(delta, output=nothing, events=[], rows=[])
         return super().render(delta)
 
     def choice(self, delta: Delta) -> Json:
@@ -90,12 +93,12 @@ class CompletionAnswer(Choices):
         logprobs = None
         if self.body.logprobs is not None:
             tokens = delta.output.token_ids[delta.start :]
-            scores: list[Any] = (delta.output.logprobs or [])[delta.start :]
+            rows: Sequence[ScoreRow | None] = delta.rows
             offset = self._offsets[delta.index]
             if echoed is not None:
                 tokens = prompt.prompt_token_ids + tokens
-                scores = (prompt.prompt_logprobs or []) + scores
+                rows = [None, *delta.prompt_rows, *rows]
                 # The tokenizer may have put a token or a space in front, which the echoed text lacks.
                 offset = len(echoed) - sum(map(self.formatter.length, prompt.prompt_token_ids))
-            logprobs, self._offsets[delta.index] = self.formatter.for_completion(tokens, scores, offset)
+            logprobs, self._offsets[delta.index] = self.formatter.for_completion(tokens, rows, offset)
         return {"text": (echoed or "") + text, "logprobs": logprobs}

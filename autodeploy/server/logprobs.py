@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from autodeploy.core.outputs import Logprob, Logprobs
+from autodeploy.core.scores import ScoreRow, first_logprob, read_row
 from autodeploy.engine.intake import Intake
 
 _FLOOR = -9999.0  # JSON has no infinity
@@ -20,48 +21,51 @@ class LogprobFormatter:
         self._by_id = by_id or intake.tokenizer is None
         self._vocabulary = intake.grammars.vocabulary()
 
-    def for_chat(self, positions: Sequence[Logprobs], top: int) -> dict[str, Any]:
+    def for_chat(self, rows: Sequence[ScoreRow], top: int) -> dict[str, Any]:
         def position(scores: Logprobs) -> dict[str, Any]:
             entries = {token: self._entry(token, score) for token, score in scores.items()}
             likeliest = sorted(scores, key=lambda token: scores[token].rank)[:top]
             return entries[next(iter(scores))] | {"top_logprobs": [entries[token] for token in likeliest]}
 
-        return {"content": (position(scores) for scores in positions), "refusal": None}
+        return {"content": (position(read_row(row)) for row in rows), "refusal": None}
 
     def for_completion(
-        self, tokens: Sequence[int], positions: Sequence[Logprobs | None], offset: int
+        self, tokens: Sequence[int], rows: Sequence[ScoreRow | None], offset: int
     ) -> tuple[dict[str, Any], int]:
         """`offset` is where the first token starts in the text. Also gives where the last one ends."""
         offsets = []
         for token in tokens:
             offsets.append(max(offset, 0))
             offset += self.length(token)
-        actual = [scores and _number(scores[token]) for token, scores in zip(tokens, positions, strict=True)]
         return {
             "tokens": list(map(self._name, tokens)),
-            "token_logprobs": actual,
-            "top_logprobs": (scores and self._by_name(scores) for scores in positions),
+            "token_logprobs": [row and _number(first_logprob(row)) for row in rows],
+            "top_logprobs": (row and self._by_name(read_row(row)) for row in rows),
             "text_offset": offsets,
         }, offset
 
-    def for_prompt(self, positions: Sequence[Logprobs | None]) -> Iterator[Any]:
-        def entry(token: int, score: Logprob) -> dict[str, Any]:
-            return {"logprob": _number(score), "rank": score.rank, "decoded_token": self._name(token)}
+    def for_prompt(self, rows: Sequence[ScoreRow]) -> Iterator[Any]:
+        """Nothing comes before the first token, so it has no row."""
 
-        return (scores and {str(token): entry(token, scores[token]) for token in scores} for scores in positions)
+        def entry(token: int, score: Logprob) -> dict[str, Any]:
+            return {"logprob": _number(score.logprob), "rank": score.rank, "decoded_token": self._name(token)}
+
+        yield None
+        for row in rows:
+            yield {str(token): entry(token, score) for token, score in read_row(row).items()}
 
     def length(self, token: int) -> int:
         """How many characters start in a token."""
         return sum(byte & 0xC0 != 0x80 for byte in self._bytes(token))
 
     def _entry(self, token: int, score: Logprob) -> dict[str, Any]:
-        return {"token": self._name(token), "logprob": _number(score), "bytes": list(self._bytes(token))}
+        return {"token": self._name(token), "logprob": _number(score.logprob), "bytes": list(self._bytes(token))}
 
     def _by_name(self, scores: Logprobs) -> dict[str, float]:
         named: dict[str, float] = {}
         for token, score in scores.items():
             name = self._name(token)
-            named[f"token_id:{token}" if name in named else name] = _number(score)  # two ids can spell the same
+            named[f"token_id:{token}" if name in named else name] = _number(score.logprob)  # two ids can spell the same
         return named
 
     def _name(self, token: int) -> str:
@@ -80,5 +84,5 @@ class LogprobFormatter:
         return self._tokenizer.decode([token]).encode() if known else b""
 
 
-def _number(score: Logprob) -> float:
-    return max(score.logprob, _FLOOR)
+def _number(logprob: float) -> float:
+    return max(logprob, _FLOOR)

@@ -5,12 +5,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from autodeploy.core.scores import read_row
 from autodeploy.runtime.logprobs import score
 
 
 def check(logits, tokens, tops, rows):
     exact = logits.double().log_softmax(-1)
-    for values, token, top, row in zip(exact, tokens, tops, rows, strict=True):
+    for values, token, top, row in zip(exact, tokens, tops, map(read_row, rows), strict=True):
         assert next(iter(row)) == token
         for each, entry in row.items():
             assert entry.logprob == pytest.approx(values[each].item(), abs=1e-5)
@@ -28,14 +29,17 @@ def test_rows_hold_the_actual_token_and_their_own_number_of_the_likeliest(data, 
     tokens = data.draw(st.lists(st.integers(0, vocab - 1), **three))
     tops = data.draw(st.lists(st.integers(0, 15), **three))
     original = logits.clone()
-    check(logits, tokens, tops, score(logits, torch.tensor(tokens, dtype=torch.int32), max(tops)).arrays().read(tops))
+    check(logits, tokens, tops, score(logits, torch.tensor(tokens, dtype=torch.int32), max(tops)).rows(tops))
     assert torch.equal(logits, original)
 
 
 def test_a_failed_row_leaves_the_others_alone():
     logits = torch.tensor([[math.nan, 0.0], [0.0, -math.inf]])
-    _, row = score(logits, torch.tensor([-1, 1]), 1).arrays().read([1, 1])
-    assert [(token, entry.logprob, entry.rank) for token, entry in row.items()] == [(1, -math.inf, 2), (0, 0, 1)]
+    _, row = score(logits, torch.tensor([-1, 1]), 1).rows([1, 1])
+    assert [(token, entry.logprob, entry.rank) for token, entry in read_row(row).items()] == [
+        (1, -math.inf, 2),
+        (0, 0, 1),
+    ]
 
 
 @pytest.mark.gpu
@@ -49,4 +53,4 @@ def test_scoring_does_not_wait_for_the_device():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     torch.cuda.synchronize()
-    check(logits, tokens, [5, 0, 2, 1], scores.arrays().read([5, 0, 2, 1]))
+    check(logits, tokens, [5, 0, 2, 1], scores.rows([5, 0, 2, 1]))
