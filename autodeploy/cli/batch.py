@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from autodeploy.cli.earlier_results import EarlierResults
 from autodeploy.cli.input_file import Record, parse_line
 from autodeploy.cli.options import Target
 from autodeploy.cli.output_file import REQUEST_KEY, Write, partial_results, results
@@ -20,8 +21,9 @@ if TYPE_CHECKING:
     from autodeploy.engine.request import Request
     from autodeploy.llm import LLM
 
-# The settings that say which model answers. The others, such as a batch size, may change when a run is resumed.
+# The settings that say which model answers, and how. The others, such as a batch size, may change on resuming.
 _MODEL_SETTINGS = {"model", "revision", "tokenizer", "chat_template", "model_kwargs", "quantization", "load_format"}
+_MODEL_SETTINGS |= {"base_model", "generation_config", "override_generation_config", "chat_config", "seed"}
 
 
 def prepare(llm: "LLM", record: Record, defaults: SamplingParams, chat: bool, adapter: str | None = None) -> "Request":
@@ -48,38 +50,6 @@ def prepare(llm: "LLM", record: Record, defaults: SamplingParams, chat: bool, ad
     return request if adapter is None else llm.with_adapter(request, LoRARequest(adapter))
 
 
-class _EarlierResults:
-    """What the .partial files of earlier runs hold."""
-
-    def __init__(self, files: dict[Path, list[Record]]) -> None:
-        self._files = files
-        self._by_line: dict[int, list[Record]] = {}
-        for records in files.values():
-            for record in records:
-                self._by_line.setdefault(record.get("line", 0), []).append(record)
-
-    def take(self, label: Record, request: "Request") -> Record | None:
-        """The result of this very request, if there is one."""
-        candidates = self._by_line.get(label["line"], [])
-        same = [record for record in candidates if _answers(record, label, request)]
-        candidates[:] = [record for record in candidates if record not in same]
-        return same[0] if same else None
-
-    def remove_files(self) -> None:
-        """A file with a result that was not taken belongs to another input, or to other flags."""
-        for file, records in self._files.items():
-            if left := sum(record in self._by_line[record.get("line", 0)] for record in records):
-                say(f"{file} is kept: {left} of its results were for other requests, flags or settings.")
-            else:
-                file.unlink(missing_ok=True)
-
-
-def _answers(result: Record, label: Record, request: "Request") -> bool:
-    if REQUEST_KEY in result:
-        return result[REQUEST_KEY] == label[REQUEST_KEY]
-    return result.get("id") == label.get("id") and result.get("prompt_token_ids") == request.output.prompt_token_ids
-
-
 @dataclass
 class Batch:
     target: Target
@@ -91,13 +61,15 @@ class Batch:
     failed: int = 0
 
     def run(self, output: Path | None, resume: bool) -> None:
-        earlier = _EarlierResults(partial_results(output) if output and resume else {})
+        earlier = EarlierResults(partial_results(output) if output and resume else {})
         # The output comes first, so that a wrong path costs no start-up.
         with results(output) as write, self.target.start() as llm:
             requests = self._prepare(llm, write, earlier)
             if resume:
                 done = len(self.lines) - self.failed - len(requests)
                 say(f"{done} of {len(self.lines)} requests have results from an earlier run.")
+            if count := earlier.without_digest:
+                say(f"{count} of them are from release 0.1.0, which did not record the model or the sampling flags.")
             self._generate(llm, write, requests)
             if self.failed == len(self.lines):
                 raise RequestError("No request could run.")
@@ -105,9 +77,9 @@ class Batch:
         if self.failed:
             raise RequestError(f"{self.failed} of {len(self.lines)} requests could not run. The rest have results.")
 
-    def _prepare(self, llm: "LLM", write: Write, earlier: _EarlierResults) -> dict["Request", Record]:
+    def _prepare(self, llm: "LLM", write: Write, earlier: EarlierResults) -> dict["Request", Record]:
         """The requests that are still to run, each with the keys that its result starts with."""
-        context = repr((self.target.config.model_dump(include=_MODEL_SETTINGS), self.params, self.chat))
+        context = self._context()
         requests = {}
         for number, line in self.lines.items():
             label: Record = {"line": number}
@@ -127,6 +99,13 @@ class Batch:
             else:
                 requests[request] = label
         return requests
+
+    def _context(self) -> str:
+        """What all results depend on. Defaults are left out, so that a release with more fields gives the same."""
+        settings = self.target.config.model_dump(include=_MODEL_SETTINGS, exclude_defaults=True)
+        defaults = vars(SamplingParams())
+        flags = {name: value for name, value in vars(self.params).items() if value != defaults[name]}
+        return repr((sorted(settings.items()), sorted(flags.items()), self.chat))
 
     def _generate(self, llm: "LLM", write: Write, requests: dict["Request", Record]) -> None:
         by_id = {request.output.request_id: request for request in requests}

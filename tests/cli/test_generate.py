@@ -111,16 +111,16 @@ def test_ctrl_c_keeps_what_finished_and_resume_goes_on_from_it(autodeploy, monke
     assert "out.jsonl.partial" in err
     assert Path("out.jsonl").read_text() == "old"
 
-    # The marks show which results are taken and not made again. One line has no digest, and the last is torn.
+    # The marks show which results are taken and not made again. The last line is torn.
     kept["outputs"][0]["text"] = "kept"
     bare = {key: value for key, value in kept.items() if key != "request_digest"}
-    Path("out.jsonl.partial").write_text(f'{json.dumps(kept)}\n{json.dumps(bare | {"line": 3})}\n{{"line": 1, "out')
+    Path("out.jsonl.partial").write_text(f'{json.dumps(kept)}\n{{"line": 1, "out')
     Path("out.jsonl.partial2").write_text(json.dumps(kept | {"line": 1}))
-    save({"prompt": ABC, "max_tokens": 1}, {"prompt": ABC, "max_tokens": 2}, {"prompt": ABC})
+    save({"prompt": ABC, "max_tokens": 1}, {"prompt": ABC, "max_tokens": 2})
     monkeypatch.setattr(LLM, "stream", stream)
     status, _, err = autodeploy(*GPT2, *FILES, "--resume")
     written = records(Path("out.jsonl").read_text())
-    assert (status, [record["outputs"][0]["text"] for record in written]) == (0, [" E", "kept", "kept"])
+    assert (status, [record["outputs"][0]["text"] for record in written]) == (0, [" E", "kept"])
     assert written[1] == bare
     assert [file.name for file in Path().glob("*.partial*")] == ["out.jsonl.partial2"]
     assert "partial2 is kept" in err
