@@ -24,17 +24,23 @@ def _context_length(value: Any) -> Any:
 def _image_limit(limits: Any) -> Any:
     """vLLM has a limit for each modality. The others can only be 0 here."""
     if not isinstance(limits, dict) or any(limit for kind, limit in limits.items() if kind != "image"):
-        raise ValueError('only images are served, so give {"image": N}')
+        raise ValueError('a mapping such as {"image": 4}, since only images are served')
     return limits.get("image", 8)
 
 
 def _switch(on: Any, off: Any) -> Callable[[Any], Any]:
-    return lambda value: on if TypeAdapter(bool).validate_python(value) else off
+    def convert(value: Any) -> Any:
+        try:
+            return on if TypeAdapter(bool).validate_python(value) else off
+        except ValueError:
+            raise ValueError("true or false") from None
+
+    return convert
 
 
 class Alias(NamedTuple):
     setting: str  # dotted
-    convert: Callable[[Any], Any] | None = None  # from their value to ours
+    convert: Callable[[Any], Any] | None = None  # from their value to ours; its ValueError says what is wanted
     is_switch: bool = False  # as a flag it takes no value, and has a --no- form
 
 
@@ -60,6 +66,7 @@ ALIASES = {
     "speculative_config.speculative_model_dir": Alias("speculative_config.model"),
     "language_model_only": Alias("multimodal_config.max_images", _switch(0, 8), is_switch=True),
     "limit_mm_per_prompt": Alias("multimodal_config.max_images", _image_limit),
+    "limit_mm_per_prompt.image": Alias("multimodal_config.max_images"),
     "allowed_media_domains": Alias("multimodal_config.allowed_media_domains"),
     "default_chat_template_kwargs": Alias("chat_config.default_chat_template_kwargs"),
     "host": Alias("server.host"),
@@ -109,6 +116,12 @@ ALREADY_SO: dict[str, tuple[Any, ...]] = {
     "model_impl": ("auto", "transformers"),
     "backend": ("pytorch", "_autodeploy"),
     "guided_decoding_backend": ("auto", "guidance", "llguidance"),
+    "structured_outputs_config.backend": ("auto", "guidance"),
+    "chat_template_content_format": ("auto",),
+    "limit_mm_per_prompt.video": (0,),
+    "limit_mm_per_prompt.audio": (0,),
+    "enable_log_requests": (False,),  # These two are about logging prompts.
+    "disable_log_requests": (True,),
     "logprobs_mode": ("raw_logprobs",),
     "scheduling_policy": ("fcfs",),
     "distributed_executor_backend": ("mp",),

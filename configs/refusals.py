@@ -45,12 +45,29 @@ REFUSALS = {
     "quantization_config allow_deprecated_quantization force_dynamic_quantization quant_config": (
         "A quantised checkpoint needs no setting. To quantise another as it loads, set quantization: fp8."
     ),
-    "spec_* speculative_* num_speculative_tokens decoding_config": "Give it inside speculative_config.",
+    "speculative_config.prompt_lookup_* speculative_config.suffix_decoding_* speculative_config.max_matching_*": (
+        "Drafts follow the longest match that there is. Leave it out."
+    ),
+    "speculative_config.*parallel_size": "Every rank holds the whole drafter. Leave it out.",
+    "speculative_config.rejection_sample_method speculative_config.draft_sample_method": (
+        "A draft stands if it equals the model's own sample. Leave it out."
+    ),
+    "speculative_config.max_model_len speculative_config.enforce_eager speculative_config.kv_cache_dtype": (
+        "The drafter takes the model's own. Leave it out."
+    ),
+    "speculative_config.num_speculative_tokens_per_batch_size speculative_config.disable_by_batch_size": (
+        "The engine times each size of batch, and chooses the number of drafts for it. Leave it out."
+    ),
+    "spec_* speculative_model* speculative_draft_* num_speculative_tokens decoding_config": (
+        "Give the drafter as speculative_config's method, model and num_speculative_tokens."
+    ),
     "lora_config peft_cache_config": "Set enable_lora, max_loras, max_lora_rank and lora_modules.",
     "lora_dtype fully_sharded_loras lora_extra_* lora_target_modules enable_*_lora* *_active_lora *_mm_loras": (
         "With enable_lora, every layer takes adapters, in the model's dtype and split as the model is. Leave it out."
     ),
-    "*mm_* *media* video_* encoder_cache_size": "Images follow multimodal_config, and video is not served.",
+    "*mm_* *media* video_* encoder_cache_size": (
+        "Only images are served, with the settings in multimodal_config. Leave it out."
+    ),
     "max_input_len": "max_seq_len limits a prompt and its output together.",
     "max_beam_width": "There is no beam search. Sample several continuations with `n`.",
     "max_num_queued_*": "server.max_queue limits the sequences that run or wait.",
@@ -63,7 +80,7 @@ REFUSALS = {
     ),
     "logprobs_mode": "Log-probabilities are those of the raw logits. Leave it out.",
     "*logits_processor* masked_token_ids": "Use logit_bias or structured_outputs in the request.",
-    "structured_outputs_config guided_decoding_*": "Structured output is always on, through llguidance. Leave it out.",
+    "structured_outputs_config* guided_decoding_*": "Structured output is always on, through llguidance. Leave it out.",
     "chat_template_content_format trust_request_* response_role tool_* reasoning_* exclude_tools_* cohere_* "
     "anthropic_*": "The chat template decides this. To change it, set chat_template to your own file.",
     "cudagraph_capture_sizes cuda_graph_sizes": "Set cuda_graph_config.batch_sizes and cuda_graph_config.num_tokens.",

@@ -14,6 +14,7 @@ from autodeploy.errors import ConfigError
 log = logging.getLogger("autodeploy")
 
 _FRACTION = "kv_cache_config.free_gpu_memory_fraction"
+_THEIRS = ALIASES.keys() | ALREADY_SO.keys()
 
 
 class Assignment(NamedTuple):
@@ -56,8 +57,6 @@ def _in_our_names(given: Assignment) -> Iterator[Assignment]:
     if name in ALIASES:
         if value is not None:
             yield _converted(given, ALIASES[name])
-    elif (section := name.partition(".")[0]) in ALIASES:
-        yield given._replace(key=ALIASES[section].setting + name[len(section) :])
     elif name in NOT_NEEDED:
         if value:
             log.warning("%s is not needed: %s.", given.written, NOT_NEEDED[name])
@@ -66,8 +65,12 @@ def _in_our_names(given: Assignment) -> Iterator[Assignment]:
             accepted = " or ".join(map(str, ALREADY_SO[name]))
             message = str(refusal(name)).replace("is not supported", f"can only be {accepted}", 1)
             raise ConfigError(f"{given.origin(name)}: {message}")
-    elif isinstance(value, Mapping) and (aliased := [key for key in value if f"{name}.{key}" in ALIASES]):
-        yield given._replace(value={key: inner for key, inner in value.items() if key not in aliased})
+    elif (section := name.partition(".")[0]) in ALIASES:
+        yield given._replace(key=ALIASES[section].setting + name[len(section) :])
+    elif isinstance(value, Mapping) and (aliased := [key for key in value if f"{name}.{key}" in _THEIRS]):
+        own = {key: inner for key, inner in value.items() if key not in aliased}
+        if own or name in Config.model_fields:
+            yield given._replace(value=own)
         for key in aliased:
             yield from _in_our_names(Assignment(f"{name}.{key}", value[key], f"{given.written}.{key}", given.lines))
     else:
@@ -77,8 +80,7 @@ def _in_our_names(given: Assignment) -> Iterator[Assignment]:
 def _converted(given: Assignment, alias: Alias) -> Assignment:
     try:
         value = alias.convert(given.value) if alias.convert else given.value
-    except ValueError:
-        wanted = "true or false" if alias.is_switch else f"a value for {alias.setting}"
+    except ValueError as wanted:
         fault = f"{given.written} is {reprlib.repr(given.value)}, but should be {wanted}."
         raise ConfigError(f"{given.origin(given.key)}: {fault}") from None
     return given._replace(key=alias.setting, value=value)

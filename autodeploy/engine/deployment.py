@@ -166,11 +166,12 @@ class Deployment:
 
     def _describe(self) -> ModelFacts:
         source = self.plan.source
+        config = self._config
         if not self.generates:
-            return ModelFacts({}, source.vocab_size, self.encoder.facts.max_len, capacity=None)
+            max_len = self.encoder.facts.max_len
+            return ModelFacts({}, source.vocab_size, max_len, capacity=None, chat_config=config.chat_config)
         capacity = self._engine.scheduler.capacity
         vocab_size = self.plan.program.vocab_size
-        config = self._config
         limits = vocab_size, self.plan.max_seq_len, capacity
         return ModelFacts(self._generation_config, *limits, config.seed, config.chat_config, self._images)
 

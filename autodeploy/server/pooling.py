@@ -8,6 +8,7 @@ from pydantic import Field
 
 from autodeploy.core.encoder_input import Tokens
 from autodeploy.engine.encoding.facts import Row, Wanted
+from autodeploy.engine.encoding.texts import Texts
 from autodeploy.server.bodies import Json
 from autodeploy.server.encoding import Encoded, EncodingBody, check_count, encode, encoder_of
 from autodeploy.server.errors import ApiError
@@ -98,6 +99,13 @@ def _classifying(body: TextsBody) -> Wanted:
     return Wanted(activation=None if body.use_activation is False else "probabilities")
 
 
+def _is_foreign(prompt: object, texts: Texts) -> bool:
+    """What starts with no tokenizer's id is left to the check of the ids, which names it."""
+    if not (isinstance(prompt, list) and prompt and isinstance(prompt[0], int) and prompt[0] >= 0):
+        return False
+    return not texts.is_framed(prompt)
+
+
 async def _vectors(form: VectorFormat, encoded: Encoded, kind: str, key: str) -> Response:
     if form.is_raw:
         return await in_thread(form.raw_answer, encoded.rows, encoded.envelope)
@@ -119,8 +127,7 @@ async def _encode(service: Service, body: TextsBody, wanted: Wanted, id_prefix: 
     def tokenize() -> list[Tokens]:
         if body.messages is not None:
             return texts.for_encoding([chat_tokens(service.intake, body.chat())], body.options())
-        given_ids = (prompt for prompt in prompts if isinstance(prompt, list) and prompt)
-        if body.add_special_tokens is not False and not all(map(texts.is_framed, given_ids)):
+        if body.add_special_tokens is not False and any(_is_foreign(prompt, texts) for prompt in prompts):
             raise ApiError(400, _FOREIGN_IDS, "input")
         return texts.for_encoding(prompts, body.options())
 

@@ -77,10 +77,13 @@ def test_vllms_command_line_serves(autodeploy, monkeypatch):
     monkeypatch.setattr("autodeploy.server.run.run", lambda model, config, key: configs.append(config))
     Path("deploy.yaml").write_text("model: a/b\nport: 1\nserver: {max_queue: 7}\nmax-num-seqs: 3")
     flags = "--served-model-name x y --no-enable-prefix-caching --enable-auto-tool-choice --tool-call-parser hermes"
+    flags += " --allowed-media-domains a.org b.org --limit-mm-per-prompt.image 2 --limit-mm-per-prompt.video 0"
     result = autodeploy("serve", "c/d", *flags.split(), "--config", "deploy.yaml", "--port", 2, "--host", "::1")
     assert result.err.count("is not needed") == 2
     [config] = configs
     assert (config.model, config.max_batch_size, config.kv_cache_config.enable_block_reuse) == ("c/d", 3, False)
+    images = config.multimodal_config
+    assert (images.allowed_media_domains, images.max_images) == (["a.org", "b.org"], 2)
     expected = {"host": "::1", "port": 2, "max_queue": 7, "served_model_name": ["x", "y"]}
     assert config.server.model_dump().items() >= expected.items()
 

@@ -30,6 +30,12 @@ def load(tmp_path):
         ),
         ({"enforce_eager": True, "hf_overrides": {"a": 1}}, {"cuda_graph_config": None, "model_kwargs": {"a": 1}}),
         ({"enforce_eager": False, "block_size": None, "pipeline_parallel_size": 1, "runner": "pooling"}, {}),
+        ({"limit_mm_per_prompt": {"image": 2, "video": 0}}, {"multimodal_config": {"max_images": 2}}),
+        ({"structured_outputs_config": {"backend": "auto"}, "disable_log_requests": True}, {}),
+        (
+            {"speculative_config": {"method": "ngram", "rejection_sample_method": "standard"}},
+            {"speculative_config": {"method": "suffix"}},
+        ),
         ({"max_model_len": "64", "max_seq_len": 64}, {"max_seq_len": 64}),
     ],
 )
@@ -58,6 +64,9 @@ def test_a_later_layer_wins_in_either_spelling(load):
         ("max_model_length: 8", "nearest valid one is max_model_len"),
         ("data_parallel_size: 2", ":1: data_parallel_size can only be 1. .*--replicas"),
         ("max_input_len: 8", ":1: max_input_len is not supported. max_seq_len limits"),
+        ("limit_mm_per_prompt: {video: 1}", "since only images are served"),
+        ("speculative_config: {method: ngram, prompt_lookup_max: 4}", "longest match"),
+        ("speculative_config: {method: mtp, adaptve: false}", "nearest valid one is speculative_config.adaptive"),
         ("server:\n  api_key: secret", ":2: .*never comes from a file"),
         ("cuda_graph_config: {batch_sizes: [8], max_batch_size: 4}", "no batch_sizes above"),
     ],

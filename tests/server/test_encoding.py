@@ -9,12 +9,15 @@ import torch
 from tests.server.running import eventually, refusal, serving
 
 MATRYOSHKA = "--set=model_kwargs.matryoshka_dimensions=[128]"
+TEMPLATE = "--chat-template={{ task }} {% for message in messages %}{{ message.content }}{% endfor %}"
+VARIABLES = '--default-chat-template-kwargs={"task": "find"}'
 LONG = "word " * 300
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with serving(tmp_path_factory.mktemp("log"), "sentence-transformers/all-MiniLM-L6-v2", MATRYOSHKA) as running:
+    flags = MATRYOSHKA, TEMPLATE, VARIABLES
+    with serving(tmp_path_factory.mktemp("log"), "sentence-transformers/all-MiniLM-L6-v2", *flags) as running:
         yield running
 
 
@@ -62,6 +65,12 @@ def test_invocations_finds_the_route_of_a_body(server, path, body, key):
 def test_an_error_has_the_type_that_its_routes_clients_know(server):
     types = [refusal(server.http.post(path, json={"input": []}))["type"] for path in ("/v1/embeddings", "/pooling")]
     assert types == ["invalid_request_error", "BadRequestError"]
+
+
+def test_a_conversation_is_embedded_with_the_servers_template_variables(server):
+    chat = {"messages": [{"role": "user", "content": "cats"}], "add_special_tokens": True}
+    first, second = (server.http.post("/v1/embeddings", json=body).json() for body in (chat, {"input": "find cats"}))
+    assert first["data"] == second["data"]
 
 
 def test_dimensions_are_the_models_own_or_a_trained_cut(server):
@@ -122,6 +131,7 @@ def test_rerank_gives_the_best_first(server, path):
         ("/v1/embeddings", {"input": []}, "1 to 2048"),
         ("/v1/embeddings", {"input": 5}, "must be"),
         ("/v1/embeddings", {"input": [101, 10**6, 102]}, "token id"),
+        ("/v1/embeddings", {"input": [-1]}, "out of vocabulary"),
         ("/v1/embeddings", {"input": [[15339, 1917]]}, "check_embedding_ctx_length=False"),
         ("/v1/embeddings", {"input": ["a", LONG]}, "Prompt 1: This model's maximum context length is 256"),
         ("/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 257}, "smaller truncation size"),
