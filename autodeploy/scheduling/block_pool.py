@@ -78,13 +78,18 @@ class BlockPool:
         """Offer full blocks for reuse. Nothing writes to them again until they are evicted."""
         for digest, block in zip(hashes, blocks, strict=True):
             # The newer of two copies wins, so that a chain of blocks ages together.
-            if older := self._block_of.get(digest):
-                del self._hash_of[older]
-                if older in self._idle:
-                    del self._idle[older]
-                    self._empty.append(older)
+            if digest in self._block_of:
+                self.withdraw(digest)
             self._block_of[digest] = block
             self._hash_of[block] = digest
+
+    def withdraw(self, digest: bytes) -> None:
+        """Stop offering a block, if it is offered. Those who hold it keep it."""
+        if block := self._block_of.pop(digest, None):
+            del self._hash_of[block]
+            if block in self._idle:
+                del self._idle[block]
+                self._empty.append(block)
 
     def find(self, hashes: list[bytes], columns: int, elsewhere: Container[bytes] = ()) -> tuple[int, list[int]]:
         """The most columns, up to `columns`, after which this pool can continue, and the blocks that it needs.

@@ -62,6 +62,9 @@ class _HostPool:
         self._arriving = {}
         self._wanted = set()
 
+    def withdraw(self, digests: list[bytes]) -> None:
+        self._empty += [self.block_of.pop(digest) for digest in digests if digest in self.block_of]
+
     def _save(self, blocks: list[tuple[bytes, int]], copies: list[BlockCopy]) -> None:
         for digest, block in blocks:
             if digest in self.block_of:
@@ -102,6 +105,10 @@ class HostCache:
         _, columns = self._loading
         self._loading = None
         return max(0, hit.columns - columns) * self._cache.block_size
+
+    def withdraw(self, sequence: Sequence) -> None:
+        for pool in self._pools:
+            pool.withdraw(sequence.hashes)
 
     def finish(self, step: Step) -> None:
         """Call this when the step has all of its blocks, and before it releases any that it writes."""

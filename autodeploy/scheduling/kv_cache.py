@@ -125,6 +125,12 @@ class KvCache:
             pool.release(reversed(blocks))  # the end of a prefix is useless without its start, so it goes first
         sequence.blocks = []
 
+    def withdraw(self, sequence: Sequence) -> None:
+        """Stop offering the blocks of a sequence that has ended."""
+        for pool in self.reusable_pools:
+            for digest in sequence.hashes:
+                pool.withdraw(digest)
+
     def _to_come(self, pool: BlockPool, sequence: Sequence, columns: int, held: int) -> int:
         length = len(sequence.tokens)
         return min(-(-length // self.block_size) - columns, self.peak(pool, length) - held)

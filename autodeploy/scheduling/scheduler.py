@@ -182,7 +182,7 @@ class Scheduler:
         """Append tokens until one ends the sequence. Gives those that were appended."""
         for count, token in enumerate(tokens, 1):
             if token == NOT_FINITE:
-                self._finish(sequence, "abort")
+                self._fail(sequence)
                 return tokens[:count]
             sequence.tokens.append(token)
             if token in sequence.stop_tokens:
@@ -360,6 +360,13 @@ class Scheduler:
         self._waiting.pop(sequence, None)
         if sequence.slot != NO_SLOT:
             self._vacate(sequence)
+
+    def _fail(self, sequence: Sequence) -> None:
+        """A retry must not find its blocks, whose NaN may have a passing cause, such as a tower with no memory."""
+        self._finish(sequence, "abort")
+        self._cache.withdraw(sequence)
+        if self._host:
+            self._host.withdraw(sequence)
 
     def _vacate(self, sequence: Sequence) -> None:
         (self._prefilling if sequence in self._prefilling else self._decoding).remove(sequence)

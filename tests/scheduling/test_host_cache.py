@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from autodeploy.core.step import host_index
+from autodeploy.core.step import NOT_FINITE, host_index
 from autodeploy.scheduling import host_cache
 from autodeploy.scheduling.hybrid_cache import SnapshotPoints
 from tests.scheduling.fake_engine import FORCE, FakeEngine, recurrent, sized
@@ -47,6 +47,23 @@ def test_an_evicted_prompt_is_not_computed_again(kind):
     engine.finish(overlap=True)
     assert (again.cached_tokens, engine.scheduler.counts.host_hit_tokens) == (32, 32)
     assert engine.computed_tokens == before + 1
+
+
+@pytest.mark.parametrize("kind", POOLS)
+def test_nothing_is_kept_of_a_sequence_whose_logits_were_not_finite(kind):
+    engine = with_host(kind, 100)
+    engine.add(text(33, 0))
+    engine.finish()
+    evict(engine)
+    failing = engine.add(text(33, 0))  # Its blocks come back, and are then on both the host and the device.
+    while not (step := engine.launch()).sampled:
+        engine.commit()
+    engine.uncommitted.clear()
+    engine.scheduler.commit(step, [[NOT_FINITE]])
+    again = engine.add(text(33, 0))
+    engine.finish()
+    assert failing.cached_tokens == 32
+    assert again.cached_tokens == 0
 
 
 def test_others_decode_while_a_prefix_comes_back():
