@@ -1,13 +1,16 @@
 """Pictures as people have them, and where a server's client may fetch them from."""
 
 import base64
+import textwrap
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from io import BytesIO
+from urllib.parse import quote
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from transformers.image_utils import load_image
 
@@ -51,6 +54,26 @@ def test_every_way_of_giving_a_file_has_transformers_pixels(kind, tmp_path):
         assert np.array_equal(read(given, is_own=True), expected)
 
 
+@pytest.mark.parametrize("mode", ["RGBA", "LA"])
+@pytest.mark.parametrize("ink", ["black", "white"])
+def test_a_drawing_that_is_all_in_its_transparency_is_not_lost(mode, ink):
+    strokes = picture(0).convert("L")
+    drawing = Image.new(mode, strokes.size, ink)
+    drawing.putalpha(strokes)
+    seen = np.array(read(saved(drawing)))[..., 0]
+    assert np.array_equal(255 - seen if ink == "black" else seen, strokes)
+
+
+def test_arrays_and_every_spelling_of_base64_give_the_same_pixels():
+    pixels = np.array(picture(0))
+    text = base64.b64encode(PNG + bytes((1 - len(PNG)) % 3)).decode()
+    assert {"+", "/", "="} <= set(text)
+    spellings = [quote(text), text.rstrip("="), text.replace("+", "-").replace("/", "_"), textwrap.fill(text)]
+    urls = [f"data:image/png;base64,{each}" for each in spellings] + [f"DATA:image/png;BASE64,{text}"]
+    for given in (*urls, pixels, pixels.transpose(2, 0, 1), torch.tensor(pixels).permute(2, 0, 1)):
+        assert np.array_equal(read(given), pixels)
+
+
 def test_sixteen_bit_grey_is_scaled_and_not_clipped():
     grey = np.array(picture(0).convert("L"))
     deep = saved(Image.fromarray(grey.astype(np.uint16) * 257))
@@ -67,8 +90,10 @@ def test_sixteen_bit_grey_is_scaled_and_not_clipped():
         (data_url(saved(Image.new("1", (2000, 2000)))), "more than 1,000,000 pixels"),
         (base64.b64encode(PNG).decode(), "not a data:"),
         (7, "Give a URL"),
+        (np.zeros((9, 9, 3)), "Give them as uint8"),
+        (np.zeros((2, 3, 9, 9), np.uint8), "Give one picture"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_a_bad_picture_is_refused_with_its_cause(given, says):
     with pytest.raises(RequestError, match=says):
