@@ -8,6 +8,7 @@ import json
 import re
 import string
 import sys
+from functools import reduce
 from io import BytesIO
 from unittest.mock import patch
 
@@ -21,6 +22,7 @@ from transformers.models.auto import image_processing_auto, processing_auto
 from autodeploy.tools.check import reported
 from tests.helpers import greedy, save_model
 from tests.tiny import tiny_config
+from tests.tiny_vision_types import CASES, SWEPT
 
 _NAMED = "image video audio boi eoi boa eoa vision_start vision_end image_start image_end video_start video_end"
 _USUAL = "pad bos eos unk"
@@ -35,59 +37,14 @@ TEMPLATE = (
     "{% endfor %}{% endif %}\n{% endfor %}{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
 )
 
-_QWEN = {"images": {"patch_size": 4, "size": {"shortest_edge": 16 * 16, "longest_edge": 32 * 32}}}
-_QWEN3 = {"patch_size": 4, "num_position_embeddings": 64}
-_GEMMA4 = {"images": {"patch_size": 4, "max_soft_tokens": 70, "pooling_kernel_size": 2}}
-_GEMMA4_VISION = {"patch_size": 4, "pooling_kernel_size": 2, "position_embedding_size": 128, "num_key_value_heads": 4}
-# For each case: changes to the configs of the model, of its two halves, of its image processor and of its processor.
-CASES = {
-    "qwen3_5": {**_QWEN, "vision": _QWEN3},
-    "qwen3_vl": {**_QWEN, "vision": {**_QWEN3, "deepstack_visual_indexes": [0, 2]}},
-    "qwen2_5_vl": {**_QWEN, "vision": {"patch_size": 4, "window_size": 16, "fullatt_block_indexes": [1]}},
-    "mistral3": {
-        "vision": {"patch_size": 4, "image_size": 32},
-        "images": {"patch_size": 4, "size": {"longest_edge": 32}},
-        "processor": {"patch_size": 4, "spatial_merge_size": 2, "image_token": "<image>"},
-    },
-    "gemma3": {
-        "model": {"mm_tokens_per_image": 9},
-        "text": {"sliding_window": 12},
-        "vision": {"patch_size": 4, "image_size": 24},
-        "images": {"size": {"height": 24, "width": 24}},
-        "processor": {"image_seq_length": 9},
-    },
-    "gemma4": {**_GEMMA4, "vision": _GEMMA4_VISION},
-    "gemma4 with blocks": {
-        **_GEMMA4,
-        "vision": _GEMMA4_VISION,
-        "text": {"use_bidirectional_attention": "vision", "hidden_size_per_layer_input": 0},
-    },
-    "idefics3": {
-        "vision": {"patch_size": 4, "image_size": 16},
-        "images": {"size": {"longest_edge": 16}, "max_image_size": {"longest_edge": 16}},
-        "processor": {"image_seq_len": 4},
-    },
-}
-# The sweep's types use their default processors, which these sizes must agree with, as they must with each other.
-_CONSISTENT = {
-    "cohere2_vision": {"model": {"alignment_intermediate_size": 128}, "vision": {"image_size": 512}},
-    "gemma4_unified": {"text": {"sliding_window": 300}},  # As in the real model, a picture fits the window.
-    "kimi_k25": {"model": {"projection_hidden_size": 64}},
-    "llama4": {
-        "vision": {"intermediate_size": 256}
-        | dict.fromkeys(["projector_input_dim", "projector_output_dim", "vision_output_dim"], 64)
-    },
-    "llava_next": {"vision": {"image_size": 336, "patch_size": 42}},
-    "mllama": {"vision": {"intermediate_layers_indices": [0, 1], "vision_output_dim": 192, "patch_size": 112}},
-    "muse_glimmer": {"model": {"out_hidden_size": 256}},
-}
 
-
-def tokenizer(more_names=(), more_tokens=()):
+def tokenizer(more_names=(), more_tokens=(), spellings=None):
     """Letters are tokens, and so are two line breaks, into which a picture's own may merge."""
-    named = {f"{name}_token": f"<{name}>" for name in (*_NAMED.split(), *more_names)}
+    texts = {name: f"<{name}>" for name in (*_NAMED.split(), *more_names)} | (spellings or {})
+    named = {f"{name}_token": text for name, text in texts.items()}
     pieces = ["<pad>", "<s>", "</s>", "<unk>", *string.printable, "\n\n", *named.values(), *_OTHERS.split()]
-    backend = Tokenizer(models.BPE({piece: id for id, piece in enumerate(pieces)}, [("\n", "\n")], unk_token="<unk>"))
+    vocabulary = {piece: id for id, piece in enumerate(dict.fromkeys(pieces))}
+    backend = Tokenizer(models.BPE(vocabulary, [("\n", "\n")], unk_token="<unk>"))
     backend.decoder = decoders.Fuse()
     specials = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
     made = PreTrainedTokenizerFast(tokenizer_object=backend, extra_special_tokens=named, **specials)
@@ -127,97 +84,125 @@ def pixtral_without_torchvision():
         yield
 
 
-def _processor(config, case, folder):
-    # A type may have only the processors of a relative, whose name its own begins with.
-    by_type = image_processing_auto.IMAGE_PROCESSOR_MAPPING_NAMES
-    names = by_type[_nearest(config.model_type, by_type)]
-    name = names.get("torchvision") or names["pil"]
-    (folder / "preprocessor_config.json").write_text(f'{{"image_processor_type": "{name}"}}')
+def _processor(config, case, is_swept, folder):
+    image_class, class_name = case.get("classes") or _listed_classes(config.model_type)
+    (folder / "preprocessor_config.json").write_text(json.dumps({"image_processor_type": image_class}))
     images = image_processing_auto.AutoImageProcessor.from_pretrained(folder, **case.get("images", {}))
-    if not case:
-        _fit_to_the_tower(images, getattr(config, "vision_config", None))
-    by_type = processing_auto.PROCESSOR_MAPPING_NAMES
-    own = processing_auto.processor_class_from_name(by_type[_nearest(config.model_type, by_type)])
-    # A processor may ask its tokenizer for tokens by names of its own, or spell them itself.
-    source = inspect.getsource(own)
-    more_names = sorted(
-        set(re.findall(r"tokenizer\.(?!add_)(\w+)_token\b", source)) - {*_NAMED.split(), *_USUAL.split()}
-    )
-    spelled = [] if case else sorted(set(re.findall(r'"(<[^"\s{}]+>|\[[A-Z_]+\]|\]<\][^"]+)"', source)))
-    parts = dict.fromkeys(own.get_attributes())
-    parts |= {"image_processor": images, "tokenizer": tokenizer([] if case else more_names, spelled)}
-    # The parts for video and sound are left out, since they need torchvision.
+    own = processing_auto.processor_class_from_name(class_name)
+    names = set()
+    spelled = set()
+    if is_swept:
+        _fit_to_the_tower(images, getattr(config, "vision_config", None), case.get("images", {}))
+        # A processor may ask its tokenizer for tokens by names of its own, or spell them itself.
+        source = inspect.getsource(own)
+        names = set(re.findall(r"tokenizer\.(?!add_)(\w+)_token\b", source)) - {*_NAMED.split(), *_USUAL.split()}
+        spelled = set(re.findall(r"""(<[\w|/:-]+>|(?<=")\[[A-Z_]+\](?=")|(?<=")\]<\][^"]+(?="))""", source))
+    parts = dict.fromkeys(own.get_attributes())  # Those for video and sound need further libraries.
+    if is_swept and "video_processor" in parts:
+        parts["video_processor"] = images  # It has the settings that some processors read from that part.
+    parts |= {"image_processor": images, "tokenizer": tokenizer(sorted(names), sorted(spelled), case.get("tokens"))}
     with patch.object(own, "check_argument_for_proper_class"):
-        return own(**parts, **_options(own, config, case))
+        processor = own(**parts, **_options(own, config, case, is_swept))
+    vars(processor).update(case.get("defaults", {}))
+    return processor
+
+
+def _listed_classes(model_type):
+    """A type may have only the processors of a relative, whose name its own begins with."""
+    for_images = image_processing_auto.IMAGE_PROCESSOR_MAPPING_NAMES
+    backends = for_images[_nearest(model_type, for_images)]
+    whole = processing_auto.PROCESSOR_MAPPING_NAMES
+    return backends.get("torchvision") or backends["pil"], whole[_nearest(model_type, whole)]
 
 
 def _nearest(model_type, known):
     return max((name for name in known if model_type.startswith(name)), key=len, default=model_type)
 
 
-def _fit_to_the_tower(images, tower):
+def _fit_to_the_tower(images, tower, chosen):
     """A processor's default sizes are seldom those of the default tower."""
-    for name in ("patch_size", "temporal_patch_size"):
+    for name in {"patch_size", "temporal_patch_size"} - chosen.keys():
         if isinstance(getattr(images, name, None), int) and isinstance(getattr(tower, name, None), int):
             setattr(images, name, getattr(tower, name))
     side = getattr(tower, "image_size", None)
     if not isinstance(side, int):
         return
-    for name in ("size", "crop_size"):
+    for name in {"size", "crop_size"} - chosen.keys():
         keys = [key for key, value in dict(getattr(images, name, None) or {}).items() if value]
         if keys and "longest_edge" not in keys:
             setattr(images, name, type(getattr(images, name))(**dict.fromkeys(keys, side)))
 
 
-def _options(processor_class, config, case):
-    """A case's own, or what the processor must agree on with the config."""
-    if case:
+def _options(processor_class, config, case, is_swept):
+    """A case's own, and in the sweep what the processor must agree on with the config."""
+    if not is_swept:
         return case.get("processor", {})
     tower = getattr(config, "vision_config", config)
     known = {"num_additional_image_tokens": int("clip" in tower.model_type)}
     for name in ("patch_size", "vision_feature_select_strategy", "spatial_merge_size", "image_seq_length"):
         known[name] = getattr(config, name, None) or getattr(tower, name, None)
     accepted = inspect.signature(processor_class.__init__).parameters
-    return {name: value for name, value in known.items() if name in accepted and isinstance(value, int | str)}
+    agreed = {name: value for name, value in known.items() if name in accepted and isinstance(value, int | str)}
+    return agreed | case.get("processor", {})
 
 
-def save_image_text(folder, name, dtype=torch.float32):
-    """Gives the model, its processor, and the text that stands for a picture."""
-    case = CASES.get(name, {})
-    sizes = case or _CONSISTENT.get(name, {})
-    config = tiny_config(name.split()[0], **sizes.get("model", {}))
-    parts = {
-        "text_config": {"initializer_range": 0.2, **sizes.get("text", {})},
-        "vision_config": sizes.get("vision", {}),
-    }
+def image_text_config(name):
+    case = (CASES | SWEPT).get(name, {})
+    config = tiny_config(name.split()[0], **case.get("model", {}))
+    config.initializer_range = 0.2
     if getattr(config, "vision_config", True) is None:
         config.vision_config = tiny_config(f"{config.model_type}_vision")
-    for part, changes in parts.items():
-        for key, value in changes.items() if getattr(config, part, None) else ():
-            setattr(getattr(config, part), key, value)
-    config.initializer_range = 0.2
+    parts = {
+        "text_config": {"initializer_range": 0.2, **case.get("text", {})},
+        "vision_config": case.get("vision", {}),
+        **case.get("parts", {}),
+    }
+    for path, changes in parts.items():
+        if part := reduce(lambda owner, field: getattr(owner, field, None), path.split("."), config):
+            part.update(changes)
     tower = getattr(config, "vision_config", None)
-    if getattr(tower, "num_key_value_heads", 0) > getattr(tower, "num_attention_heads", 99):
+    if (getattr(tower, "num_key_value_heads", 0) or 0) > getattr(tower, "num_attention_heads", 99):
         tower.num_key_value_heads = tower.num_attention_heads
-    if getattr(tower, "deepstack_visual_indexes", None) and not case:
+    if getattr(tower, "deepstack_visual_indexes", None) and name not in CASES:
         tower.deepstack_visual_indexes = [0, 2]
-    processor = _processor(config, case, folder)
+    return config
+
+
+def _set_token_ids(config, processor, case):
     words = processor.tokenizer
     for key in config.to_dict():
         token = key.removesuffix("_id").removesuffix("_index")
         if token != key and token.endswith("_token") and (text := getattr(words, token, None)):
             setattr(config, key, words.convert_tokens_to_ids(text))
-    if hasattr(config, "image_token_id") and getattr(processor, "image_token_id", None) and name != "gemma3":
+    if hasattr(config, "image_token_id") and getattr(processor, "image_token_id", None) and not _opens(processor):
         config.image_token_id = processor.image_token_id
     if patch_token := getattr(processor, "img_patch_token", None):
         config.image_token_id = words.convert_tokens_to_ids(patch_token)
+    config.update({field: words.convert_tokens_to_ids(tokens) for field, tokens in case.get("ids", {}).items()})
+
+
+def _opens(processor):
+    """Whether the token that opens a picture is the one that stands for it."""
+    return type(processor).__name__ == "Gemma3Processor"
+
+
+def save_image_text(folder, name, dtype=torch.float32):
+    """Gives the model, its processor, and the text that stands for a picture."""
+    is_swept = name not in CASES
+    case = (CASES | SWEPT).get(name, {})
+    config = image_text_config(name)
+    processor = _processor(config, case, is_swept, folder)
+    _set_token_ids(config, processor, case)
     model = save_model(folder, config, dtype, AutoModelForImageTextToText)
-    marker = str(processor.boi_token if name == "gemma3" else getattr(processor, "image_token", "<image>"))
-    words.chat_template = TEMPLATE.replace("MARKER", marker)
-    words.save_pretrained(folder)
+    if case.get("keeps_names"):
+        model.save_pretrained(folder, save_original_format=False)
+    marker = processor.boi_token if _opens(processor) else getattr(processor, "image_token", "<image>")
+    marker = case.get("spelled", str(marker))
+    processor.tokenizer.chat_template = TEMPLATE.replace("MARKER", marker)
+    processor.tokenizer.save_pretrained(folder)
     processor.tokenizer = AutoTokenizer.from_pretrained(folder)  # Some types insist on a class of their own.
     processor.image_processor.save_pretrained(folder)
-    options = {"processor_class": type(processor).__name__, **_options(type(processor), config, case)}
+    options = {"processor_class": type(processor).__name__, **_options(type(processor), config, case, is_swept)}
     (folder / "processor_config.json").write_text(json.dumps(options))
     return model, processor, marker
 
@@ -225,8 +210,12 @@ def save_image_text(folder, name, dtype=torch.float32):
 @torch.no_grad()
 def expected_logprobs(model, processor, text, images, generated=(), **options):
     """transformers' ids for the prompt, and its log-probabilities after those and the `generated` ones."""
-    given = {"images": [images]} if images else {}
-    inputs = dict(processor(text=[text], return_tensors="pt", **given, **options).to(model.device, model.dtype))
+    if images:
+        nested = images if len(images) == 1 else [images]
+        inputs = processor(text=[text], images=nested, return_tensors="pt", **options).to(model.dtype)
+    else:  # Some processors insist on a picture.
+        inputs = processor.tokenizer([text], return_tensors="pt", return_token_type_ids=False, **options)
+    inputs = dict(inputs.to(model.device))
     prompt = inputs["input_ids"]
     tail = prompt.new_tensor([list(generated)])
     for key, value in inputs.items():

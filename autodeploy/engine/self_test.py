@@ -114,7 +114,8 @@ def self_test_with_image(plan: Plan, runner: StepRunner, images: ImageFacts, tok
     words = rng.choices(range(plan.program.vocab_size), k=2 * _LENGTH)
     words = [token for token in words if token not in images.needs.image_tokens]
     prompt = words[:2] + pictures[0].tokens + words[2:]
-    if len(prompt) >= min(plan.max_seq_len, config.max_num_tokens):
+    is_whole = bool(images.needs.bidirectional_layers)
+    if len(prompt) >= plan.max_seq_len or (is_whole and size > config.max_num_tokens):
         return
 
     def scores(step_tokens: int) -> Tensor:
@@ -125,7 +126,7 @@ def self_test_with_image(plan: Plan, runner: StepRunner, images: ImageFacts, tok
         return torch.tensor(list(_run(engine, [request]).values())[size + 1 :])
 
     whole = scores(config.max_num_tokens)
-    stepwise = scores(size if images.needs.bidirectional_layers else size // 2 + 1)
+    stepwise = scores(size if is_whole else min(size, config.max_num_tokens) // 2 + 1)
     remedy = "Compare it with transformers by `autodeploy check`, or set multimodal_config.max_images to 0"
     if any(not len(each) or each.isnan().any() for each in (whole, stepwise)):
         if plan.program.dtype != torch.float16:

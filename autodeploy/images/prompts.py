@@ -39,7 +39,8 @@ class ImagePrompts:
         self._most = facts.settings.max_images
         self._tokenizer = tokenizer
         self._reader = Reader(facts.settings, is_own)
-        self._processor = Processor(facts.processor, tokenizer)
+        processor = Processor(facts.processor, tokenizer)
+        self._processor = processor.rounding_early() if facts.needs.rounds_early else processor
         self._recent = Recent[Picture](_KEPT_BYTES)
         self.chat_template = None if facts.keeps_template else self._processor.chat_template
 
@@ -48,6 +49,11 @@ class ImagePrompts:
             raise RequestError(
                 f"The request has {len(images)} images, and the limit is {self._most}. "
                 "Send fewer, or raise multimodal_config.max_images."
+            )
+        if len(images) > 1 and not self._needs.takes_several:
+            raise RequestError(
+                f"The request has {len(images)} images. This model is served with one, since its processor writes "
+                "each picture by the others in the prompt. Send them in separate requests."
             )
         pictures = []
         for number, given in enumerate(images, 1):
@@ -58,12 +64,12 @@ class ImagePrompts:
         return pictures
 
     def expand(self, text: str, pictures: Several[Picture]) -> str:
-        return expand(text, self.marker, pictures)
+        return expand(text, self.marker, [picture.text for picture in pictures])
 
     def expand_tokens(self, tokens: list[int], pictures: Several[Picture]) -> list[int]:
         """The ids may have a marker for each picture, or be expanded already, as those of an output are."""
         runs = [self._tokenizer.encode(picture.text, add_special_tokens=False, verbose=False) for picture in pictures]
-        if self._count(tokens) == sum(map(self._count, runs)):
+        if self._count(tokens) == sum(self._count(picture.tokens) for picture in pictures):
             return tokens
         marker = self._tokenizer.convert_tokens_to_ids(self.marker)
         if tokens.count(marker) != len(pictures):
@@ -92,7 +98,7 @@ class ImagePrompts:
             return known
         image = self._reader.decode(contents) if isinstance(contents, bytes) else contents
         try:
-            picture = self._processor.picture(self.marker, self._needs.image_tokens, image, digest)
+            picture = self._processor.picture(self._needs.spelling, self._needs.image_tokens, image, digest)
         except Exception as error:  # A processor can raise anything for a shape that it does not take.
             shape = f"{image.width} x {image.height}"
             raise RequestError(f"the model's processor refuses {shape} pixels ({error}). Crop or pad it") from error

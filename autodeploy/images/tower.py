@@ -54,13 +54,16 @@ class Tower:
     @torch.inference_mode()
     def _run(self, picture: Picture) -> tuple[Encoded, Shifts | None]:
         self.runs += 1
+        try:
+            return self._encode(picture)
+        except Exception as error:  # It may run out of memory, or reject a shape that its processor let through.
+            log.error("The vision tower failed on a picture of %d tokens: %r", len(picture.tokens), error)
+            return self._not_numbers(len(picture.tokens))
+
+    def _encode(self, picture: Picture) -> tuple[Encoded, Shifts | None]:
         own = slice(picture.first, picture.first + len(picture.tokens))
         tokens = picture.inputs["input_ids"][0, own].to(self._device)
-        try:
-            arrival = self._vision.door.arrival(picture.inputs)
-        except Exception as error:  # It may run out of memory, or reject a shape that its processor let through.
-            log.error("The vision tower failed on a picture of %d tokens: %r", len(tokens), error)
-            return self._not_numbers(len(tokens))
+        arrival = self._vision.door.arrival(picture.inputs)
         embeddings = arrival["inputs_embeds"][0]
         layers = [embeddings]
         for added in arrival.get(DEEPSTACK) or ():

@@ -18,7 +18,8 @@ from autodeploy.model.vision.probe import probe
 from autodeploy.model.vision.processor import Processor
 from autodeploy.tools.check import check
 from tests.helpers import assert_matches, greedy, random_tokens
-from tests.tiny_vision import CASES, errors, generate, picture, requests
+from tests.tiny_vision import errors, generate, picture, requests
+from tests.tiny_vision_types import CASES
 
 
 def assert_right(tiny, given, model=None, **options):
@@ -66,7 +67,7 @@ def test_a_picture_that_comes_again_costs_neither_the_tower_nor_prefill(seeing):
 def test_a_picture_that_the_tower_fails_on_harms_no_other_request(seeing, monkeypatch, caplog):
     tiny = seeing("qwen3_vl")
     good = requests(tiny.marker)[2:]
-    bad = {"prompt": f"{tiny.marker}?", "multi_modal_data": {"image": picture(99)}}
+    bad = {"prompt": f"{tiny.marker} Some blocks follow.", "multi_modal_data": {"image": picture(99)}}
     failing = tiny.llm.prepare(bad, greedy(4))
     neighbour = tiny.llm.prepare(good[0][0], greedy(4, logprobs=5))
     door = tiny.llm._deployment.plan.source.vision.door
@@ -78,7 +79,20 @@ def test_a_picture_that_the_tower_fails_on_harms_no_other_request(seeing, monkey
     assert "for a request with a picture, the log" in str(failing.error)
     assert "no room" in caplog.text
     assert errors([neighbour.output], good, tiny.model, tiny.processor).abs().max() < 1e-3
+    assert_right(tiny, [(bad["prompt"], [picture(99)])], score_prompts=False)  # A retry finds no block of NaN.
+
+
+def test_a_model_that_finds_its_pictures_by_the_templates_tokens_gets_their_positions(seeing):
+    tiny = seeing("qwen2_5_omni_thinker")
     assert_right(tiny, requests(tiny.marker))
+
+
+def test_a_processor_that_writes_several_pictures_differently_is_served_with_one(seeing):
+    tiny = seeing("llava_onevision")
+    several, one, _ = requests(tiny.marker)
+    assert_right(tiny, [one])
+    with pytest.raises(RequestError, match="This model is served with one"):
+        generate(tiny.llm, [several])
 
 
 def test_token_ids_may_have_markers_or_be_expanded(seeing):

@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from autodeploy.model.vision.needs import NoImagesError
 from autodeploy.model.vision.pictures import Picture, Shifts
+from autodeploy.model.vision.shortcuts import NotPackedError, Shortcuts
 
 Arrival = dict[str, Any]  # These are the decoder's keywords.
 
@@ -46,11 +47,9 @@ class Door:
         for module in (*self.decoder.modules(), model.get_input_embeddings()):
             if isinstance(module, nn.Embedding):
                 module.forward = partial(_embed_as_nan, module)  # type: ignore[method-assign]
-        for module in model.modules():
-            if isinstance(module, nn.Conv3d):
-                module.forward = partial(_convolve, module)  # type: ignore[method-assign]
         with suppress(ValueError):  # A tower that has only eager attention keeps it.
             model.set_attn_implementation("sdpa")
+        self._shortcuts = Shortcuts(set(model.modules()) - set(self.decoder.modules()))
 
     def load(self, names: Collection[str], read: Callable[[str], Tensor | None], device: torch.device) -> None:
         """Put the tower's weights on the device. `read` gives None for one that the model makes itself."""
@@ -70,6 +69,9 @@ class Door:
                 self.model(**on_device, use_cache=False)
         except _Arrived as arrived:
             return arrived.arrival
+        except NotPackedError:  # The probe's pictures, or the self-test's, are the first to show this.
+            self._shortcuts.unpack_attention()
+            return self.arrival(inputs)
         raise NoImagesError("its forward pass goes around its decoder")
 
     def _stop(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -103,10 +105,3 @@ def shifts_of(arrival: Arrival, picture: Picture) -> Shifts:
 
 def _embed_as_nan(table: nn.Embedding, tokens: Tensor) -> Tensor:
     return tokens.new_full((*tokens.shape, table.embedding_dim), torch.nan, dtype=table.weight.dtype)
-
-
-def _convolve(layer: nn.Conv3d, patches: Tensor) -> Tensor:
-    """A kernel as large as its input is a matrix product, for which cuDNN's convolution is many times slower."""
-    if patches.shape[1:] != layer.weight.shape[1:] or any(layer.padding):
-        return type(layer).forward(layer, patches)
-    return nn.functional.linear(patches.flatten(1), layer.weight.flatten(1), layer.bias)[..., None, None, None]

@@ -8,10 +8,13 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from autodeploy.custom_ops.vision.packed_attention import packed_attention
+
 # These take nearly all of a tower's time. Everything else runs as it is, since some of it counts patches.
 _SKIPPED = {
     *(functional.linear, functional.conv2d, functional.conv3d, functional.scaled_dot_product_attention),
     *(functional.gelu, functional.silu, functional.layer_norm, functional.softmax, torch.matmul, Tensor.matmul),
+    packed_attention,
 }
 
 

@@ -36,11 +36,11 @@ class Placed(NamedTuple):
         return self.start + len(self.picture.tokens)
 
 
-def expand(text: str, marker: str, pictures: Sequence[Picture]) -> str:
+def expand(text: str, marker: str, expansions: Sequence[str]) -> str:
     first, *others = text.split(marker)
-    if len(others) != len(pictures):
-        raise miscounted(len(others), marker, len(pictures))
-    return first + "".join(picture.text + after for picture, after in zip(pictures, others, strict=True))
+    if len(others) != len(expansions):
+        raise miscounted(len(others), marker, len(expansions))
+    return first + "".join(expansion + after for expansion, after in zip(expansions, others, strict=True))
 
 
 def miscounted(markers: int, marker: str, pictures: int) -> RequestError:

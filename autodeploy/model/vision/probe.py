@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from autodeploy.errors import RequestError
 from autodeploy.model.vision.door import DEEPSTACK, DEEPSTACK_MASK, Arrival, Door, shifts_of
 from autodeploy.model.vision.dry_run import DryRun
-from autodeploy.model.vision.needs import Needs, NoImagesError
+from autodeploy.model.vision.needs import Needs, NoImagesError, Spelling
 from autodeploy.model.vision.pictures import Picture, expand, image_runs, place, rope_shifts
 from autodeploy.model.vision.processor import Processor
 
@@ -29,8 +30,10 @@ def dummy_image(size: tuple[int, int] = _SIZES[0]) -> Image.Image:
 
 def probe(door: Door, processor: Processor, max_pixels: int) -> Needs:
     images = [dummy_image(size) for size in _SIZES]
-    marker = _marker(processor, images[0])
-    prompt = f"One {marker} and {marker} more"
+    spelling = _spelling(processor, images[0])
+    takes_several = _takes_several(processor, spelling, images)
+    images = images if takes_several else images[:1]
+    prompt = _prompt(spelling, images)
     text, inputs = processor(prompt, images)
     with DryRun() as run:
         both = door.arrival(inputs)
@@ -39,14 +42,15 @@ def probe(door: Door, processor: Processor, max_pixels: int) -> Needs:
     image_tokens = _image_tokens(both, tokens)
     _check_keywords(door, both, as_text, inputs)
 
-    pictures = [processor.picture(marker, image_tokens, image, b"") for image in images]
-    if text != expand(prompt, marker, pictures):
-        raise NoImagesError("its processor writes a picture's tokens by its place in the prompt")
+    pictures = [processor.picture(spelling, image_tokens, image, b"") for image in images]
+    if text != expand(prompt, spelling.marker, [picture.text for picture in pictures]):
+        raise NoImagesError("its processor changes the rest of a prompt that has a picture")
     side = min(_LARGEST_SIDE, math.isqrt(max_pixels))
-    largest = processor.picture(marker, image_tokens, dummy_image((side, side)), b"")
+    largest = processor.picture(spelling, image_tokens, dummy_image((side, side)), b"")
     weights = _tower_weights(door, run.used)
     return Needs(
-        marker=marker,
+        **spelling._asdict(),
+        takes_several=takes_several,
         image_tokens=sorted(image_tokens),
         width=both["inputs_embeds"].shape[-1],
         rope_axes=_rope_axes(door, both, as_text, tokens, pictures, image_tokens),
@@ -56,21 +60,43 @@ def probe(door: Door, processor: Processor, max_pixels: int) -> Needs:
         weight_bytes=sum(tensor.nbytes for tensor in set(weights.values())),
         working_bytes=_LIVE_ACTIVATIONS * run.largest_bytes * _pixels(largest.inputs) // _pixels(inputs),
         most_tokens=len(largest.tokens),
+        rounds_early=_rounds_early(processor, prompt, images, inputs),
     )
 
 
-def _marker(processor: Processor, image: Image.Image) -> str:
+def _spelling(processor: Processor, image: Image.Image) -> Spelling:
     """A processor refuses a prompt without its marker, or leaves it as it is."""
-    candidates = processor.marker_candidates()
+    candidates = processor.spellings()
     if not candidates:
         raise NoImagesError("its processor has no token that stands for a picture")
-    for marker in candidates[:-1]:
-        try:
-            if processor.alone(marker, image)[0] != marker:
-                return marker
-        except ValueError:
-            continue
+    for spelling in candidates[:-1]:
+        with suppress(ValueError):
+            if processor.alone(spelling, image)[0] != spelling.marker:
+                return spelling
     return candidates[-1]
+
+
+def _prompt(spelling: Spelling, images: list[Image.Image]) -> str:
+    return f"One {' and '.join(str(spelling) for _ in images)} more"
+
+
+def _takes_several(processor: Processor, spelling: Spelling, images: list[Image.Image]) -> bool:
+    """A processor may number its pictures, give each fewer tokens when there are several, or refuse them."""
+    prompt = _prompt(spelling, images)
+    try:
+        text, _ = processor(prompt, images)
+    except ValueError:
+        return False
+    return text == expand(prompt, spelling.marker, [processor.alone(spelling, image)[0] for image in images])
+
+
+def _rounds_early(processor: Processor, prompt: str, images: list[Image.Image], inputs: Mapping[str, Any]) -> bool:
+    early = processor.rounding_early()
+    try:
+        torch.testing.assert_close(_tensors(early(prompt, images)[1]), _tensors(inputs), rtol=0, atol=0)
+    except Exception:  # It may go on to compute with the pixels, in ways that half precision does not have.
+        return False
+    return True
 
 
 def _image_tokens(arrival: Arrival, tokens: list[int]) -> set[int]:
@@ -109,7 +135,7 @@ def _rope_axes(
     positions = both.get("position_ids")
     if positions is None or (positions.ndim == 2 and _same(positions, as_text.get("position_ids"))):
         return 0
-    if positions.ndim != 3 or positions.is_floating_point():
+    if positions.ndim != 3 or (positions != positions.long()).any():
         raise NoImagesError("its pictures' positions are not whole numbers on several axes")
     try:
         placed = place(tokens, pictures, image_tokens)
@@ -167,4 +193,8 @@ def _tower_weights(door: Door, used: set[Tensor]) -> dict[str, Tensor]:
 
 
 def _pixels(inputs: Mapping[str, Any]) -> int:
-    return max(leaf.numel() for leaf in tree_leaves(dict(inputs)) if isinstance(leaf, Tensor))
+    return max(tensor.numel() for tensor in _tensors(inputs))
+
+
+def _tensors(inputs: Mapping[str, Any]) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(dict(inputs)) if isinstance(leaf, Tensor)]

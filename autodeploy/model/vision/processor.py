@@ -4,11 +4,12 @@ import copy
 import inspect
 import threading
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from autodeploy.model.vision.needs import NoImagesError
+from autodeploy.model.vision.needs import NoImagesError, Spelling
 from autodeploy.model.vision.pictures import Picture
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ class Processor:
             self._processor = _load(spec, tokenizer)
         except Exception as error:
             raise NoImagesError(explain(error, "its processor cannot be loaded")) from error
+        self._options = _call_options(self._processor)
 
     @property
     def chat_template(self) -> str | None:
@@ -48,9 +50,48 @@ class Processor:
         template = self._processor.chat_template
         return template.get("default") if isinstance(template, dict) else template
 
-    def marker_candidates(self) -> list[str]:
-        tokens = [getattr(self._processor, name, None) for name in ("image_token", "boi_token")]
-        return [str(token) for token in tokens if token]
+    def rounding_early(self) -> "Processor":
+        """A copy that rounds pixels to the model's dtype as soon as they are normalized.
+
+        Most of a processor's time goes into moving them about afterwards, which then has half of the bytes to move.
+        """
+        import torch
+
+        normalize = getattr(self._processor.image_processor, "rescale_and_normalize", None)
+        if normalize is None:
+            return self
+
+        def normalize_and_round(*arguments: Any, **options: Any) -> Any:
+            pixels = normalize(*arguments, **options)
+            return pixels.to(getattr(torch, self._dtype)) if pixels.is_floating_point() else pixels
+
+        early = copy.copy(self)
+        early._processor = copy.copy(self._processor)
+        early._processor.image_processor = copy.copy(self._processor.image_processor)
+        early._processor.image_processor.rescale_and_normalize = normalize_and_round
+        return early
+
+    def spellings(self) -> list[Spelling]:
+        """One for each token that may stand for a picture."""
+        markers = [getattr(self._processor, name, None) for name in ("image_token", "boi_token")]
+        chat = self._chat_with_a_picture()
+        added = sorted(self._processor.tokenizer.get_added_vocab(), key=len, reverse=True)
+        spellings = []
+        for marker in map(str, filter(None, markers)):
+            before, found, after = chat.partition(marker)
+            opening = next(filter(before.endswith, added), "") if found else ""
+            closing = next(filter(after.startswith, added), "")
+            spellings.append(Spelling(opening, marker, closing))
+        return spellings
+
+    def _chat_with_a_picture(self) -> str:
+        parts = [{"type": "text", "text": _BEFORE}, {"type": "image"}, {"type": "text", "text": _AFTER}]
+        messages = [{"role": "user", "content": parts}]
+        render = self._processor.tokenizer.apply_chat_template
+        try:
+            return render(messages, chat_template=self.chat_template, tokenize=False)
+        except Exception:  # There may be no template, and one for text alone can raise anything.
+            return ""
 
     def __call__(self, text: str, images: Sequence["Image"]) -> tuple[str, dict[str, Any]]:
         """The text with its markers expanded, and the model's keywords."""
@@ -59,16 +100,19 @@ class Processor:
         processor = copy.copy(self._processor)
         listener = _Listener(processor.tokenizer, self._tokenizing)
         processor.tokenizer = listener
-        inputs = processor(text=[text], images=[list(images)], return_tensors="pt")
+        # Several are nested, or they would be taken for a batch. A processor for one picture may refuse that form.
+        nested = list(images) if len(images) == 1 else [list(images)]
+        inputs = processor(text=[text], images=nested, return_tensors="pt", **self._options)
         return listener.text, dict(inputs.to(getattr(torch, self._dtype)))
 
-    def alone(self, marker: str, image: "Image") -> tuple[str, dict[str, Any]]:
+    def alone(self, spelling: Spelling, image: "Image") -> tuple[str, dict[str, Any]]:
         """What the marker expands to, and the keywords for a prompt with this image alone."""
-        text, inputs = self(f"{_BEFORE}{marker}{_AFTER}", [image])
-        return text.partition(_BEFORE)[2].rpartition(_AFTER)[0], inputs
+        text, inputs = self(f"{_BEFORE}{spelling}{_AFTER}", [image])
+        from_the_picture = text.partition(_BEFORE + spelling.opening)[2]
+        return from_the_picture.rpartition(spelling.closing + _AFTER)[0], inputs
 
-    def picture(self, marker: str, image_tokens: Collection[int], image: "Image", digest: bytes) -> Picture:
-        text, inputs = self.alone(marker, image)
+    def picture(self, spelling: Spelling, image_tokens: Collection[int], image: "Image", digest: bytes) -> Picture:
+        text, inputs = self.alone(spelling, image)
         tokens = inputs["input_ids"][0].tolist()
         places = [index for index, token in enumerate(tokens) if token in image_tokens]
         if not places:
@@ -101,6 +145,14 @@ def explain(error: Exception, otherwise: str) -> str:
     return f"{otherwise} ({type(error).__name__}: {cause})"
 
 
+def _call_options(processor: Any) -> dict[str, bool]:
+    """A processor may list the tokens' types among its model's inputs, and still give them only when asked."""
+    with suppress(AttributeError):  # Older ones list the inputs of the parts that were left out, too.
+        if "mm_token_type_ids" in processor.model_input_names:
+            return {"return_mm_token_type_ids": True}
+    return {}
+
+
 def _load(spec: ProcessorSpec, tokenizer: "PreTrainedTokenizerBase") -> Any:
     """AutoProcessor would also load the parts for video and sound, which need further libraries."""
     from transformers import AutoConfig, ProcessorMixin
@@ -121,4 +173,7 @@ def _load(spec: ProcessorSpec, tokenizer: "PreTrainedTokenizerBase") -> Any:
     options["tokenizer"] = tokenizer
     options["image_processor"] = AutoImageProcessor.from_pretrained(spec.folder, **trust)
     unchecked = type(own_class.__name__, (own_class,), {"check_argument_for_proper_class": lambda *_: None})
-    return unchecked(**options)
+    try:
+        return unchecked(**options)
+    except AttributeError:  # It reads the settings of a part that was left out.
+        return own_class.from_pretrained(spec.folder, **trust)

@@ -116,7 +116,7 @@ class Vision:
         folder = self.processor_spec.folder
         paths = [*Path(__file__).parent.glob("*.py"), self._files.folder / "config.json"]
         paths += [folder / name for name in CONFIG_FILES]
-        paths += [*tokenizer.folder.glob("*token*.json")]
+        paths += [*tokenizer.folder.glob("*token*.json"), *folder.glob("chat_template.*")]
         texts = [path.read_bytes().decode("latin-1") for path in sorted(paths) if path.exists()]
         libraries = torch.__version__, transformers.__version__, bool(find_spec("torchvision"))
         settings = self.processor_spec.dtype, self._config.multimodal_config.max_pixels, self._config.model_kwargs
