@@ -4,7 +4,7 @@ import io
 import re
 import traceback
 from collections.abc import Callable
-from contextlib import redirect_stderr
+from contextlib import ExitStack, redirect_stderr
 from typing import Any, NamedTuple
 
 import torch
@@ -29,8 +29,9 @@ from autodeploy.model.tracing.functional import functional
 from autodeploy.model.tracing.indexers import recognize_indexers
 from autodeploy.model.tracing.last_token import head_on_every_token
 from autodeploy.model.tracing.mixers import mixers_as_ops
-from autodeploy.model.tracing.obstacles import Obstacle, Obstacles
+from autodeploy.model.tracing.obstacles import Obstacle, Obstacles, WholeStacks
 from autodeploy.model.tracing.pieces import Piece, join
+from autodeploy.model.tracing.plain_spellings import plain_spellings
 from autodeploy.model.tracing.shifts import recognize_shifts
 from autodeploy.model.tracing.spelled_attention import recognize_attention
 from autodeploy.model.tracing.token_wise import check_token_wise
@@ -80,7 +81,10 @@ class _Packed(nn.Module):
         optional = {"position_ids": counted[None]}
         if token_types is not None:
             optional["token_type_ids"] = token_types[None]
-        with hooks.recording(positions, self.obstacles()), _SkipIdleGradSwitches():
+        with hooks.recording(positions, self.obstacles()), _SkipIdleGradSwitches(), ExitStack() as stack:
+            if is_own_code(self.model):
+                stack.enter_context(WholeStacks())
+                stack.enter_context(plain_spellings(self.model))
             result = call_model(self.model if self.generates else self.model.base_model, tokens[None], **optional)
         return result[0] if result.ndim == 3 else result
 

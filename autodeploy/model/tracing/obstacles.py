@@ -4,12 +4,14 @@ import linecache
 import re
 import traceback
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import transformers
+from torch.fx.traceback import preserve_node_meta, set_stack_trace
+from torch.overrides import TorchFunctionMode
 
-_FRAME = re.compile(r'File "(.+?)", line (\d+)')
+_FRAME = re.compile(r'File "(.+?)", line (\d+), in (\S+)')
 _LIBRARIES = tuple(str(Path(file).parent) for file in (torch.__file__, transformers.__file__, traceback.__file__))
 _OURS = str(Path(__file__).parents[2])
 _MOST_LISTED = 12
@@ -40,18 +42,20 @@ class Obstacles:
 
     def source(self, stack: str | None) -> str | None:
         """The innermost line of the model's own code in a printed stack, as `file.py:12`."""
-        frames = [(file, line) for file, line in _FRAME.findall(stack or "") if _is_model_code(file)]
+        frames = [frame for frame in _FRAME.findall(stack or "") if _is_model_code(frame[0])]
+        # What `forward` calls in another folder is a library, such as einops.
+        if forwards := [file for file, _, function in frames if function == "forward"]:
+            frames = [frame for frame in frames if Path(frame[0]).is_relative_to(Path(forwards[-1]).parent)]
         if not frames:
             return None
-        file, line = frames[-1]
+        file, line, _ = frames[-1]
         source = f"{Path(file).name}:{line}"
         self._code.setdefault(source, linecache.getline(file, int(line)).strip())
         return source
 
     def current_source(self) -> str | None:
         """The line of the model's code that is running now."""
-        frames = [f'File "{frame.f_code.co_filename}", line {line}' for frame, line in traceback.walk_stack(None)]
-        return self.source("\n".join(reversed(frames)))
+        return self.source(_current_stack())
 
     def add(self, obstacle: Obstacle, source: str | None) -> None:
         """Every layer repeats a fault, and one line often has several ops, so a line is listed once for a remedy."""
@@ -70,6 +74,21 @@ class Obstacles:
         if len(entries) > _MOST_LISTED:
             lines.append(f"- There are {len(entries) - _MOST_LISTED} more.")
         return "\n".join(lines)
+
+
+class WholeStacks(TorchFunctionMode):
+    """Gives each traced node its whole stack. torch's own record has only functions that are named `forward`."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with preserve_node_meta():
+            set_stack_trace([_current_stack()])
+            return func(*args, **(kwargs or {}))
+
+
+def _current_stack() -> str:
+    codes = [(frame.f_code, line) for frame, line in traceback.walk_stack(None)]
+    own = [(code, line) for code, line in reversed(codes) if _is_model_code(code.co_filename)]
+    return "\n".join(f'File "{code.co_filename}", line {line}, in {code.co_name}' for code, line in own)
 
 
 def at(source: str | None) -> str:

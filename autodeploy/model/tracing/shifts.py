@@ -5,7 +5,9 @@ described as a `_Span` of a tensor that has one entry for each token. Once a spa
 reads no later token, it is a delay of that tensor. Spans that never get there are left for the gate to refuse.
 """
 
+import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -243,13 +245,14 @@ class _Finder:
             return None
         history = (taps - 1) * dilation
         is_fixed = weight in self._constant and (bias is None or bias in self._constant)
-        if (
-            list(argument(node, "stride")) != [1]
-            or not is_fixed
-            or not history
-            or value(x).numel() != groups * inputs * (TOKENS + _surplus(x))
-        ):
+        if list(argument(node, "stride")) != [1] or not is_fixed or not history:
             raise _NotAShiftError
+        # Heads that share a convolution come as a batch, which is the same as more groups.
+        if (batch := math.prod(value(x).shape[:-2])) > 1:
+            weight = call(node, aten.repeat.default, weight, [batch, 1, 1])
+            bias = bias and call(node, aten.repeat.default, bias, [batch])
+            outputs *= batch
+            groups *= batch
         left = {"valid": 0, "same": history // 2}[padding] if isinstance(padding, str) else padding[0]
         whole, offset, known = self._prepend_zeros(node, self._span(x), left)
         # An entry of the result belongs to the token under the kernel's last tap.
@@ -374,8 +377,10 @@ class _Finder:
         dtype = value(whole).dtype
         if not dtype.is_floating_point:
             # The state is in float32, which holds any token id exactly, but not any integer.
-            if dtype != torch.bool and _unviewed(whole) is not self._tokens:
+            if dtype.is_complex:
                 raise _NotAShiftError
+            if dtype.itemsize > 2 and _unviewed(whole) is not self._tokens:
+                return self._delay_in_pieces(before, whole, count)
             delayed = self._delay(before, call(before, aten.to.dtype, whole, torch.float32), count)
             return call(before, aten.to.dtype, delayed, dtype)
         axis = _axis(whole)
@@ -390,6 +395,19 @@ class _Finder:
         rows = reshape(before, moved, (TOKENS, channels))
         delayed = call(before, causal_conv, rows, filters, None, self._positions, dilation=count, silu=False)
         return permute(before, reshape(before, delayed, value(moved).shape), order)
+
+    def _delay_in_pieces(self, before: Node, integers: Node, count: int) -> Node:
+        """Wide integers, such as a hash of token ids, go through the state 16 bits at a time."""
+        do = partial(call, before)
+        dtype = value(integers).dtype
+        result = None
+        for first_bit in range(0, 8 * dtype.itemsize, 16):
+            piece = do(aten.to.dtype, do(aten.__rshift__.Scalar, integers, first_bit), torch.int16)
+            delayed = do(aten.bitwise_and.Scalar, do(aten.to.dtype, self._delay(before, piece, count), dtype), 0xFFFF)
+            placed = do(aten.__lshift__.Scalar, delayed, first_bit)
+            result = do(aten.bitwise_or.Tensor, result, placed) if result else placed
+        assert result
+        return result
 
 
 def _grouped_linear(before: Node, x: Node, weight: Node, bias: Node | None, groups: int) -> Node:

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.fx import Interpreter
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from transformers import PreTrainedConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -109,6 +110,8 @@ class Layers(nn.Module):
         self.grouped = nn.Conv1d(WIDTH, WIDTH, 2, groups=4, padding=1)
         self.centred = nn.Conv1d(WIDTH, WIDTH, 3, groups=WIDTH, padding=1)
         self.mha = nn.MultiheadAttention(WIDTH, HEADS, batch_first=True)
+        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(WIDTH, HEADS, 16, batch_first=True), 1)
+        self.by_head = nn.Conv1d(HEAD, HEAD, 3, groups=HEAD, padding=2)
         self.register_buffer("tril", torch.ones(64, 64).tril())
         self.eval().requires_grad_(False)
 
@@ -123,8 +126,6 @@ class Layers(nn.Module):
 
 
 def layer(function):
-    """torch keeps the line of a node's source only from functions of this name."""
-    function.__code__ = function.__code__.replace(co_name="forward")
     return SimpleNamespace(forward=function, line=inspect.getsourcelines(function)[1], name=function.__name__)
 
 
@@ -196,6 +197,21 @@ def torchs_own_module(self, x, ids, T):
 
 
 @layer
+def torchs_own_encoder(self, x, ids, T):
+    tokens_first = x.transpose(0, 1)
+    mask = torch.ones(len(tokens_first), len(tokens_first)).tril().log()
+    return self.encoder(x, mask=mask)
+
+
+@layer
+def flex_with_a_window_and_a_cap(self, x, ids, T):
+    q, k, v = self.heads(x)
+    mask = create_block_mask(lambda b, h, i, j: (i >= j) & (i - j < 6), None, None, T, T, device="cpu")
+    capped = flex_attention(q, k[:, :2], v[:, :2], lambda s, *_: 3 * (s / 3).tanh(), mask, enable_gqa=True)
+    return join_heads(capped)
+
+
+@layer
 def interface_with_no_mask(self, x, ids, T):
     name = "autodeploy" if torch.compiler.is_exporting() else "sdpa"
     return ALL_ATTENTION_FUNCTIONS[name](self, *self.heads(x), None, is_causal=True)[0].flatten(2)
@@ -210,6 +226,8 @@ def test_attention_is_found_by_what_it_computes():
         (learned_temperature, 4, 0),
         (fused_with_a_window, 4, 3),
         (torchs_own_module, 4, 0),
+        (torchs_own_encoder, 4, 0),
+        (flex_with_a_window_and_a_cap, 2, 6),
         (interface_with_no_mask, 4, 0),
     ]
     nodes, limit = exported_matches(Layers(*(spelling for spelling, _, _ in spellings)))
@@ -269,6 +287,10 @@ def test_positions_shifts_and_causal_convolutions_in_their_many_spellings():
         lambda self, x, ids, T: self.dense(torch.cat([x.new_zeros(1, WIDTH, 2), x.mT], 2))[..., :-1].mT,
         lambda self, x, ids, T: F.silu(self.grouped(x.mT))[..., :T].mT,
         lambda self, x, ids, T: F.pad(x, (0, 0, 2, 0)).unfold(1, 3, 1).mean(-1),
+        lambda self, x, ids, T: F.avg_pool1d(F.pad(x.mT, (2, 0)), 3, 1).mT,
+        lambda self, x, ids, T: x.diff(dim=1, prepend=torch.zeros_like(x[:, :1])),
+        lambda self, x, ids, T: self.by_head(x.mT.reshape(HEADS, HEAD, T))[..., :T].reshape(1, WIDTH, T).mT,
+        lambda self, x, ids, T: self.embed((F.pad(ids.long() * -(3**33), (1, -1)) ^ ids) % 251),
     ]
     _, limit = exported_matches(Layers(*map(layer, spellings)))
     assert limit == 61
@@ -281,28 +303,33 @@ def test_a_head_on_the_last_token_is_applied_to_each(head):
     exported_matches(Layers(fused_with_a_window, head=head), last_only=True)
 
 
-def attend(self, x, change, dim=-1):
-    q, k, v = self.heads(x)
-    return join_heads(change(q @ k.mT).softmax(dim) @ v)
+def weighing(weights):
+    """A layer whose attention weights are `weights(self, scores, ids, distances)`, where a refusal should point."""
+
+    def attend(self, x, ids, T):
+        q, k, v = self.heads(x)
+        return join_heads(weights(self, q @ k.mT, ids, distance(T)) @ v)
+
+    return SimpleNamespace(forward=attend, line=layer(weights).line)
 
 
 def hide(scores, hidden):
     return scores.masked_fill(hidden, -INF)
 
 
-ATTENTION_NEAR_MISSES = {
-    "token 0 sees the later token 1": lambda self, x, ids, T: attend(self, x, lambda s: hide(s, distance(T) < -1)),
-    "softmax is not over the keys": lambda self, x, ids, T: attend(self, x, lambda s: hide(s, distance(T) < 0), -2),
-    "adds a bias": lambda self, x, ids, T: attend(self, x, lambda s: hide(s - 0.01 * distance(T), distance(T) < 0)),
-    "depends on the weight": lambda self, x, ids, T: attend(self, x, lambda s: s + self.temperature * distance(T)),
-    "depends on the tokens": lambda self, x, ids, T: attend(self, x, lambda s: hide(s, (distance(T) < 0) | (ids == 0))),
-    "more than one scale": lambda self, x, ids, T: attend(self, x, lambda s: hide(s.clamp(max=50), distance(T) < 0)),
-    "neither causal, windowed nor chunked": lambda self, x, ids, T: attend(
-        self, x, lambda s: hide(s, (distance(T) < 0) | ((distance(T) > 900) & (torch.arange(T) > 3)))
-    ),
-    "Its attention is not causal": lambda self, x, ids, T: join_heads(F.scaled_dot_product_attention(*self.heads(x))),
+WRONG_WEIGHTS = {
+    "token 0 sees the later token 1": lambda self, s, ids, d: hide(s, d < -1).softmax(-1),
+    "softmax is not over the keys": lambda self, s, ids, d: hide(s, d < 0).softmax(-2),
+    "adds a bias": lambda self, s, ids, d: hide(s - 0.01 * d, d < 0).softmax(-1),
+    "depends on the weight": lambda self, s, ids, d: (s + self.temperature * d).softmax(-1),
+    "depends on the tokens": lambda self, s, ids, d: hide(s, (d < 0) | (ids == 0)).softmax(-1),
+    "more than one scale": lambda self, s, ids, d: hide(s.clamp(max=50), d < 0).softmax(-1),
+    "nor chunked": lambda self, s, ids, d: hide(s, (d < 0) | (d > 900) & (torch.arange(len(d)) > 3)).softmax(-1),
 }
-OTHER_NEAR_MISSES = {
+ATTENTION_NEAR_MISSES = {reason: weighing(weights) for reason, weights in WRONG_WEIGHTS.items()} | {
+    "is not causal": layer(lambda self, x, ids, T: join_heads(F.scaled_dot_product_attention(*self.heads(x)))),
+}
+WRONG_MIXING = {
     "conv1d.default mixes tokens": lambda self, x, ids, T: self.centred(x.mT).mT,
     "pad.default mixes tokens": lambda self, x, ids, T: F.pad(x, (0, 0, -1, 1)),
     "roll.default mixes tokens": lambda self, x, ids, T: x.roll(2, 1) * (torch.arange(T) > 0)[:, None],
@@ -313,11 +340,11 @@ OTHER_NEAR_MISSES = {
     "deals one token's values out": lambda self, x, ids, T: x.mT.reshape(x.shape),
     "another path for 13 tokens": lambda self, x, ids, T: x if T % 2 else -x,
 }
+OTHER_NEAR_MISSES = {reason: layer(function) for reason, function in WRONG_MIXING.items()}
 
 
-@pytest.mark.parametrize("near_misses", [ATTENTION_NEAR_MISSES, OTHER_NEAR_MISSES], ids=["attention", "other"])
-def test_one_refusal_gives_every_near_miss_with_its_line_and_a_remedy(near_misses):
-    layers = {reason: layer(function) for reason, function in near_misses.items()}
+@pytest.mark.parametrize("layers", [ATTENTION_NEAR_MISSES, OTHER_NEAR_MISSES], ids=["attention", "other"])
+def test_one_refusal_gives_every_near_miss_with_its_line_and_a_remedy(layers):
     with pytest.raises(UnsupportedModelError) as refusal:
         export(Layers(*layers.values()), Task.GENERATE)
     entries = str(refusal.value).split("\n- ")[1:]
@@ -331,7 +358,7 @@ def test_one_refusal_gives_every_near_miss_with_its_line_and_a_remedy(near_misse
 
 
 def test_one_odd_entry_in_a_stored_mask_is_found():
-    model = Layers(layer(lambda self, x, ids, T: attend(self, x, lambda s: hide(s, self.tril[:T, :T] == 0))))
+    model = Layers(weighing(lambda self, s, ids, d: hide(s, self.tril[: len(d), : len(d)] == 0).softmax(-1)))
     model.tril = torch.ones(600, 600).tril()
     model.tril[411, 567] = 1
     with pytest.raises(UnsupportedModelError, match="token 411 sees the later token 567"):
