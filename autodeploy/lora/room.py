@@ -12,10 +12,6 @@ def lora_room(config: Config, task: Task) -> LoraRoom | None:
         return None
     if task is not Task.GENERATE:
         raise ConfigError("Only a model that generates text takes enable_lora. Give the adapter as the model.")
-    if config.speculative_config:
-        raise ConfigError(
-            "enable_lora does not work with speculative_config. Leave one out, or give the adapter as the model."
-        )
     if all(stage.name != "apply_lora" for stage in pipeline.stages(config)):
         raise ConfigError("enable_lora needs room in the graph. Enable transforms.apply_lora.")
     return LoraRoom(config.max_loras, config.max_lora_rank, config.max_expert_lora_rank)

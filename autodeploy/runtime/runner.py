@@ -73,7 +73,7 @@ class Runner:
         self._sampler.admit(step.admitted)
         for admission in step.admitted:
             self._scored[admission.slot] = None if admission.params.logprobs is None else admission.params
-        self._inputs.prepare(step)
+        self._inputs.prepare(self._with_rows(step))
         if step.slots:
             self._launch(step)
 
@@ -90,6 +90,10 @@ class Runner:
         if self._device.type == "cuda":
             arriving.done = torch.cuda.current_stream().record_event()
         return arriving
+
+    def _with_rows(self, step: Step) -> Step:
+        """The step with the lengths that its spans take up in the batch, by which providers lay out their rows."""
+        return step
 
     def _launch(self, step: Step) -> None:
         shape = self._buckets.shape(step)

@@ -4,6 +4,8 @@ The sampler's noise depends only on seed, position and token. So each position i
 exactly if it equals that sample. Speculation then changes the speed and, up to rounding, nothing else.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 import torch.distributed as dist
@@ -69,12 +71,18 @@ class Verifier(Runner):
                 self._round(shape)
         torch.cuda.synchronize(self._device)
 
+    def _shape_of(self, step: Step) -> RoundShape | None:
+        return self._sizes.shape(len(step.slots), max(step.drafts.values())) if step.drafts else None
+
+    def _with_rows(self, step: Step) -> Step:
+        """A round is a rectangle, so a span with fewer drafts is followed by padding."""
+        shape = self._shape_of(step)
+        return replace(step, lengths=[1 + shape.drafts] * len(step.slots)) if shape else step
+
     def _launch(self, step: Step) -> None:
         """A round is only prepared here, and launched with its masks, by `_draw`."""
         self._drafter.admit(step.admitted)
-        shape = None
-        if step.drafts:
-            shape = self._sizes.shape(len(step.slots), max(step.drafts.values()))
+        if shape := self._shape_of(step):
             self._upload_round(step)
         else:
             super()._launch(step)

@@ -15,6 +15,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::UserWarning")
 
 SMALL = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 32, "max_num_tokens": 128, "max_batch_size": 4}
 TABLES = ["embed_tokens", "lm_head", "k_proj"]
+VALUES = {"target_modules": ["v_proj"]}
 EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["gate_up_proj", "down_proj", "gate.weight"]}
 
 
@@ -27,22 +28,25 @@ def generate(llm, pairs, prompts):
     return [results[index :: len(pairs)] for index in range(len(pairs))]
 
 
-@pytest.mark.parametrize(("model_type", "third"), [("llama", {"target_modules": ["v_proj"]}), ("mixtral", EXPERTS)])
-def test_a_mixed_batch_is_as_accurate_as_peft_inside_cuda_graphs(tmp_path, model_type, third):
+@pytest.mark.parametrize(
+    ("model_type", "third", "speculative"),
+    [("llama", VALUES, None), ("llama", VALUES, {"method": "suffix", "adaptive": False}), ("mixtral", EXPERTS, None)],
+)
+def test_a_mixed_batch_is_as_accurate_as_peft_inside_cuda_graphs(tmp_path, model_type, third, speculative):
     # With 2 experts of 8, the tokens whose choice a rounding flips would make up all the error.
     sizes = {"num_experts_per_tok": 8} if model_type == "mixtral" else {}
     base = tmp_path / "base", save_for_gpu(tmp_path / "base", model_type, **sizes)
     linears = LoraConfig(target_modules=r".*_proj", r=20, lora_alpha=2, use_dora=True)
     others = LoraConfig(target_modules=TABLES, lora_alpha=1), LoraConfig(**third, lora_alpha=1)
     pairs = adapters(base, tmp_path, linears, *others)
-    with on_gpu(base[0], enable_sleep_mode=True, **SMALL) as llm:
+    with on_gpu(base[0], enable_sleep_mode=True, speculative_config=speculative, **SMALL) as llm:
         assert not llm.stats()["slow_paths"]
         warm_up = kernel.launches.copy()
         generate(llm, pairs, PROMPTS[:1])
         llm.sleep()
         llm.wake_up()
         results = generate(llm, pairs, PROMPTS[1:4])
-        assert kernel.launches == warm_up  # Every step was a replay.
+        assert speculative or kernel.launches == warm_up  # Every step was a replay. Drafts are scored outside.
     for own, (_, model) in zip(results, pairs, strict=True):
         assert_as_accurate(own, *gpu_references(model))
 

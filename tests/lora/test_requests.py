@@ -6,7 +6,7 @@ import torch
 from peft import IA3Config, LoraConfig
 from safetensors.torch import load_file, save_file
 
-from autodeploy import CheckpointError, ConfigError, LoRARequest, RequestError, UnsupportedModelError
+from autodeploy import CheckpointError, LoRARequest, RequestError, UnsupportedModelError
 from tests.helpers import deploy, greedy, reference_logits
 from tests.lora.adapters import adapters, assert_each_matches
 from tests.model.test_adapters import LINEARS, TIED, edit, train
@@ -138,8 +138,6 @@ def test_what_does_not_fit_says_what_to_set(llm, base, tmp_path):
         generate(llm, "")
     with pytest.raises(RequestError, match="2 prompts have 1 LoRARequests"):
         llm.generate([[5], [6]], lora_request=[None])
-    with pytest.raises(ConfigError, match="does not work with speculative_config"):
-        deploy(base[0], speculative_config={"method": "suffix"}, **SMALL)
 
 
 def test_adapters_follow_new_weights_or_are_refused(llm, base, tmp_path):

@@ -1,10 +1,12 @@
 """Speculation gives the tokens of plain decoding, with some drafts accepted and some rejected."""
 
 import pytest
+from peft import LoraConfig
 from transformers import AutoTokenizer
 
 from autodeploy import SamplingParams
 from tests.helpers import assert_matches, deploy, greedy, random_tokens, save_tiny
+from tests.lora.adapters import adapters
 from tests.speculation.drafters import VOCAB, save_block_drafter, save_eagle3, save_with_mtp
 
 PROMPTS = [random_tokens(length, length, VOCAB) for length in (1, 5, 13, 21)]
@@ -63,6 +65,26 @@ def test_every_method_keeps_the_tokens_under_reuse_preemption_and_overlap(target
     assert 0 < stats["accepted_tokens"] < stats["drafted_tokens"]
     assert stats["preemptions"] and stats["prefix_hit_tokens"]
     assert not any(pool["blocks_in_use"] for pool in stats["kv_pools"])
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_each_sequence_is_verified_with_its_own_adapter(tmp_path):
+    """Sequences near their limits take fewer drafts than the others, which leaves gaps between their rows."""
+    base = tmp_path / "base", save_with_mtp(tmp_path / "base", "qwen3", under_mtp=True)
+    configs = LoraConfig(target_modules=["v_proj", "up_proj"]), LoraConfig(target_modules=["o_proj", "lm_head"])
+    first, second, _ = (request for request, _ in adapters(base, tmp_path, *configs))
+    requests = [first, None, second, first, second]
+
+    def outputs(**settings):
+        llm = deploy(base[0], enable_lora=True, **SETTINGS, **settings)
+        llm._deployment.engine.overlap = True
+        results = llm.generate(PROMPTS, PARAMS, use_tqdm=False, lora_request=requests)
+        return [result.outputs[0].token_ids for result in results], llm.stats()
+
+    expected, _ = outputs()
+    speculated, stats = outputs(speculative_config={"method": "mtp", "adaptive": False})
+    assert speculated == expected
+    assert 0 < stats["accepted_tokens"] < stats["drafted_tokens"]
 
 
 def test_stop_strings_and_grammars_beside_drafts(tmp_path):
