@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from typing import Any
 
 import transformers
@@ -68,4 +69,12 @@ def _explain(files: ModelFiles, stored: dict[str, Any], use_code: bool, error: E
             f"transformers {transformers.__version__} does not know {model_type}, the type of {files.name}. "
             "Upgrade it. If the model is your own, name the file that registers its classes under `plugins`."
         )
-    return CheckpointError(f"transformers cannot read the config.json of {files.name}: {error}")
+    remedy = ""
+    if _release(written_by := stored.get("transformers_version")) > _release(transformers.__version__):
+        remedy = f"\nIt was written by transformers {written_by}, and this is {transformers.__version__}. Upgrade it."
+    return CheckpointError(f"transformers cannot read the config.json of {files.name}: {error}{remedy}")
+
+
+def _release(version: object) -> list[int]:
+    """The major and the minor number."""
+    return [int(number) for number in re.findall(r"\d+", str(version))[:2]]

@@ -80,9 +80,10 @@ def test_chunked_prefill_reuse_and_preemption_match_transformers(tiny, model_typ
 
 
 @pytest.mark.skipif(HAS_SHARED_FUNCTIONS, reason="needs a transformers before 5.27")
-def test_an_old_transformers_is_refused_with_the_remedy(tiny):
+@pytest.mark.parametrize("model_type", ["deepseek_v32", "deepseek_v4", "qwen4_exp_text", "minimax_m3_vl_text"])
+def test_an_old_transformers_is_refused_with_the_remedy(tiny, model_type):
     with pytest.raises(UnsupportedModelError, match=r"Upgrade it to 5\.27"):
-        compiled(tiny("deepseek_v32")[0])
+        compiled(tiny(model_type)[0])
 
 
 @needs_shared_functions

@@ -144,6 +144,7 @@ def test_a_misspelt_model_kwarg_is_refused(copy):
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, UnsupportedModelError, "bitsandbytes"),
         ({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, UnsupportedModelError, "trust_remote_code"),
         ({"model_type": "unheard_of"}, CheckpointError, "unheard_of"),
+        ({"hidden_size": "new", "transformers_version": "99.0.0"}, CheckpointError, "transformers 99.0.0.*Upgrade"),
         ({"model_type": "vit"}, UnsupportedModelError, "AutoModelForCausalLM"),
     ],
 )

@@ -26,7 +26,7 @@ from autodeploy.model.tracing.compression import check_entries
 from autodeploy.model.tracing.counting import count_by_positions, table_limit
 from autodeploy.model.tracing.experts import experts_as_ops
 from autodeploy.model.tracing.functional import functional
-from autodeploy.model.tracing.indexers import recognize_indexers
+from autodeploy.model.tracing.indexers import needs_newer_transformers, recognize_indexers
 from autodeploy.model.tracing.last_token import head_on_every_token
 from autodeploy.model.tracing.mixers import mixers_as_ops
 from autodeploy.model.tracing.obstacles import Obstacle, Obstacles, WholeStacks
@@ -205,6 +205,11 @@ def _refusal(model: Any, obstacles: Obstacles) -> UnsupportedModelError:
     if editable and _has_built_in_twin(model):
         ending = "\ntransformers has this architecture too. To use its code, set model_kwargs.auto_map to null."
     heading = f"This {model.config.model_type} model cannot be deployed:"
+    if not editable and needs_newer_transformers(model):
+        return UnsupportedModelError(
+            f"{heading}\n- Its sparse attention cannot be read in transformers {transformers.__version__}. "
+            "Upgrade it to 5.27 or newer."
+        )
     return UnsupportedModelError(f"{heading}\n{obstacles.describe(editable)}{ending}")
 
 

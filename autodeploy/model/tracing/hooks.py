@@ -8,7 +8,6 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-import transformers
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 
@@ -136,8 +135,6 @@ def _is_causal_without_a_mask(module: torch.nn.Module, is_causal: bool | None, w
 
 def _unknown_indexer() -> Obstacle:
     reason = "Its sparse attention selects keys in a way that we cannot read"
-    if not hasattr(masking_utils, "build_attention_mask_from_topk"):
-        reason += f" in transformers {transformers.__version__}. Upgrade it to 5.27 or newer"
     return Obstacle(reason, "Use `select_indexer_tokens` and `build_attention_mask_from_topk`, as DeepSeek-V3.2 does.")
 
 

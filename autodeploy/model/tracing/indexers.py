@@ -91,6 +91,12 @@ STAND_INS: dict[str, Callable[..., Any]] = {
 }
 
 
+def needs_newer_transformers(model: nn.Module) -> bool:
+    """Before it had the shared functions, transformers spelt each indexer in its own way."""
+    has_indexer = any(type(part).__name__.endswith("Indexer") for part in model.modules())
+    return has_indexer and not hasattr(masking_utils, "build_attention_mask_from_topk")
+
+
 class _Operands(Exception):
     """Carries the queries and the transposed keys out of an indexer."""
 
