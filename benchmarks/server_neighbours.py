@@ -16,9 +16,8 @@ from contextlib import closing, contextmanager
 from functools import partial
 
 import numpy as np
-from server_process import EMBEDDER, TINY, TINY_MODEL, Usage, as_json, post, serving, status
+from server_process import EMBEDDER, MOST_GROWTH_BYTES, TINY, TINY_MODEL, Usage, as_json, post, serving, status
 
-MOST_GROWTH_BYTES = 500_000_000
 MOST_HEALTH_SECONDS = 1.0
 MOST_GAP_RATIO = 3.0  # for the mean gap and for the 99th percentile, each against its value on a quiet server
 COMPLETIONS = "/v1/completions"

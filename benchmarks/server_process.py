@@ -22,15 +22,16 @@ TINY_SIZES = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 12
 TINY_SIZES |= {"num_attention_heads": 1, "num_key_value_heads": 1}
 TINY = ["--load-format=dummy", *(f"--set=model_kwargs.{key}={value}" for key, value in TINY_SIZES.items())]
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+MOST_GROWTH_BYTES = 500_000_000  # of a server, by one request
 
 _MEMORY_CAP = 2 << 30  # of growth, past which a server is killed rather than take the machine with it
 _TICKS_BETWEEN_SEARCHES = 5  # A search for new processes reads all of /proc.
 
 
 @contextmanager
-def serving(model: str, settings: list[str]) -> Iterator[tuple[str, int]]:
+def serving(model: str, settings: list[str], program: list[str] = AUTODEPLOY) -> Iterator[tuple[str, int]]:
     """Gives the server's URL and process id."""
-    command = [*AUTODEPLOY, "serve", model, "--port=0", *settings]
+    command = [*program, "serve", model, "--port=0", *settings]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         assert process.stderr
         try:
