@@ -17,7 +17,7 @@ log = logging.getLogger("autodeploy")
 
 # The tokens of a scored prompt that about double the time of a decode step.
 _SCORED_CHUNK_ON_GPU = 128
-_SCORED_CHUNK_ON_CPU = 4
+_SCORED_CHUNK_ON_CPU = 2
 
 
 def check_snapshots(pools: list[Pool], kv: KvCacheConfig) -> None:

@@ -7,12 +7,14 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from unittest.mock import Mock
 
 import httpx
 import pytest
 from fastapi import Response
 
 from autodeploy.server import limits, run
+from autodeploy.server.protocol import _PacedFlow
 from autodeploy.server.startup import Startup
 from tests.server.running import eventually
 
@@ -95,6 +97,26 @@ def test_a_head_that_never_ends_is_limited_in_size_and_in_time(monkeypatch):
         monkeypatch.setattr(limits, "BODY_SECONDS", 0.05)
         with socket.create_connection(address, timeout=60) as silent:
             assert silent.recv(1) == b""
+
+
+def test_large_reads_take_turns_and_none_is_lost(monkeypatch):
+    monkeypatch.setattr(limits, "UPLOAD_BYTES_PER_SECOND", 10_000)
+
+    async def upload():
+        first, second = (_PacedFlow(Mock(**{"is_closing.return_value": False})) for _ in range(2))
+        first.wait_for_turn(100)
+        second.wait_for_turn(100)
+        for flow in (first, second):
+            flow.pause_reading()  # uvicorn does so until the route has taken the data.
+        first.resume_reading()
+        first._transport.resume_reading.assert_not_called()
+        await asyncio.sleep(0.05)
+        first._transport.resume_reading.assert_called_once()
+        second._transport.resume_reading.assert_not_called()
+        second.resume_reading()
+        second._transport.resume_reading.assert_called_once()
+
+    asyncio.run(upload())
 
 
 def test_a_log_that_nobody_reads_drops_lines_rather_than_block(monkeypatch, caplog):
