@@ -1,4 +1,4 @@
-"""Run a drafter that fills in a block of masks at once: DFlash or DSpark."""
+"""Run a drafter that fills in a block of masks at once: DFlash, DFlash2 or DSpark."""
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +18,7 @@ class BlockDrafter(Drafter):
         self._vocabulary = vocabulary
         self._mask_token = head.options["mask_token_id"]
         self._idle_rows = 0 if head.predicts_from_anchor else 1  # These first rows of a block predict nothing.
+        self._candidates = head.options.get("selector_top_k")  # A correction chooses among only so many tokens.
 
     def follow(self, batch: Batch, taps: list[Tensor]) -> None:
         [features] = taps
@@ -27,10 +28,16 @@ class BlockDrafter(Drafter):
         masks = self._idle_rows + current.drafts - 1
         block = F.pad(current.tokens[:, None], (0, masks), value=self._mask_token)
         batch = current.batch(block, 0, current.counts)
+        if (step := self._parts["step"]).network.reads("features"):
+            places = torch.arange(block.shape[1], dtype=step.network.hidden_row.dtype, device=block.device)
+            batch["features"] = places.repeat(len(block))[:, None]
         # The states are put in the order of the drafts, so that each draft's rows lie together.
-        states = self._parts["step"].run(batch).unflatten(0, block.shape)[:, self._idle_rows :].transpose(0, 1)
+        states = step.run(batch).unflatten(0, block.shape)[:, self._idle_rows :].transpose(0, 1)
         states = states.contiguous()
         logits = self._parts["head"].run({"features": states.flatten(0, 1)}).unflatten(0, states.shape[:2])
+        if self._candidates:
+            least = logits.topk(self._candidates).values[..., -1:]
+            logits = logits.masked_fill(logits < least, -torch.inf)
         drafts = [current.tokens]
         for number, own in enumerate(logits):
             if correct := self._parts.get("correct"):

@@ -4,6 +4,9 @@ Their context is not tokens but the target's hidden states, which every layer tu
 corrects each draft's logits by the draft before it.
 """
 
+from collections.abc import Callable, Iterator
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 from torch.fx import Graph
@@ -49,7 +52,7 @@ class DFlash(Head):
     def edit(self, graph: Graph) -> None:
         """The rows of a block all see each other, except in sliding layers unless the config says so."""
         for node in graph.find_nodes(op="call_function", target=attention):
-            if not argument(node, "window") or self._head.options.get("sliding_window_non_causal"):
+            if not argument(node, "window") or self._head.windows_see_the_block:
                 node.update_kwarg("causal", False)
 
     def _block(self, tokens: Tensor, positions: Tensor, _: Tensor) -> Tensor:
@@ -57,16 +60,19 @@ class DFlash(Head):
 
     def _context(self, tokens: Tensor, positions: Tensor, taps: Tensor) -> Tensor:
         """Each layer attends over the context. Only the keys and values that this leaves in the caches are kept."""
-        decoder = self.model.model
         context = self.model.hidden_norm(self.model.fc(taps))
-        rotation = decoder.rotary_emb(context, positions)
+        results = [attend(context) for attend in self._attentions(context, positions)]
+        return sum(results[1:], results[0])
+
+    def _attentions(self, like: Tensor, positions: Tensor) -> Iterator[Callable[[Tensor], Tensor]]:
+        """Each layer's attention, with its rotation and its mask, as a function of rows that are `like` these."""
+        decoder = self.model.model
+        rotation = decoder.rotary_emb(like, positions)
         kinds = getattr(decoder.config, "layer_types", None) or ["full_attention"] * len(decoder.layers)
-        results = []
         for layer, kind in zip(decoder.layers, kinds, strict=True):
             create_mask = create_sliding_window_causal_mask if kind == "sliding_attention" else create_causal_mask
-            mask = create_mask(decoder.config, context, None, None, position_ids=positions)
-            results.append(layer.self_attn(context, position_embeddings=rotation, attention_mask=mask)[0])
-        return sum(results[1:], results[0])
+            mask = create_mask(decoder.config, like, None, None, position_ids=positions)
+            yield partial(_attend, layer.self_attn, rotation, mask)
 
     def _logits(self, tokens: Tensor, positions: Tensor, state: Tensor) -> Tensor:
         return self.model.lm_head(state)
@@ -77,3 +83,7 @@ class DFlash(Head):
         if self._is_gated:
             embedded = embedded * markov.gate_proj(torch.cat([state, embedded], dim=-1)).sigmoid()
         return markov.markov_w2(embedded)
+
+
+def _attend(module: nn.Module, rotation: object, mask: object, x: Tensor) -> Tensor:
+    return module(x, position_embeddings=rotation, attention_mask=mask)[0]

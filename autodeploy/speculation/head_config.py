@@ -10,7 +10,7 @@ from autodeploy.errors import ConfigError
 Json = dict[str, Any]
 
 _HEAD_METHODS = "eagle3", "dflash", "dspark"
-_NEWER_VARIANTS = "selector_rank", "conv_kernel_size"  # These keys mark DFlash2, whose layers differ.
+_DFLASH2_KEYS = "conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k"
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,15 @@ class HeadConfig:
         return bool(self.options.get("sample_from_anchor", self.method == "dspark"))
 
     @property
+    def is_dflash2(self) -> bool:
+        return _is_dflash2(self.options)
+
+    @property
+    def windows_see_the_block(self) -> bool:
+        """Whether the rows of a block see the later ones in sliding layers too."""
+        return bool(self.options.get("sliding_window_non_causal", self.is_dflash2))
+
+    @property
     def most_drafts(self) -> int | None:
         """How many drafts a block holds, for a method that has blocks."""
         if self.method == "eagle3":
@@ -41,8 +50,8 @@ def read_method(stored: Json, name: str) -> str:
     """The method that a drafter's config is for. A plain language model is a `draft_model`."""
     own = _own_keys(stored)
     architecture = next(iter(stored.get("architectures") or ()), "").lower()
-    if any(key in own for key in _NEWER_VARIANTS):
-        raise _unsupported(name, "DFlash2")
+    if _is_dflash2(own):
+        return "dflash"
     if declared := stored.get("speculators_model_type"):
         if declared not in _HEAD_METHODS:
             raise _unsupported(name, declared)
@@ -67,13 +76,18 @@ def read_head_config(stored: Json, name: str, target_layers: int) -> HeadConfig:
     else:
         # The authors number a layer's output, and speculators the next layer's input.
         taps = own.get("aux_hidden_state_layer_ids") or [layer + 1 for layer in own.get("target_layer_ids") or ()]
-        needed = {"target_layer_ids": taps or None} | {key: own.get(key) for key in ("mask_token_id", "block_size")}
+        keys = "mask_token_id", "block_size", *(_DFLASH2_KEYS if _is_dflash2(own) else ())
+        needed = {"target_layer_ids": taps or None} | {key: own.get(key) for key in keys}
         if missing := [key for key, given in needed.items() if given is None]:
             raise ConfigError(f"The config of the drafter {name} lacks {missing[0]}. Download it again.")
     if method == "dspark" and own.get("markov_rank", 0) and own.get("markov_head_type") == "rnn":
         raise _unsupported(name, "DSpark with a recurrent Markov head")
     width = own.get("target_hidden_size") or layers.hidden_size
     return HeadConfig(method, layers, taps, width, own.get("draft_vocab_size") or layers.vocab_size, own)
+
+
+def _is_dflash2(own: Json) -> bool:
+    return any(key in own for key in _DFLASH2_KEYS)
 
 
 def _own_keys(stored: Json) -> Json:

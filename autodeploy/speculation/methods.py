@@ -16,6 +16,7 @@ from autodeploy.model.task import Task
 from autodeploy.speculation.block import BlockDrafter
 from autodeploy.speculation.chained import ChainedDrafter
 from autodeploy.speculation.dflash import DFlash
+from autodeploy.speculation.dflash2 import DFlash2
 from autodeploy.speculation.draft_model import ModelDrafter
 from autodeploy.speculation.drafter import Drafter
 from autodeploy.speculation.eagle3 import Eagle3
@@ -140,7 +141,8 @@ def _open_checkpoint(name: str, wanted: str | None, source: Source, target: Prog
     text = source.model_config.get_text_config(decoder=True)
     stated = read_head_config(stored, name, text.num_hidden_layers)
     _check_head(stated, name, text.hidden_size, text.num_hidden_layers, target.vocab_size)
-    head = Eagle3(stated, target.dtype) if method == "eagle3" else DFlash(stated, target.dtype)
+    block_head = DFlash2 if stated.is_dflash2 else DFlash
+    head = Eagle3(stated, target.dtype) if method == "eagle3" else block_head(stated, target.dtype)
     return _HeadMethod(head, stated, files, source, target, config)
 
 

@@ -13,6 +13,7 @@ VOCAB = 12  # So few tokens that a random drafter is often right.
 WIDTH = 64
 TAPS = [1, 2, 3]
 BLOCK = 4
+DFLASH2 = {"conv_kernel_size": 3, "conv_group_size": 16, "selector_rank": 8, "selector_top_k": 9}
 
 
 def random_matrix(*shape):
@@ -83,6 +84,22 @@ def save_block_drafter(folder, markov_head_type=None, sizes=None):
         tensors["markov_head.gate_proj.bias"] = torch.randn(rank)
     own |= {"block_size": BLOCK, "markov_rank": rank, "markov_head_type": markov_head_type}
     return _save(folder, config.to_dict() | own, tensors)
+
+
+def save_dflash2(folder, sizes=None):
+    save_block_drafter(folder, sizes=sizes)
+    config = json.loads((folder / "config.json").read_text())
+    config["dflash_config"] |= DFLASH2
+    width, vocab = config["hidden_size"], config["vocab_size"]
+    taps, group, rank, _ = DFLASH2.values()
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    for name in (f"layers.{layer}.{sublayer}_conv" for layer in range(2) for sublayer in ("attention", "mlp")):
+        tensors[f"{name}.base_kernel"] = 0.3 + random_matrix(2, taps, width)
+        tensors[f"{name}.kernel_projection.weight"] = random_matrix(2 * taps * width // group, width) / 8
+    tensors["candidate_selector.hidden_projection.weight"] = random_matrix(rank, width)
+    tensors["candidate_selector.predecessor_codebook"] = random_matrix(vocab, rank) * 3
+    tensors["candidate_selector.successor_codebook"] = random_matrix(vocab, rank)
+    return _save(folder, config, tensors)
 
 
 def save_with_mtp(folder, model_type, under_mtp, **overrides):

@@ -1,6 +1,7 @@
 """A wrong drafter is merely slow, so each one's logits are held against its own reference on the same weights."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -9,7 +10,16 @@ from safetensors.torch import load_file
 
 from autodeploy import SamplingParams
 from tests.helpers import deploy, random_tokens
-from tests.speculation.drafters import BLOCK, TAPS, VOCAB, save_block_drafter, save_eagle3, save_with_mtp
+from tests.speculation.drafters import (
+    BLOCK,
+    DFLASH2,
+    TAPS,
+    VOCAB,
+    save_block_drafter,
+    save_dflash2,
+    save_eagle3,
+    save_with_mtp,
+)
 
 PROMPTS = [random_tokens(length, length, VOCAB) for length in (11, 6)]
 HOT = SamplingParams(seed=0, temperature=4, max_tokens=24, ignore_eos=True)  # Shared noise then decides most tokens.
@@ -20,13 +30,13 @@ def drafted(folder, **speculative):
     settings = {"max_num_tokens": 10, "kv_cache_config": {"tokens_per_block": 4}}
     llm = deploy(folder, speculative_config={"adaptive": False, **speculative}, **settings)
     drafter, rounds = llm._deployment.engine._runner._drafter, []
-    propose = drafter.propose
+    propose, most = drafter.propose, llm._deployment.engine._runner._sizes.most_drafts
 
     def noting(current, guess):
         logits = []
         drafts = propose(current, lambda own, *rest: logits.append(own.clone()) or guess(own, *rest))
         for row, (slot, start, count) in enumerate(zip(current.slots, current.starts, current.counts, strict=True)):
-            if count == current.drafts:
+            if count == most:  # The references have no shorter blocks.
                 rounds.append((int(slot), int(start), drafts[row].tolist(), [own[row] for own in logits]))
         return drafts
 
@@ -52,7 +62,7 @@ def taps_of(model, tokens):
 def reference(method, folder, target, **options):
     """The model of the speculators package, with the drafter's weights and whatever it borrows from the target."""
     package = pytest.importorskip(f"speculators.models.{method}")
-    name = {"eagle3": "Eagle3", "dflash": "DFlash", "dspark": "DSpark"}[method]
+    name = {"eagle3": "Eagle3", "dflash": "DFlash", "dflash2": "DFlash2", "dspark": "DSpark"}[method]
     stored = json.loads((folder / "config.json").read_text())
     layers = transformers.AutoConfig.from_pretrained(folder, attn_implementation="eager")
     size = stored.get("draft_vocab_size", VOCAB)
@@ -87,26 +97,35 @@ def test_eagle3_matches_speculators(tiny, tmp_path, layers, options):
             assert ours.isfinite().sum() == len(ids)
 
 
-@pytest.mark.parametrize("markov", [None, "gated"])
+BLOCK_DRAFTERS = {
+    "dflash": (save_block_drafter, {}),
+    "dflash2": (save_dflash2, DFLASH2),
+    "dspark": (partial(save_block_drafter, markov_head_type="gated"), {"markov_rank": 16, "markov_head_type": "gated"}),
+}
+
+
+@pytest.mark.parametrize("method", BLOCK_DRAFTERS)
 @torch.no_grad()
-def test_dflash_and_dspark_match_speculators(tiny, tmp_path, markov):
+def test_block_drafters_match_speculators(tiny, tmp_path, method):
     folder, target = tiny("llama", vocab_size=VOCAB)
-    options = {"block_size": BLOCK, "aux_hidden_state_layer_ids": TAPS, "mask_token_id": VOCAB - 1}
-    options |= {"markov_rank": 16, "markov_head_type": markov} if markov else {}
-    model = reference("dspark" if markov else "dflash", save_block_drafter(tmp_path, markov), target, **options)
+    save, own_options = BLOCK_DRAFTERS[method]
+    options = {"block_size": BLOCK, "aux_hidden_state_layer_ids": TAPS, "mask_token_id": VOCAB - 1, **own_options}
+    model = reference(method, save(tmp_path), target, **options)
     for tokens, found in drafted(folder, model=tmp_path):
         tokens = torch.nn.functional.pad(tokens, (0, BLOCK))  # The reference anchors no block near the end.
         taps, anchors = taps_of(target, tokens), tokens.shape[1] - BLOCK
         inputs = taps, tokens, torch.ones_like(tokens), taps[..., : target.config.hidden_size], torch.zeros_like(tokens)
         hidden, logits, _, _, places = model._backbone_forward(*inputs, max_anchors=anchors)
         logits = logits.view(anchors, BLOCK, -1)
-        if markov:
-            previous = tokens[0, places].view(anchors, BLOCK)
-            logits += model.markov_head.block_bias(
-                prev_token_ids=previous, hidden_states=hidden.view(anchors, BLOCK, -1)
-            )
+        hidden = hidden.view(anchors, BLOCK, -1)
+        block_tokens = tokens[0, places].view(anchors, BLOCK)
+        if method == "dspark":
+            logits += model.markov_head.block_bias(prev_token_ids=block_tokens, hidden_states=hidden)
+        if method == "dflash2":
+            candidates, scores = model.candidate_selector.select(logits, hidden, block_tokens.roll(1, 1))
+            logits = torch.full_like(logits, -torch.inf).scatter(-1, candidates, scores)
         for (start, number), ours in found.items():
-            torch.testing.assert_close(ours, logits[start, number + (not markov)], atol=1e-3, rtol=0)
+            torch.testing.assert_close(ours, logits[start, number + (method != "dspark")], atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(("model_type", "under_mtp"), [("deepseek_v3", False), ("qwen3_next", True)])

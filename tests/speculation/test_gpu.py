@@ -7,7 +7,7 @@ from autodeploy import SamplingParams
 from autodeploy.custom_ops.launch import kernel
 from tests.engine.test_gpu import PROMPTS, SIZES, on_gpu
 from tests.helpers import assert_as_accurate, gpu_references
-from tests.speculation.drafters import save_block_drafter, save_eagle3, save_with_mtp
+from tests.speculation.drafters import save_block_drafter, save_dflash2, save_eagle3, save_with_mtp
 
 pytestmark = pytest.mark.gpu
 
@@ -24,9 +24,11 @@ DRAFTERS = {
     "mtp": lambda target, folder: {"method": "mtp"},
     "eagle3": lambda target, folder: {"model": save_eagle3(folder, sizes=SIZES | HEADS)},
     "dflash": lambda target, folder: {"model": save_block_drafter(folder, sizes=SIZES | HEADS)},
+    "dflash2": lambda target, folder: {"model": save_dflash2(folder, SIZES | HEADS)},
     "dspark": lambda target, folder: {"model": save_block_drafter(folder, "vanilla", SIZES | HEADS)},
 }
 CASES = ["dense suffix", "dense eagle3", "dense dspark", "sliding draft_model", "sliding dflash", "hybrid mtp"]
+CASES += ["hybrid dflash2"]
 
 
 @pytest.mark.parametrize("case", CASES)

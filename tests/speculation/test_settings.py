@@ -33,7 +33,7 @@ def edited(folder, **changes):
         ({"target_hidden_size": 96}, "width 96, and the model's are 64"),
         ({"eagle_aux_hidden_state_layer_ids": [1, 2, 9]}, "layers 0 to 3"),
         ({"speculators_model_type": "peagle"}, "peagle, which is not supported"),
-        ({"selector_rank": 8}, "DFlash2"),
+        ({"selector_rank": 8}, "lacks target_layer_ids"),
     ],
 )
 def test_a_drafter_that_does_not_fit_is_refused_with_the_cause(target, tmp_path, changes, cause):
