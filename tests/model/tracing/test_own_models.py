@@ -81,7 +81,7 @@ def test_the_guides_example_runs(tmp_path, monkeypatch):
     [code] = [code for page, code in examples("python") if page == "own-architecture.md"]
     (tmp_path / "my_gpt.py").write_text(code)
     monkeypatch.chdir(tmp_path)
-    assert check(runpy.run_path("my_gpt.py")["llm"], longest=20).passed
+    assert check(runpy.run_path("my_gpt.py", run_name="__main__")["llm"], longest=20).passed
 
 
 def test_the_context_never_exceeds_a_table_of_positions(tmp_path):
