@@ -4,14 +4,11 @@ import pytest
 import torch
 
 from autodeploy import ConfigError
-from tests.engine.test_sparse_attention import made_dense, needs_shared_functions
+from tests.engine.test_sparse_attention import assert_accurate_on_the_kernels, made_dense, needs_shared_functions
 from tests.helpers import (
-    assert_as_accurate,
     assert_matches,
     compiled,
     deploy,
-    gpu_references,
-    greedy,
     random_tokens,
     reference_logits,
     save_tiny,
@@ -80,10 +77,4 @@ def test_other_caches_are_refused(saved, cache):
 @pytest.mark.gpu
 def test_on_a_gpu(tmp_path):
     model = save(tmp_path, index_topk=64, sliding_window=32, max_position_embeddings=1024)
-    sizes = {"max_seq_len": 1024, "max_batch_size": 4, "max_num_tokens": 256}
-    llm = deploy(tmp_path, device="cuda", dtype="bfloat16", kv_cache_config={"max_tokens": 4096}, **sizes)
-    prompts = [random_tokens(length, seed=length) for length in (900, 30, 400)]
-    results = llm.generate(prompts, greedy(8, logprobs=5, prompt_logprobs=5), use_tqdm=False)
-    assert_as_accurate(results, *gpu_references(model))
-    assert llm.stats()["compiles_after_warmup"] == 0
-    assert not llm.stats()["slow_paths"]
+    assert_accurate_on_the_kernels(tmp_path, model)

@@ -7,12 +7,10 @@ import torch
 
 from autodeploy.model.tracing.distance_bias import _goes_by_distance
 from autodeploy.transforms.graph import TOKENS, call
+from tests.engine.test_sparse_attention import assert_accurate_on_the_kernels
 from tests.helpers import (
-    assert_as_accurate,
     assert_matches,
     deploy,
-    gpu_references,
-    greedy,
     random_tokens,
     reference_logits,
 )
@@ -59,10 +57,4 @@ def test_only_a_bias_by_plain_distance_is_read(first, end, step, is_read):
 @pytest.mark.gpu
 def test_on_a_gpu(tiny):
     folder, model = tiny("inkling_text", **SHAPE | {"rel_extent": 200, "sliding_window_size": 100})
-    sizes = {"max_seq_len": 1024, "max_batch_size": 4, "max_num_tokens": 256}
-    llm = deploy(folder, device="cuda", dtype="bfloat16", kv_cache_config={"max_tokens": 4096}, **sizes)
-    prompts = [random_tokens(length, seed=length) for length in (900, 30, 400)]
-    results = llm.generate(prompts, greedy(8, logprobs=5, prompt_logprobs=5), use_tqdm=False)
-    assert_as_accurate(results, *gpu_references(model))
-    assert llm.stats()["compiles_after_warmup"] == 0
-    assert not llm.stats()["slow_paths"]
+    assert_accurate_on_the_kernels(folder, model)

@@ -63,6 +63,16 @@ def made_dense(model):
     return dense
 
 
+def assert_accurate_on_the_kernels(folder, model):
+    sizes = {"max_seq_len": 1024, "max_batch_size": 4, "max_num_tokens": 256}
+    llm = deploy(folder, device="cuda", dtype="bfloat16", kv_cache_config={"max_tokens": 4096}, **sizes)
+    prompts = [random_tokens(length, seed=length) for length in (900, 30, 400)]
+    results = llm.generate(prompts, greedy(8, logprobs=5, prompt_logprobs=5), use_tqdm=False)
+    assert_as_accurate(results, *gpu_references(model))
+    assert llm.stats()["compiles_after_warmup"] == 0
+    assert not llm.stats()["slow_paths"]
+
+
 @needs_shared_functions
 @pytest.mark.parametrize("model_type", MODELS)
 def test_chunked_prefill_reuse_and_preemption_match_transformers(tiny, model_type):
@@ -100,10 +110,4 @@ def test_on_a_gpu(tiny, model_type):
     larger = {"index_topk": 192, "indexer_budget": 192, "index_block_size": 64}
     budgets = {name: size for name, size in larger.items() if name in MODELS[model_type]}
     folder, model = tiny(model_type, **MODELS[model_type] | budgets, max_position_embeddings=1024)
-    sizes = {"max_seq_len": 1024, "max_batch_size": 4, "max_num_tokens": 256}
-    llm = deploy(folder, device="cuda", dtype="bfloat16", kv_cache_config={"max_tokens": 4096}, **sizes)
-    prompts = [random_tokens(length, seed=length) for length in (900, 30, 400)]
-    results = llm.generate(prompts, greedy(8, logprobs=5, prompt_logprobs=5), use_tqdm=False)
-    assert_as_accurate(results, *gpu_references(model))
-    assert llm.stats()["compiles_after_warmup"] == 0
-    assert not llm.stats()["slow_paths"]
+    assert_accurate_on_the_kernels(folder, model)
