@@ -48,6 +48,7 @@ REFUSALS = {
     "speculative_config.prompt_lookup_* speculative_config.suffix_decoding_* speculative_config.max_matching_*": (
         "Drafts follow the longest match that there is. Leave it out."
     ),
+    "speculative_config.synthetic_acceptance_length": "Give synthetic_acceptance_rates, with a rate for each draft.",
     "speculative_config.*parallel_size": "Every rank holds the whole drafter. Leave it out.",
     "speculative_config.rejection_sample_method speculative_config.draft_sample_method": (
         "A draft stands if it equals the model's own sample. Leave it out."

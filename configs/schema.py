@@ -179,6 +179,7 @@ class CudaGraphConfig(Section):
 
 
 _METHODS = {"ngram": "suffix", "ngram_gpu": "suffix", "sa": "suffix", "draft_target": "draft_model"}
+_METHODS |= {"dflash2": "dflash"}
 
 
 def _method_name(name: str) -> str:
@@ -210,11 +211,13 @@ class SpeculativeConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.model in ("ngram", "[ngram]"):  # vLLM reads these as the method.
+            raise ValueError("should have ngram as its method, and no model")
         needs_model = self.method not in ("suffix", "mtp")
         if needs_model and not self.model:
-            raise ValueError("Give a drafter as model, or a method that needs none: suffix or mtp")
+            raise ValueError("should have a drafter as its model, or a method that needs none: suffix or mtp")
         if self.model and not needs_model:
-            raise ValueError(f"The method {self.method} takes no model. Leave one of the two out")
+            raise ValueError(f"the method {self.method} takes no model. Leave one of the two out")
         rates = self.synthetic_acceptance_rates
         if rates and (rates != sorted(rates, reverse=True) or self.num_speculative_tokens not in (None, len(rates))):
             raise ValueError("synthetic_acceptance_rates needs one rate for each draft, none above the one before")

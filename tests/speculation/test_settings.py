@@ -43,7 +43,8 @@ def test_a_drafter_that_does_not_fit_is_refused_with_the_cause(target, tmp_path,
 
 def test_other_mistakes_name_their_remedy(target, tiny, tmp_path):
     mistakes = {
-        "Give a drafter as model": {"method": "eagle3"},
+        "but should have a drafter as its model": {"method": "eagle3"},
+        "ngram as its method": {"model": "ngram"},
         "declares no head": {"method": "mtp"},
         "none above the one before": {"method": "suffix", "synthetic_acceptance_rates": [0.2, 0.5]},
         "is for dflash": {"method": "eagle3", "model": save_block_drafter(tmp_path)},
