@@ -133,6 +133,7 @@ SWEPT = {
     },
     "hunyuan_vl": {"spelled": "<image_start><image><image_end>", "images": {"min_pixels": 4096, "max_pixels": 16384}},
     "hyperclovax_vision_v2": _WINDOWS,
+    "inkling_mm_model": {"images": {"size": {"height": 4, "width": 4}}},
     "internvl": _INTERNVL,
     "kimi_k25": {"model": {"projection_hidden_size": 64}},
     "kosmos-2.5": {"classes": ("Kosmos2_5ImageProcessor", "Kosmos2_5Processor"), "images": {"max_patches": 16}},

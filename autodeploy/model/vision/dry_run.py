@@ -31,6 +31,9 @@ class DryRun(TorchFunctionMode):
             example = func(*meta_args, **meta_kwargs)
             self.largest_bytes = max(self.largest_bytes, example.nbytes)
             result = torch.ones_like(example, device="cpu")
+        elif func is torch._grouped_mm:  # It is a tower's experts, and takes only some dtypes and strides even on meta.
+            rows, weights, *_ = args
+            result = torch.ones(len(rows), weights.shape[-1], dtype=rows.dtype)
         else:
             result = func(*args, **kwargs)
         if isinstance(result, Tensor):
