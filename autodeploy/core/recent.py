@@ -15,11 +15,15 @@ class Recent(Generic[Value]):
         self._bytes = 0
         self._entries: OrderedDict[bytes, tuple[Value, int]] = OrderedDict()
         self._lock = threading.Lock()
+        self.queries = 0
+        self.hits = 0
 
     def get(self, key: bytes) -> Value | None:
         with self._lock:
+            self.queries += 1
             if key not in self._entries:
                 return None
+            self.hits += 1
             self._entries.move_to_end(key)
             return self._entries[key][0]
 

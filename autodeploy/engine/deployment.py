@@ -66,6 +66,10 @@ class Deployment:
 
     def _start(self, model: str, ranks: Ranks | None, enter_stage: Callable[[str], None]) -> None:
         config = self._config
+        for location in config.lora_modules.values():
+            from autodeploy.lora.reader import locate_adapter  # It imports PEFT, which takes seconds.
+
+            locate_adapter(location)  # A wrong path should not wait for the weights.
         enter_stage("tracing the model")
         ask_ranks = partial(ranks.run, Shard.least_free_memory) if ranks else None
         self.plan = plan(model, config, ask_ranks=ask_ranks)

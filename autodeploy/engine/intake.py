@@ -145,6 +145,12 @@ class Intake:
             raise RequestError(f"This model takes no images, since {self._facts.images}. Leave them out.")
         return self._images
 
+    def picture_counts(self) -> dict[str, int]:
+        """How many pictures requests have had, and how many of them had been processed already."""
+        if self._images is None:
+            return {"pictures": 0, "reused_pictures": 0}
+        return {"pictures": self._images.recent.queries, "reused_pictures": self._images.recent.hits}
+
     def _read_images(self, images: Several[object], cut: Cut | None) -> list[Picture]:
         if cut:
             message = "A prompt with images cannot be truncated. Leave out truncate_prompt_tokens."

@@ -41,7 +41,7 @@ class ImagePrompts:
         self._reader = Reader(facts.settings, is_own)
         processor = Processor(facts.processor, tokenizer)
         self._processor = processor.rounding_early() if facts.needs.rounds_early else processor
-        self._recent = Recent[Picture](_KEPT_BYTES)
+        self.recent = Recent[Picture](_KEPT_BYTES)
         self.chat_template = None if facts.keeps_template else self._processor.chat_template
 
     def read(self, images: Several[object]) -> list[Picture]:
@@ -94,7 +94,7 @@ class ImagePrompts:
 
     def _picture(self, given: object) -> Picture:
         contents, digest = self._reader.contents(given)
-        if known := self._recent.get(digest):
+        if known := self.recent.get(digest):
             return known
         image = self._reader.decode(contents) if isinstance(contents, bytes) else contents
         try:
@@ -102,5 +102,5 @@ class ImagePrompts:
         except Exception as error:  # A processor can raise anything for a shape that it does not take.
             shape = f"{image.width} x {image.height}"
             raise RequestError(f"the model's processor refuses {shape} pixels ({error}). Crop or pad it") from error
-        self._recent.put(digest, picture, sum(getattr(item, "nbytes", 0) for item in picture.inputs.values()))
+        self.recent.put(digest, picture, sum(getattr(item, "nbytes", 0) for item in picture.inputs.values()))
         return picture

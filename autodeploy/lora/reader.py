@@ -18,7 +18,7 @@ from autodeploy.errors import CheckpointError, UnsupportedModelError
 from autodeploy.lora.options import MERGE_IT, Options
 from autodeploy.lora.weights import AdapterWeights, Change, Target
 from autodeploy.model.adapters.adapter import CONFIG_FILE, WEIGHTS_FILE
-from autodeploy.model.files import locate
+from autodeploy.model.files import ModelFiles, locate
 from autodeploy.model.key_map import KeyMap
 from autodeploy.model.source import Source
 from autodeploy.transforms.lora.origins import Origin
@@ -75,9 +75,7 @@ class AdapterReader:
 
     @torch.no_grad()
     def read(self, location: str) -> AdapterWeights:
-        files = locate(location, None, with_code=False, needs_config=False)
-        if not (files.folder / CONFIG_FILE).is_file():
-            raise CheckpointError(f"{location} has no {CONFIG_FILE}. Give a folder or a hub id that PEFT has saved.")
+        files = locate_adapter(location)
         options = Options(location, files.read_json(CONFIG_FILE))
         remedy = "Only safetensors are read: load the adapter with PEFT, and save it again."
         [path] = files.fetch([WEIGHTS_FILE], remedy)
@@ -88,6 +86,13 @@ class AdapterReader:
         except (SafetensorError, OSError) as error:
             raise CheckpointError(f"{path} is cut off or damaged ({error}). Download it again.") from error
         return _Reading(self, location, options).weights(tensors)
+
+
+def locate_adapter(location: str) -> ModelFiles:
+    files = locate(location, None, with_code=False, needs_config=False)
+    if not (files.folder / CONFIG_FILE).is_file():
+        raise CheckpointError(f"{location} has no {CONFIG_FILE}. Give a folder or a hub id that PEFT has saved.")
+    return files
 
 
 class _Reading:

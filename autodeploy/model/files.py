@@ -121,7 +121,7 @@ def locate(model: str, revision: str | None, with_code: bool, needs_config: bool
             raise CheckpointError(f"{model} is a local folder, which has no revision {revision!r}. Unset `revision`.")
         files = ModelFiles(model, path, None)
     elif path.exists() or model.startswith((".", "/", "~")):
-        raise CheckpointError(f"{model} is not a folder. Give the folder that holds config.json, or a hub id.")
+        raise CheckpointError(f"{model} is not a folder. Give the folder that it was saved in, or a hub id.")
     else:
         with disable_progress_bars():  # or a bar would flash at every start
             folder = _snapshot(model, revision, code=["*.py"] * with_code)

@@ -26,6 +26,8 @@ _FROM_STATS = {
     "num_requests_waiting": (GaugeMetricFamily, "waiting", "Sequences in the queue."),
     "compiles_after_warmup": (GaugeMetricFamily, "compiles_after_warmup", "Should stay 0."),
     "num_preemptions": (CounterMetricFamily, "preemptions", "Sequences sent back to the queue."),
+    "mm_cache_queries": (CounterMetricFamily, "pictures", "Pictures in requests."),
+    "mm_cache_hits": (CounterMetricFamily, "reused_pictures", "Pictures that had been processed already."),
     "spec_decode_num_draft_tokens": (CounterMetricFamily, "drafted_tokens", "Tokens that were drafted."),
     "spec_decode_num_accepted_tokens": (CounterMetricFamily, "accepted_tokens", "Drafts that were accepted."),
 }

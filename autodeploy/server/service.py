@@ -59,7 +59,7 @@ class Service:
         if taken := self.adapters.keys() & set(self.names):
             raise ConfigError(f"{min(taken)} names both the model and one of lora_modules. Rename one of them.")
         self.started = int(time.time())
-        self.metrics = Metrics(self.name, lambda: engine.stats(timeout=1))
+        self.metrics = Metrics(self.name, lambda: engine.stats(timeout=1) | self.intake.picture_counts())
         self.queue = Places(settings.max_queue, "sequences", on_refusal=self.metrics.rejections.inc)
         self.encoder = None if self.intake.generates else EncoderClient(engine)
         self.intake.grammars.vocabulary()  # now, rather than during a request

@@ -110,7 +110,8 @@ class ChatFormats:
             template = self._image_template
         if not (template or self._tokenizer.chat_template):
             raise RequestError(
-                "This model has no chat template. Give it a plain prompt, or use an instruction-tuned model."
+                "This model has no chat template. Give it a plain prompt, set chat_template, "
+                "or use an instruction-tuned model."
             )
         try:
             source = self._tokenizer.get_chat_template(template, tools=PROBE_TOOLS if with_tools else None)

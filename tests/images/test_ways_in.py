@@ -103,6 +103,7 @@ def test_each_of_the_servers_chat_apis_takes_pictures(tiny, tmp_path):
         assert (usage["input_tokens"], usage["input_tokens_details"]["cached_tokens"]) == (length, cached)
         usage = post("/v1/messages", messages=asked(block, QUESTION), max_tokens=1).json()["usage"]
         assert usage["cache_read_input_tokens"] == cached > 0
+        assert [server.metric(f"mm_cache_{kind}_total") for kind in ("queries", "hits")] == [4, 3]
 
         use = {"type": "tool_use", "id": "1", "name": "look", "input": {}}
         counts = []

@@ -6,7 +6,7 @@ import pytest
 from peft import LoraConfig
 from starlette.testclient import TestClient
 
-from autodeploy import AsyncLLM, LoRARequest
+from autodeploy import LLM, AsyncLLM, CheckpointError, LoRARequest
 from autodeploy.cli import main
 from autodeploy.configs.schema import ServerConfig
 from autodeploy.server.app import create_app
@@ -73,6 +73,11 @@ def test_an_adapter_is_a_model_name(made):
             return [each async for each in llm.generate(PROMPT, greedy(3), lora_request=LoRARequest("x", 1, first))][-1]
 
         assert asyncio.run(last()).outputs[0].token_ids == answers[0]
+
+
+def test_an_adapters_wrong_path_shows_before_the_model_is_read():
+    with pytest.raises(CheckpointError, match="absent-adapter is not a folder"):
+        LLM("./absent-model", lora_modules={"a": "./absent-adapter"})
 
 
 def test_a_batch_file_names_its_adapters(made, tmp_path):

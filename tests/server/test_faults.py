@@ -11,9 +11,10 @@ import psutil
 import pytest
 from fastapi.testclient import TestClient
 
+from autodeploy.configs.schema import ServerConfig
 from autodeploy.server.app import create_app
 from autodeploy.server.exchange import with_exchanges
-from autodeploy.server.limits import LOGPROBS, LOGPROBS_IN_ALL, STALLED_SECONDS
+from autodeploy.server.limits import LOGPROBS_IN_ALL, STALLED_SECONDS
 from tests.server.running import ROOT, command, eventually, refusal, serving
 
 ENDLESS = {"prompt": [5, 6], "max_tokens": 60_000, "ignore_eos": True}
@@ -58,7 +59,8 @@ def test_a_client_that_does_not_read_holds_up_no_one(server):
         return 32 * server.metric("kv_pool_blocks_in_use") - (server.metric("generation_tokens_total") - before)
 
     before = server.metric("generation_tokens_total")
-    largest = {"stream": True, "logprobs": LOGPROBS, "max_tokens": LOGPROBS_IN_ALL // (LOGPROBS + 1)}
+    most = ServerConfig().max_logprobs
+    largest = {"stream": True, "logprobs": most, "max_tokens": LOGPROBS_IN_ALL // (most + 1)}
     with server.post_without_reading(ENDLESS | largest):
         eventually(lambda: undelivered_tokens() > 200)
         assert len(server.complete([5, 6], max_tokens=4, extra={"ignore_eos": True}).choices[0].token_ids) == 4
