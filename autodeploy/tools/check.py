@@ -21,6 +21,8 @@ from autodeploy.model.vision.processor import Processor
 from autodeploy.runtime.devices import running_on
 
 FLOAT32_TOLERANCE = 1e-3  # for the largest difference of any log-probability
+_SPREAD_RATIO = 2  # for that difference over transformers' own, where this is the larger bound
+_MOST_ROUNDING = 1e-2  # A larger difference in float32 is never put down to rounding.
 HALF_PRECISION_RATIO = 1.5  # for our root mean square error over that of transformers in the same dtype, or FP8
 _NEW_TOKENS = 16
 _TOP = 20
@@ -82,11 +84,16 @@ def _describe_images(llm: LLM, source: Source, run: _Run) -> str | None:
 
 
 def _judge(run: _Run, source: Source, dtype: str, fp8_cache: bool) -> Report:
-    ours, exact = run.compare(source.reference(torch.float32, run.has_image), False)
+    model = source.reference(torch.float32, run.has_image)
+    ours, exact = run.compare(model, False)
     fp8 = source.fp8_weights or fp8_cache
     if source.dtype == torch.float32 and not fp8:
         error = (ours - exact).abs().max().item()
-        return Report(dtype, run.lengths, len(ours), "largest error", error, FLOAT32_TOLERANCE, run.quantity)
+        allowed = FLOAT32_TOLERANCE
+        if FLOAT32_TOLERANCE < error <= _MOST_ROUNDING:
+            allowed = min(max(allowed, _SPREAD_RATIO * _spread(run, model, exact)), _MOST_ROUNDING)
+        return Report(dtype, run.lengths, len(ours), "largest error", error, allowed, run.quantity)
+    del model  # The device may not hold two.
     model = source.reference(source.dtype, run.has_image)
     with RoundedProducts(model, source.quantized):
         _, theirs = run.compare(model, fp8_cache)
@@ -94,6 +101,17 @@ def _judge(run: _Run, source: Source, dtype: str, fp8_cache: bool) -> Report:
     dtype += " and FP8" if fp8 else ""
     allowed = HALF_PRECISION_RATIO * their_error
     return Report(dtype, run.lengths, len(ours), "root mean square error", error, allowed, run.quantity)
+
+
+def _spread(run: _Run, model: Any, eager: Tensor) -> float:
+    """How far transformers is from itself when it sums in another order. A trained model can magnify that rounding."""
+    try:
+        model.set_attn_implementation("sdpa")
+        _, other = run.compare(model, False)
+    except ValueError:  # It has only eager attention.
+        return 0.0
+    spread = (other - eager).abs().max().item()
+    return spread if spread <= _MOST_ROUNDING else 0.0
 
 
 def _prompts(tokens: list[int] | range, longest: int) -> list[list[int]]:
@@ -124,7 +142,7 @@ def _with_an_image(llm: LLM, source: Source, params: SamplingParams) -> tuple[Re
     facts = llm._deployment.facts.images
     if isinstance(facts, str) or not source.has_reference_for_images:
         return None
-    text = f"Look at {facts.needs.marker} and say what it shows."
+    text = f"Look at {facts.needs.spelling} and say what it shows."
     image = dummy_image()
     _, inputs = Processor(replace(facts.processor, dtype="float32"), llm.get_tokenizer())(text, [image])
     tokens = inputs["input_ids"][0].tolist()

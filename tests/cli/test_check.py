@@ -1,7 +1,11 @@
 import json
 import shutil
+from unittest.mock import Mock
 
 import pytest
+import torch
+
+from autodeploy.tools.check import _judge, _Run
 
 PLUGIN = """
 import torch
@@ -50,3 +54,17 @@ def test_a_mismatch_exits_1(autodeploy, tiny, tmp_path):
     result = autodeploy("check", tiny("llama")[0], *OPTIONS, "--config", "model.yaml")
     assert result.status == 1
     assert '"passed": false' in result.out
+
+
+@pytest.mark.parametrize(
+    ("error", "spread", "passes"),
+    [(9e-4, 0, True), (3e-3, 2e-3, True), (3e-3, 1e-3, False), (3e-3, 0.5, False), (0.011, 9e-3, False)],
+)
+def test_float32_may_differ_only_as_far_as_transformers_does_from_itself(error, spread, passes):
+    model = Mock()
+    source = Mock(dtype=torch.float32, fp8_weights=False, reference=Mock(return_value=model))
+
+    def compare(model, fp8_cache):
+        return torch.tensor([error]), torch.tensor([spread * model.set_attn_implementation.called])
+
+    assert _judge(_Run("values", [1], compare), source, "float32", fp8_cache=False).passed == passes
