@@ -1,8 +1,10 @@
 """From messages to a prompt: repairs, and text that stays text."""
 
+import asyncio
 import base64
 import json
 from functools import cache
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given, settings
@@ -13,6 +15,7 @@ from transformers import AutoTokenizer, ByT5Tokenizer
 from autodeploy import RequestError, SamplingParams
 from autodeploy.model.tokenizer import TokenizerSpec, load_tokenizer
 from autodeploy.text.chat import ToolChoice
+from autodeploy.text.conversation import metered
 from autodeploy.text.conversation.template import Template
 from tests.text.templates import CASES, FOLDER, MESSY, MESSY_WORDS, QUESTION, TOOLS, Model, byte_tokenizer, model
 
@@ -94,6 +97,25 @@ def test_a_long_conversation_takes_no_more_probes_than_a_short_one(monkeypatch):
     monkeypatch.setattr(Template, "render", lambda self, *given: lengths.append(len(given[0])) or render(self, *given))
     assert chat.prompt(MESSY + MESSY[4:] * 30, tools=TOOLS).text.count("LIMA") == 31
     assert max(lengths[:-1], default=0) < 30
+
+
+def test_a_template_that_compares_all_messages_has_a_limit_and_can_be_abandoned(monkeypatch):
+    pairs = "{% for m in messages %}{% for other in messages if not other.role %}{% endfor %}{% endfor %}"
+    chat = Model(TURNS + pairs)
+    monkeypatch.setattr(metered, "UNMETERED_MESSAGES", 10)
+    monkeypatch.setattr(metered, "MOST_CALLS", 20_000)
+    assert chat.prompt(QUESTION * 20).text.count("What now?") == 20
+    with pytest.raises(RequestError, match="takes too long over 200 messages"):
+        chat.prompt(QUESTION * 200)
+    monkeypatch.setattr(metered, "stop_if_abandoned", Mock(side_effect=asyncio.CancelledError))
+    with pytest.raises(asyncio.CancelledError):
+        chat.prompt(QUESTION * 200)
+
+
+def test_a_name_that_a_template_could_repeat_without_end_is_refused():
+    call = {"id": "1", "function": {"name": "a" * 257, "arguments": "{}"}}
+    with pytest.raises(RequestError, match="over 256 characters"):
+        Model(TURNS).prompt([*QUESTION, {"role": "assistant", "tool_calls": [call]}])
 
 
 def test_a_tekken_tokenizer_has_its_template_and_takes_a_grammar(tmp_path):

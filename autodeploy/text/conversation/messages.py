@@ -16,6 +16,7 @@ Part = Json  # {"type": "text", "text": ...}
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _READ_KEYS = {"role", "content", "tool_calls", "tool_call_id", *_REASONING_KEYS}
 _TEXT_TYPES = ("text", "input_text", "output_text")
+_NAME_CHARACTERS = 256  # of a tool. OpenAI allows 64, and Anthropic 128.
 
 
 @dataclass(frozen=True)
@@ -107,11 +108,18 @@ def _read_content(content: object) -> tuple[str | tuple[Part, ...], str, dict[st
 def _read_call(given: object) -> Call:
     match given:
         case {"function": {"name": str(name), **function}, **call}:
-            return Call(str(call.get("id") or ""), name, _read_arguments(function.get("arguments")))
+            return Call(str(call.get("id") or ""), checked_name(name), _read_arguments(function.get("arguments")))
         case {"name": str(name), **call}:
-            return Call(str(call.get("id") or ""), name, _read_arguments(call.get("arguments")))
+            return Call(str(call.get("id") or ""), checked_name(name), _read_arguments(call.get("arguments")))
     wanted = '{"id": ID, "function": {"name": NAME, "arguments": JSON}}'
     raise RequestError(f"A tool call must be {wanted}, not {brief(given)}.", "messages")
+
+
+def checked_name(name: str) -> str:
+    """A template may print a tool's name again with each of thousands of results."""
+    if len(name) > _NAME_CHARACTERS:
+        raise RequestError(f"The tool name {brief(name)} is over {_NAME_CHARACTERS} characters. Shorten it.", "tools")
+    return name
 
 
 def _read_arguments(given: object) -> Json:
@@ -155,6 +163,6 @@ def _read_tool(index: int, given: Any) -> Tool:
         case {"function": {"name": str(name), **function}} | {"name": str(name), **function} if name:
             parameters = function.get("parameters") or {}
             if isinstance(parameters, Mapping):
-                return Tool(name, dict(parameters), function.get("strict") is True, dict(given))
+                return Tool(checked_name(name), dict(parameters), function.get("strict") is True, dict(given))
     wanted = '{"type": "function", "function": {"name": NAME, "parameters": SCHEMA}}'
     raise RequestError(f"tools.{index} must be {wanted}, not {brief(given)}.", "tools")

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from autodeploy.errors import RequestError
 from autodeploy.text.conversation.images import IMAGE_PART, labels_in, spelled, with_image_parts
 from autodeploy.text.conversation.messages import Call, Json, Message, text_part
+from autodeploy.text.conversation.metered import TooMuchWorkError, metered
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -75,13 +76,15 @@ class Template:
         add_generation_prompt: bool = False,
         continue_final_message: bool = False,
     ) -> str:
-        return self._apply(
-            [self._plain(message) for message in self._with_own_ids(messages)],
-            tools,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=continue_final_message,
-            **variables or {},
-        )
+        conversation = [self._plain(message) for message in self._with_own_ids(messages)]
+        with metered(len(conversation)):
+            return self._apply(
+                conversation,
+                tools,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                **variables or {},
+            )
 
     def attempt(
         self,
@@ -93,6 +96,8 @@ class Template:
         """The prompt, which is empty if the template rejects the conversation."""
         try:
             return self.render(messages, tools, variables, add_generation_prompt)
+        except TooMuchWorkError:
+            raise
         except RequestError:
             return ""
 
