@@ -13,7 +13,7 @@ from autodeploy.server.service import Service
 from autodeploy.text.chat import Chat, ToolChoice
 from autodeploy.text.syntax.effort import NONE, ON
 
-# Claude Code starts its system prompt with a block for billing. It changes, so the prefix cache would always miss.
+# Claude Code starts its system prompt with a line for billing. It changes, so the prefix cache would always miss.
 ATTRIBUTION = "x-anthropic-billing-header"
 
 
@@ -92,7 +92,14 @@ def _definition(tool: Json) -> Json | None:
 
 
 def _system_messages(system: object) -> list[Json]:
-    content = _content(_blocks(system), leaving_out=ATTRIBUTION)
+    blocks = []
+    for block in _blocks(system):
+        text = block.get("text")
+        if not (isinstance(text, str) and text.startswith(ATTRIBUTION)):
+            blocks.append(block)
+        elif rest := text.partition("\n")[2].lstrip("\n"):  # A proxy may have joined all blocks into one.
+            blocks.append(block | {"text": rest})
+    content = _content(blocks)
     return [{"role": "system", "content": content}] if content else []
 
 
@@ -144,9 +151,9 @@ def _blocks(content: object) -> list[Json]:
     return content
 
 
-def _content(blocks: list[Json], leaving_out: str | tuple[()] = ()) -> str | list[Json]:
+def _content(blocks: list[Json]) -> str | list[Json]:
     """A chat's content. Blocks are apart from each other, so texts are joined by a line break in every template."""
-    parts = [part for part in map(_part, blocks) if not str(part.get("text")).startswith(leaving_out)]
+    parts = list(map(_part, blocks))
     if all(part.get("type") == "text" and isinstance(part.get("text"), str) for part in parts):
         return "\n".join(part["text"] for part in parts)
     return parts
@@ -155,7 +162,8 @@ def _content(blocks: list[Json], leaving_out: str | tuple[()] = ()) -> str | lis
 def _part(block: Json) -> Json:
     match block:
         case {"type": "document", "source": {"type": "text", "data": str(text)}}:
-            return {"type": "text", "text": text}
+            about = [block[key] for key in ("title", "context") if isinstance(block.get(key), str)]
+            return {"type": "text", "text": "\n".join([*about, text])}
         case {"type": "tool_reference", "tool_name": str(name)}:
             return {"type": "text", "text": name}
         case {"type": "image", "source": {"type": "base64", "media_type": str(kind), "data": str(data)}}:

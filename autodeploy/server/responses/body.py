@@ -2,6 +2,7 @@
 
 import base64
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from reprlib import repr as brief
@@ -15,6 +16,7 @@ from autodeploy.server.bodies import Json, JsonSchema
 from autodeploy.server.chat import ReasoningOptions
 from autodeploy.server.errors import ApiError
 from autodeploy.text.chat import Chat, ToolChoice
+from autodeploy.text.conversation.messages import checked_name
 
 CUSTOM_KEY = "input"  # A custom tool takes free text. The model sees a function with this one string.
 _CUSTOM_PARAMETERS = {"type": "object", "properties": {CUSTOM_KEY: {"type": "string"}}, "required": [CUSTOM_KEY]}
@@ -39,7 +41,7 @@ def packed(reasoning: str) -> str:
 
 
 def _model_name(namespace: object, name: object) -> Any:
-    return f"{namespace}__{name}" if namespace else name
+    return checked_name(f"{namespace}__{name}") if namespace else name
 
 
 class ResponsesBody(AgentBody):
@@ -67,7 +69,11 @@ class ResponsesBody(AgentBody):
             inner = outer.get("tools") if namespace else [outer]
             for tool in inner if isinstance(inner, list) else [None]:
                 if known := _client_tool(tool, namespace):
-                    found[_model_name(namespace, known.name)] = known
+                    name = _model_name(namespace, known.name)
+                    if name in found and found[name].namespace != namespace:
+                        message = f"Two tools would both be shown to the model as {name}. Rename one of them."
+                        raise ApiError(400, message, "tools")
+                    found[name] = known
         return found
 
     def chat(self) -> Chat:
@@ -80,6 +86,9 @@ class ResponsesBody(AgentBody):
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
         for item in [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input:
             _add_item(messages, item)
+        for message in messages:
+            if thoughts := message.pop("thoughts", None):
+                message["reasoning_content"] = "\n".join(thoughts)
         tools = [tool.definition for tool in self.client_tools.values()]
         return Chat(messages, tools, self._tool_choice(), self.reasoning.effort, self.chat_template_kwargs)
 
@@ -142,8 +151,7 @@ def _add_item(messages: list[Json], item: object) -> None:
             pass  # The model is shown these with the request's tools.
         case {"type": "reasoning"}:
             if text := _reasoning_of(item):  # type: ignore[arg-type]
-                turn = _turn(messages, is_new=False)
-                turn["reasoning_content"] = "\n".join(filter(None, [turn.get("reasoning_content"), text]))
+                _turn(messages, is_new=False).setdefault("thoughts", []).append(text)
         case {"type": "function_call" | "custom_tool_call" as kind, "name": str(name), **rest}:
             arguments = rest.get("arguments") if kind == "function_call" else {CUSTOM_KEY: rest.get("input", "")}
             function = {"name": _model_name(rest.get("namespace"), name), "arguments": arguments}
@@ -155,9 +163,10 @@ def _add_item(messages: list[Json], item: object) -> None:
             turn = _turn(messages, is_new=False)
             if "content" in turn and "tool_calls" in turn:
                 # The model wrote more text after its calls, whose results must follow this turn.
-                turn["content"] = _parts(turn["content"]) + _parts(content)
+                turn["content"] = _parts(turn["content"])
+                turn["content"] += _parts(content)
             else:
-                _turn(messages, is_new="content" in turn)["content"] = content
+                _turn(messages, is_new="content" in turn)["content"] = copy(content)  # It may grow, as above.
         case {"role": str(role), "content": content}:
             messages.append({"role": role, "content": content})
         case {"type": str(kind)} if kind.endswith(("_call", "_call_output", "_list_tools")) and "function" not in kind:
