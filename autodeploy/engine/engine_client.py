@@ -33,6 +33,7 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 _CLOSING_SECONDS = 10  # for the engine's process to end those of its ranks
+_INLINE_TOKENS = 100_000  # These are pickled in about 2 ms.
 
 
 class _Reader:
@@ -91,7 +92,7 @@ class EngineClient:
         outputs: dict[int, RequestOutput] = {}
         unfinished = len(requests)
         try:
-            self._start(requests, reader)
+            self._start(requests, reader, await _packed(requests))
             while unfinished:
                 with self._lock:
                     reader.waiting = waiting = None if reader.changed or reader.error else reader.loop.create_future()
@@ -174,9 +175,7 @@ class EngineClient:
     def _load_adapter(self, location: str) -> str:
         return self.call(calls.load_adapter, location).result()
 
-    def _start(self, requests: list[Request], reader: _Reader) -> None:
-        sequences = [completion.sequence for request in requests for completion in request.completions]
-        message = child.pack(Add(sequences))
+    def _start(self, requests: list[Request], reader: _Reader, message: bytes) -> None:
         with self._lock:
             self._raise(self.error)
             for index, request in enumerate(requests):
@@ -243,6 +242,15 @@ class EngineClient:
     def _raise(error: AutoDeployError | None) -> None:
         if error:
             raise copy.copy(error)  # Every raise of the original would lengthen its traceback.
+
+
+async def _packed(requests: list[Request]) -> bytes:
+    """The message that starts the requests. One with pictures or very many tokens would hold up the event loop."""
+    sequences = [completion.sequence for request in requests for completion in request.completions]
+    tokens = sum(sequence.prompt_len for sequence in sequences)
+    if tokens > _INLINE_TOKENS or any(sequence.pieces for sequence in sequences):
+        return await asyncio.to_thread(child.pack, Add(sequences))
+    return child.pack(Add(sequences))
 
 
 def _release(outbox: SimpleQueue[bytes | None], digest: str) -> None:

@@ -1,13 +1,18 @@
 """Put a request's images into its prompt. This runs where requests are prepared, outside the engine's loop."""
 
+import threading
 from collections.abc import Sequence as Several
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from PIL.Image import Image
+
 from autodeploy.configs.schema import MultimodalConfig
+from autodeploy.core.abandon import stop_if_abandoned
 from autodeploy.core.recent import Recent
 from autodeploy.errors import RequestError
-from autodeploy.images.reading import Reader
+from autodeploy.images.reading import Reader, pixels_of
 from autodeploy.model.vision.needs import Needs
 from autodeploy.model.vision.pictures import Picture, expand, miscounted, place, placed_runs
 from autodeploy.model.vision.processor import Processor, ProcessorSpec
@@ -20,6 +25,7 @@ if TYPE_CHECKING:
 PICTURES = "pictures"  # A sequence has them under this name in its extras.
 
 _KEPT_BYTES = 512 << 20  # A conversation sends its pictures again in every turn.
+_LARGE_PIXELS = 16_000_000  # Larger pictures are processed one at a time, since a pixel takes about 12 bytes meanwhile.
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,7 @@ class ImagePrompts:
         self._needs = facts.needs
         self._most = facts.settings.max_images
         self._tokenizer = tokenizer
+        self._processing_large = threading.Lock()
         self._reader = Reader(facts.settings, is_own)
         processor = Processor(facts.processor, tokenizer)
         self._processor = processor.rounding_early() if facts.needs.rounds_early else processor
@@ -57,6 +64,7 @@ class ImagePrompts:
             )
         pictures = []
         for number, given in enumerate(images, 1):
+            stop_if_abandoned()
             try:
                 pictures.append(self._picture(given))
             except RequestError as error:
@@ -96,11 +104,16 @@ class ImagePrompts:
         contents, digest = self._reader.contents(given)
         if known := self.recent.get(digest):
             return known
+        with self._processing_large if pixels_of(contents) > _LARGE_PIXELS else nullcontext():
+            stop_if_abandoned()
+            picture = self._processed(contents, digest)
+        self.recent.put(digest, picture, picture.nbytes)
+        return picture
+
+    def _processed(self, contents: bytes | Image, digest: bytes) -> Picture:
         image = self._reader.decode(contents) if isinstance(contents, bytes) else contents
         try:
-            picture = self._processor.picture(self._needs.spelling, self._needs.image_tokens, image, digest)
+            return self._processor.picture(self._needs.spelling, self._needs.image_tokens, image, digest)
         except Exception as error:  # A processor can raise anything for a shape that it does not take.
             shape = f"{image.width} x {image.height}"
             raise RequestError(f"the model's processor refuses {shape} pixels ({error}). Crop or pad it") from error
-        self.recent.put(digest, picture, sum(getattr(item, "nbytes", 0) for item in picture.inputs.values()))
-        return picture

@@ -47,7 +47,7 @@ class Reader:
 
         most = self.settings.max_pixels or MOST_PIXELS
         try:
-            image = Image.open(BytesIO(contents), formats=_FORMATS) if isinstance(contents, bytes) else contents
+            image = _opened(contents)
             if image.width * image.height > most:
                 raise Image.DecompressionBombError
             if image.mode.startswith("I;16"):  # Converting it to RGB would make all but the darkest pixels white.
@@ -78,6 +78,19 @@ class Reader:
         if not self.is_own:
             raise RequestError("its URL is not a data:, http: or https: one. Send it as a data: URL, in base64")
         return _read_file(Path(url2pathname(urlsplit(given).path) if scheme == "file" else given))
+
+
+def pixels_of(contents: bytes | Image.Image) -> int:
+    """By a file's header alone. A faulty one has none, and `Reader.decode` says why."""
+    try:
+        image = _opened(contents)
+    except Exception:
+        return 0
+    return image.width * image.height
+
+
+def _opened(contents: bytes | Image.Image) -> Image.Image:
+    return Image.open(BytesIO(contents), formats=_FORMATS) if isinstance(contents, bytes) else contents
 
 
 def _backed(image: Image.Image) -> Image.Image:

@@ -17,6 +17,8 @@ from autodeploy.engine.request import Completion, Request
 from autodeploy.errors import AutoDeployError
 from autodeploy.server import limits
 from autodeploy.server.errors import ApiError, as_api_error
+from autodeploy.server.exchange import current_exchange
+from autodeploy.server.pictures import picture_bytes
 from autodeploy.server.service import Service
 from autodeploy.server.threads import in_thread
 from autodeploy.text.reply.events import CallEnd, Event, Text, joined, without_failed_calls
@@ -133,6 +135,8 @@ class Answer(ABC):
     async def __call__(self, send: Send) -> None:
         with self.service.queue.taken(self._sequences):
             requests = await in_thread(self._prepare)
+            if held := picture_bytes(requests):
+                current_exchange().until_sent.enter_context(self.service.pictures.taken(held))
             async with aclosing(self.service.run(requests, self._arrived)) as updates:
                 last = await (self._send_stream if self.stream else self._send_whole)(updates, send)
             await send({"type": "http.response.body", "body": last})

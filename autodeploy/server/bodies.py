@@ -19,7 +19,9 @@ from pydantic import (
 from autodeploy.core.sampling_params import SamplingParams
 from autodeploy.server import limits
 from autodeploy.server.errors import ApiError
+from autodeploy.server.exchange import current_exchange
 from autodeploy.server.parsing import parse, read_bytes
+from autodeploy.server.pictures import has_pictures
 from autodeploy.server.service import Service, service_of
 from autodeploy.text.chat import loosened
 from autodeploy.text.length import Cut, Side
@@ -91,6 +93,7 @@ class Body(Strict):
 
     @classmethod
     def _from_json(cls, given: Any) -> Self:
+        current_exchange().has_pictures = has_pictures(given)
         try:
             return cls.model_validate(given)
         except ValidationError as error:

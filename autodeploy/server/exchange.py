@@ -41,6 +41,7 @@ class Exchange:
         self.facts: dict[str, str | int | float] = {}  # for the log line, so never a client's text
         self.adapter: Adapter | None = None  # It is set if the request's model is one.
         self.size = limits.SMALL
+        self.has_pictures = False
         self.until_sent = ExitStack()  # It is closed once the answer has gone out, or has been abandoned.
         self._bodies = bodies
         self._held_bytes = 0
@@ -58,6 +59,7 @@ class Exchange:
         self._bodies.held_bytes -= self._held_bytes
         self._held_bytes = 0
         self.size = limits.SMALL
+        self.has_pictures = False
 
 
 def current_exchange() -> Exchange:

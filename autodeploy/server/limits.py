@@ -20,6 +20,8 @@ TOOLS = 512
 DEPTH = 64  # of the JSON in a schema or a tool
 TOKENIZE_BYTES = 1 << 20  # of a text for /tokenize that does not fit the context
 DETOKENIZE_TOKENS = 1 << 18  # or the context, if that is longer
+PICTURE_BYTES = 8 << 30  # of the processed pictures of all requests that are waiting or running
+PICTURE_THREADS = 8  # that fetch, decode and process them, with some hundreds of MB each
 
 BODY_SECONDS = 120  # to send the body, and before it the head
 UNREAD_SECONDS = 120  # to take any of an answer that is ready

@@ -16,6 +16,7 @@ from autodeploy.engine.encoding.client import EncoderClient
 from autodeploy.engine.engine_client import EngineClient
 from autodeploy.engine.request import Request
 from autodeploy.errors import AutoDeployError, ConfigError
+from autodeploy.server import limits
 from autodeploy.server.errors import ApiError
 from autodeploy.server.exchange import Exchange, current_exchange
 from autodeploy.server.metrics import Metrics, Timeline
@@ -61,6 +62,7 @@ class Service:
         self.started = int(time.time())
         self.metrics = Metrics(self.name, lambda: engine.stats(timeout=1) | self.intake.picture_counts())
         self.queue = Places(settings.max_queue, "sequences", on_refusal=self.metrics.rejections.inc)
+        self.pictures = Places(limits.PICTURE_BYTES, "bytes of pictures", on_refusal=self.metrics.rejections.inc)
         self.encoder = None if self.intake.generates else EncoderClient(engine)
         self.intake.grammars.vocabulary()  # now, rather than during a request
         if self.intake.generates and self.intake.tokenizer is not None:

@@ -4,13 +4,15 @@ import asyncio
 import logging
 import threading
 
+import pytest
 from fastapi import APIRouter, Request
 
 from autodeploy.core.abandon import stop_if_abandoned
 from autodeploy.server import limits
 from autodeploy.server.app import api
-from autodeploy.server.exchange import with_exchanges
+from autodeploy.server.exchange import current_exchange, with_exchanges
 from autodeploy.server.parsing import read_bytes
+from autodeploy.server.pictures import has_pictures
 from autodeploy.server.threads import in_counting_thread, in_thread
 
 
@@ -45,6 +47,12 @@ def app_with(slow_work=None):
     async def count(request: Request):
         await read_bytes(request)
         await in_counting_thread(slow_work)
+
+    @router.post("/look")
+    async def look(request: Request):
+        await read_bytes(request)
+        current_exchange().has_pictures = True
+        await in_thread(slow_work)
 
     return with_exchanges(api([router]))
 
@@ -90,6 +98,32 @@ def test_abandoned_work_ends_and_nothing_else_waits_for_it():
     asyncio.run(run())
     assert ended.acquire(timeout=60)
     assert not started.acquire(timeout=0.1)  # those that waited never began
+
+
+def test_a_text_never_waits_behind_pictures():
+    may_end = threading.Event()
+
+    async def run():
+        app = app_with(may_end.wait)
+        calls = [Call(app, "/look") for _ in range(limits.SMALL.threads)]
+        try:
+            assert await asyncio.wait_for(Call(app, "/quick").status(), 60) == 200
+        finally:
+            may_end.set()
+        assert {await call.status() for call in calls} == {200}
+
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize("kind", ["image", "image_url", "input_image", "text"])
+def test_pictures_are_found_in_each_apis_form(kind):
+    parts = [{"type": "text", "text": "image"}, {"type": kind}]
+    bodies = [
+        {"messages": [{"role": "user", "content": parts}]},
+        {"messages": [{"role": "user", "content": [{"type": "tool_result", "content": parts}]}]},
+        {"input": [{"type": "function_call_output", "output": parts}]},
+    ]
+    assert set(map(has_pictures, bodies)) == {kind != "text"}
 
 
 def test_a_client_cannot_forge_a_log_line(caplog):

@@ -26,6 +26,10 @@ class Picture:
     first: int  # This is the place of its first image token in that prompt.
     tokens: list[int]  # They run from its first image token to its last.
 
+    @property
+    def nbytes(self) -> int:
+        return sum(getattr(item, "nbytes", 0) for item in self.inputs.values())
+
 
 class Placed(NamedTuple):
     start: int

@@ -63,7 +63,7 @@ class ResponsesBody(AgentBody):
     @cached_property
     def client_tools(self) -> dict[str, ClientTool]:
         """By the name that the model calls."""
-        found = {}
+        found: dict[str, ClientTool] = {}
         for outer in [*self.tools, *self._added_tools()]:
             namespace = outer.get("name") if outer.get("type") == "namespace" else None
             inner = outer.get("tools") if namespace else [outer]
@@ -86,9 +86,9 @@ class ResponsesBody(AgentBody):
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
         for item in [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input:
             _add_item(messages, item)
-        for message in messages:
-            if thoughts := message.pop("thoughts", None):
-                message["reasoning_content"] = "\n".join(thoughts)
+        for turn in messages:
+            if thoughts := turn.pop("thoughts", None):
+                turn["reasoning_content"] = "\n".join(thoughts)
         tools = [tool.definition for tool in self.client_tools.values()]
         return Chat(messages, tools, self._tool_choice(), self.reasoning.effort, self.chat_template_kwargs)
 
