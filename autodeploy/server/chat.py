@@ -34,6 +34,16 @@ def _function_tool(tool: dict[str, Any]) -> dict[str, Any]:
     raise ValueError('it should be {"type": "function", "function": {"name": NAME, "parameters": SCHEMA}}')
 
 
+def _with_url_objects(messages: list[Any]) -> list[Any]:
+    """Only Responses has a bare string there. OpenAI and vLLM refuse one in a chat, so it must not pass here alone."""
+    contents = (message.get("content") for message in messages if isinstance(message, dict))
+    for part in (part for content in contents if isinstance(content, list) for part in content):
+        match part:
+            case {"type": "image_url", "image_url": str()}:
+                raise ValueError('an image should be {"type": "image_url", "image_url": {"url": URL}}')
+    return messages
+
+
 class ReasoningOptions(Strict):
     """As OpenRouter and OpenAI's Responses spell them."""
 
@@ -55,7 +65,7 @@ class ThinkingOptions(Strict):
 class Conversation(Body):
     """What goes through the chat template."""
 
-    messages: list[Any]
+    messages: Annotated[list[Any], AfterValidator(_with_url_objects)]
     tools: list[Annotated[Json, AfterValidator(_function_tool)]] = Field(default=[], max_length=limits.TOOLS)
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True

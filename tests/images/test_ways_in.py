@@ -113,6 +113,8 @@ def test_each_of_the_servers_chat_apis_takes_pictures(tiny, tmp_path):
             counts.append(post("/v1/messages/count_tokens", messages=messages).json()["input_tokens"])
         assert counts[1] > counts[0] + 9
 
+        bare = {"type": "image_url", "image_url": data_url(PNG)}
+        assert '{"url": URL}' in refusal(post("/v1/chat/completions", messages=asked(bare)))["message"]
         for url, says in [(data_url(PNG[:99]), "Image 1 cannot be used"), (str(tmp_path / "private.png"), "data:")]:
             part = {"type": "image_url", "image_url": {"url": url}}
             assert says in refusal(post("/v1/chat/completions", messages=asked(part)))["message"]
