@@ -14,6 +14,7 @@ from autodeploy.core.lora_request import LoRARequest
 from autodeploy.core.outputs import EncodeOutput, RequestOutput
 from autodeploy.core.sampling_params import SamplingParams
 from autodeploy.engine import calls
+from autodeploy.engine.adapters.catalog import Adapter, for_adapter
 from autodeploy.engine.encoding.client import EncoderClient
 from autodeploy.engine.encoding.facts import Wanted, encode_outputs
 from autodeploy.engine.encoding.texts import Options, as_texts
@@ -50,7 +51,7 @@ class AsyncLLM:
     ) -> Stream:
         """Continue one prompt: a string, token ids, or a dict of either."""
 
-        def prepare(own: SamplingParams | None) -> Request:
+        def prepare(own: SamplingParams | None, _: Adapter | None) -> Request:
             bare, cache_salt, images = unpacked(prompt)
             return self._client.intake.prepare(bare, own, cache_salt=cache_salt, images=images)
 
@@ -67,7 +68,11 @@ class AsyncLLM:
         lora_request: LoRARequest | None = None,
     ) -> Stream:
         """Answer one conversation."""
-        prepare = partial(self._client.intake.prepare_chat, Chat(messages, tools, variables=chat_template_kwargs or {}))
+        chat = Chat(messages, tools, variables=chat_template_kwargs or {})
+
+        def prepare(own: SamplingParams | None, adapter: Adapter | None) -> Request:
+            return self._client.intake.prepare_chat(for_adapter(chat, adapter), own)
+
         return self._stream(prepare, _as_it_is_now(either(params, sampling_params)), lora_request)
 
     def parse_reply(self, prompt: str, reply: str, tools: Sequence[Any] | None = None) -> dict[str, Any]:
@@ -151,12 +156,12 @@ class AsyncLLM:
         return self._encoder_client
 
     async def _stream(
-        self, prepare: Callable[..., Request], params: SamplingParams | None, adapter: LoRARequest | None
+        self, prepare: Callable[..., Request], params: SamplingParams | None, wanted: LoRARequest | None
     ) -> Stream:
-        request = await run_in_thread(None, partial(prepare, params))  # A long prompt would hold up other streams.
-        if adapter is not None:
-            found = await asyncio.to_thread(self._client.adapters.find, adapter)
-            found.apply_to(request)
+        adapter = None if wanted is None else await asyncio.to_thread(self._client.adapters.find, wanted)
+        request = await run_in_thread(None, partial(prepare, params, adapter))  # A long prompt would hold up others.
+        if adapter:
+            adapter.apply_to(request)
         async with aclosing(self._client.stream([request])) as updates:
             async for outputs in updates:
                 yield as_it_stands(outputs[0])

@@ -16,6 +16,7 @@ from autodeploy.core.call_shapes import either, refuse_others, truncation, unpac
 from autodeploy.core.lora_request import LoRARequest
 from autodeploy.core.outputs import Classification, Embedding, EncodeOutput, PoolingOutput, RequestOutput, Score
 from autodeploy.core.sampling_params import SamplingParams
+from autodeploy.engine.adapters.catalog import Adapter, for_adapter
 from autodeploy.engine.deployment import Deployment
 from autodeploy.engine.encoding.facts import Wanted
 from autodeploy.engine.encoding.texts import Options
@@ -213,18 +214,23 @@ class LLM:
         [sequence] = self._deployment.encoder.texts.for_encoding([text], Options(truncate_prompt_tokens))
         return sequence.ids
 
-    def prepare(self, prompt: PromptOrDict, params: SamplingParams | None = None) -> Request:
+    def prepare(
+        self, prompt: PromptOrDict, params: SamplingParams | None = None, adapter: Adapter | None = None
+    ) -> Request:
         bare, cache_salt, images = unpacked(prompt)
-        return self._deployment.intake.prepare(bare, params, cache_salt=cache_salt, images=images)
+        request = self._deployment.intake.prepare(bare, params, cache_salt=cache_salt, images=images)
+        return adapter.apply_to(request) if adapter else request
 
     def prepare_chat(
         self,
         messages: Sequence[Any],
         params: SamplingParams | None = None,
         tools: Sequence[Any] | None = None,
+        adapter: Adapter | None = None,
         **options: Any,
     ) -> Request:
-        return self._deployment.intake.prepare_chat(Chat(messages, tools, **options), params)
+        request = self._deployment.intake.prepare_chat(for_adapter(Chat(messages, tools, **options), adapter), params)
+        return adapter.apply_to(request) if adapter else request
 
     def stream(
         self, requests: Iterable[Request], concurrency: int | None = None, keep_going: bool = False
@@ -241,8 +247,8 @@ class LLM:
                     raise request.error
                 yield request.output
 
-    def with_adapter(self, request: Request, wanted: LoRARequest) -> Request:
-        return self._deployment.catalog.find(wanted).apply_to(request)
+    def find_adapter(self, wanted: LoRARequest) -> Adapter:
+        return self._deployment.catalog.find(wanted)
 
     def _checked(self, request: Request) -> Request:
         self._deployment.prepare_for(request.completions[0].sequence)
@@ -261,7 +267,7 @@ class LLM:
 
     def _complete(
         self,
-        prepare: Callable[[Any, Any], Request],
+        prepare: Callable[..., Request],
         items: list[Any],
         params: Params,
         adapters: Adapters,
@@ -278,8 +284,7 @@ class LLM:
         requests = []
         for index, (item, own, adapter) in enumerate(zip(items, each, found, strict=True)):
             with numbered(index, len(items)):
-                request = prepare(item, own)
-            requests.append(adapter.apply_to(request) if adapter else request)
+                requests.append(prepare(item, own, adapter=adapter))
         with (
             tqdm(total=len(requests), unit="prompt", disable=not use_tqdm) as bar,
             closing(self.stream(requests)) as outputs,

@@ -41,13 +41,12 @@ def prepare(llm: "LLM", record: Record, defaults: SamplingParams, chat: bool, ad
     params = SamplingParams(**vars(defaults) | given)
     if chat and messages is None:
         messages = [{"role": "user", "content": prompt}]
+    found = None if adapter is None else llm.find_adapter(LoRARequest(adapter))
     if messages is not None:
-        request = llm.prepare_chat(messages, params, tools=tools)
-    elif tools is not None:
+        return llm.prepare_chat(messages, params, tools, found)
+    if tools is not None:
         raise RequestError('"tools" needs "messages" or --chat.')
-    else:
-        request = llm.prepare(prompt, params)
-    return request if adapter is None else llm.with_adapter(request, LoRARequest(adapter))
+    return llm.prepare(prompt, params, found)
 
 
 @dataclass

@@ -71,7 +71,7 @@ class EngineClient:
             self._hang_up()
             raise
         threading.Thread(target=self._read, daemon=True).start()
-        self.adapters = Catalog(config, self._load_adapter, partial(_release, self._outbox))
+        self.adapters = Catalog(config, self.intake, self._load_adapter, partial(_release, self._outbox))
         try:
             self.adapters.load_modules()
         except BaseException:

@@ -7,11 +7,13 @@ from typing import Any, Literal
 from pydantic import ConfigDict, Field
 
 from autodeploy.core.sampling_params import SamplingParams
+from autodeploy.engine.adapters.catalog import for_adapter
 from autodeploy.engine.intake import Intake
 from autodeploy.engine.request import Request
 from autodeploy.server import limits
 from autodeploy.server.bodies import Generation, Json, JsonSchema, ResponseFormat
 from autodeploy.server.errors import ApiError
+from autodeploy.server.exchange import current_exchange
 from autodeploy.text.chat import Chat
 
 log = logging.getLogger("autodeploy")
@@ -54,6 +56,6 @@ class AgentBody(Generation):
         if isinstance(chat.tools, list) and len(chat.tools) > limits.TOOLS:
             raise ApiError(400, f"There are more than {limits.TOOLS} tools. Send fewer.", "tools")
         params: SamplingParams = self.params(logprobs=None, prompt_logprobs=None, **own)
-        chat = replace(chat, format_allows_calls=schema is not None)
+        chat = replace(for_adapter(chat, current_exchange().adapter), format_allows_calls=schema is not None)
         # Agents ask for more tokens than most contexts hold.
         return intake.prepare_chat(chat, params, self.cache_salt, self.cut(), max_tokens_must_fit=False)

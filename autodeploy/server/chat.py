@@ -8,12 +8,14 @@ from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
 from pydantic import AfterValidator, ConfigDict, Field
 
+from autodeploy.engine.adapters.catalog import for_adapter
 from autodeploy.engine.request import Request
 from autodeploy.server import limits
 from autodeploy.server.answer import Delta
 from autodeploy.server.bodies import Body, Generation, Json, LogprobCount, Strict
 from autodeploy.server.choices import Choices
 from autodeploy.server.errors import ApiError
+from autodeploy.server.exchange import current_exchange
 from autodeploy.server.service import Service, WhileConnected, service_of
 from autodeploy.text.chat import Chat, ToolChoice
 from autodeploy.text.conversation.messages import read_messages
@@ -156,6 +158,7 @@ class ChatAnswer(Choices):
         )
         self._top = len(params.logprob_token_ids) + 1 if params.logprob_token_ids else params.logprobs or 0
         conversation = replace(body.chat(), format_allows_calls=body.response_format.type != "text")
+        conversation = for_adapter(conversation, current_exchange().adapter)
         request = self.service.intake.prepare_chat(conversation, params, body.cache_salt, body.cut())
         if body.echo:
             [last] = read_messages(body.messages[-1:])

@@ -7,11 +7,13 @@ from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse
 from pydantic import Field
 
+from autodeploy.engine.adapters.catalog import for_adapter
 from autodeploy.engine.intake import Intake
 from autodeploy.server import limits
 from autodeploy.server.bodies import Body
 from autodeploy.server.chat import Conversation
 from autodeploy.server.errors import ApiError
+from autodeploy.server.exchange import current_exchange
 from autodeploy.server.service import service_of
 from autodeploy.server.threads import in_counting_thread
 from autodeploy.text.chat import Chat
@@ -32,7 +34,7 @@ class DetokenizeBody(Body):
 
 def chat_tokens(intake: Intake, chat: Chat) -> list[int]:
     """Those that the chat would run, even if they are past the context."""
-    prompt = intake.chats.prompt(chat, partial(_check_size, intake))
+    prompt = intake.chats.prompt(for_adapter(chat, current_exchange().adapter), partial(_check_size, intake))
     _check_size(intake, prompt.text)
     return intake.chat_tokens(prompt)[0]
 

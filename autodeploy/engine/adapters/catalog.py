@@ -4,15 +4,18 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from reprlib import repr as brief
 
 from autodeploy.configs.schema import Config
 from autodeploy.core.lora_request import ADAPTER, LoRARequest
+from autodeploy.engine.adapters.text import AdapterText, read_text
+from autodeploy.engine.intake import Intake
 from autodeploy.engine.request import Request
 from autodeploy.errors import RequestError
 from autodeploy.scheduling.sequence import HashKey
+from autodeploy.text.chat import Chat
 
 _FILES = ("adapter_config.json", "adapter_model.safetensors")
 
@@ -25,6 +28,7 @@ class Adapter:
     location: str
     digest: str
     stamp: tuple[int, ...] | None  # of its files, as they were read
+    text: AdapterText
 
     def apply_to(self, request: Request) -> Request:
         request.held.append(self)
@@ -32,16 +36,29 @@ class Adapter:
             sequence = completion.sequence
             sequence.hash_keys += (HashKey(0, f"adapter {self.digest}".encode()),)
             sequence.extras = {**sequence.extras, ADAPTER: self.digest}
+            params = sequence.params
+            if self.text.ends and not params.ignore_eos:
+                sequence.stop_tokens |= self.text.ends
+                if params.min_tokens:  # The sampler bans these until then.
+                    sequence.params = params.unchecked(stop_token_ids=(*params.stop_token_ids, *self.text.ends))
         return request
+
+
+def for_adapter(chat: Chat, adapter: Adapter | None) -> Chat:
+    """With the template that the adapter was trained on, unless the caller has chosen one."""
+    return replace(chat, template=chat.template or adapter.text.chat_template) if adapter else chat
 
 
 class Catalog:
     """Any thread may use it. `load` gives a digest. The garbage collector calls `release`, which must not block."""
 
-    def __init__(self, config: Config, load: Callable[[str], str], release: Callable[[str], None]) -> None:
+    def __init__(
+        self, config: Config, intake: Intake, load: Callable[[str], str], release: Callable[[str], None]
+    ) -> None:
+        self._config = config
+        self._intake = intake
         self.is_enabled = config.uses_lora
         self._most_recent = max(config.max_cpu_loras, config.max_loras)
-        self._modules = config.lora_modules
         self._load = load
         self._release = release
         self._lock = threading.Lock()
@@ -49,14 +66,15 @@ class Catalog:
         self.named: dict[str, Adapter] = {}  # These stay until they are removed.
 
     def load_modules(self) -> None:
-        for name, location in self._modules.items():
+        for name, location in self._config.lora_modules.items():
             self.named[name] = self.read(name, location)
 
     def read(self, name: str, location: str) -> Adapter:
         if not self.is_enabled:
             raise RequestError("The model has no room for adapters. Start it with enable_lora.", "lora_request")
         stamp = _stamp(location)  # It is taken first, so that a change during the reading shows next time.
-        adapter = Adapter(name, location, self._load(location), stamp)
+        text = read_text(location, self._config, self._intake.tokenizer, self._intake.vocab_size)
+        adapter = Adapter(name, location, self._load(location), stamp, text)
         weakref.finalize(adapter, self._release, adapter.digest).atexit = False
         return adapter
 
