@@ -162,7 +162,7 @@ def _compressed_format(group: Json, container: str | None, scale_dtype: str) -> 
         raise _refusal("compressed-tensors with activation order by group (actorder: group)")
     if kind in ("int4", "int8") and not activations and weights.get("strategy") in (None, "group", "channel"):
         family = "int"
-        stored = PackQuantized(weights["num_bits"], size, symmetric, scale_dtype)
+        stored = PackQuantized(int(weights["num_bits"]), size, symmetric, scale_dtype)
     elif kind == "float8" and symmetric and activations != "fp4":
         block = (1, size) if size else _block(weights.get("block_structure"))
         family = "e4m3"
