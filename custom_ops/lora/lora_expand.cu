@@ -1,13 +1,14 @@
 // out = activation((y + sums @ B.T) * scale + offset), with each token's own B, scale and offset.
 //
 // The grid is (tiles, blocks of columns). A block's columns lie in one of the merged layers, or if GATED in the gate
-// and at the same place in the up projection, which are its two sides. A warp takes STEPS x 32 columns. Four mmas share
-// out 32 columns so that a lane ends up with eight neighbours, which it loads and stores at once.
+// and at the same place in the up projection, which are its two sides. A warp takes only 32 columns, since the next
+// matmul waits for its every instruction. Four mmas share them out so that a lane ends up with eight neighbours, which
+// it loads and stores at once.
 #include "csrc/activation.cuh"
 #include "csrc/vector.cuh"
 #include "lora/tiles.cuh"
 
-constexpr int THREADS = 32 * WARPS, COLUMNS = THREADS * STEPS, SIDES = 1 + GATED, MAX_LAYERS = 8;
+constexpr int COLUMNS = THREADS, SIDES = 1 + GATED, MAX_LAYERS = 8;
 constexpr int AT_ONCE = 8;  // This many stretches' sums are in flight together.
 
 struct Layers {  // products.py has its twin.
@@ -33,22 +34,21 @@ extern "C" __global__ void __launch_bounds__(THREADS) lora_expand(
     if (block < blocks) break;
     block -= blocks;
   }
-  const int first_column = layers.starts[layer] + block * COLUMNS + threadIdx.x / 32 * STEPS * 32;
+  const int first_column = layers.starts[layer] + block * COLUMNS + threadIdx.x / 32 * 32;
   const int end_column = GATED ? outputs : layers.starts[layer + 1];
   const auto layer_of = [&](int side) { return GATED ? side * (layers.count - 1) : layer; };
-  const auto own_column = [&](int step) { return first_column + 32 * step + lane() % 4 * 8; };
+  const int own_column = first_column + lane() % 4 * 8;
 
   Usage usage[SIDES] = {};
-  uint2 weights[SIDES][STEPS][4];
+  uint2 weights[SIDES][4];
   const auto load_weights = [&](int group) {
     const half_t* from = b + (i64(tile.slot) * (max_rank / GROUP) + group) * width * GROUP + lane() % 4 * 4;
     UNROLL for (int side = 0; side < SIDES; ++side)
-      UNROLL for (int step = 0; step < STEPS; ++step)
-        UNROLL for (int pair = 0; pair < 4; ++pair) {
-          const int column = first_column + 32 * step + lane() / 8 * 8 + 2 * pair + lane() / 4 % 2;
-          const uint2* place = reinterpret_cast<const uint2*>(from + (side * outputs + column) * GROUP);
-          weights[side][step][pair] = column < end_column ? *place : uint2{};
-        }
+      UNROLL for (int pair = 0; pair < 4; ++pair) {
+        const int column = first_column + lane() / 8 * 8 + 2 * pair + lane() / 4 % 2;
+        const uint2* place = reinterpret_cast<const uint2*>(from + (side * outputs + column) * GROUP);
+        weights[side][pair] = column < end_column ? *place : uint2{};
+      }
   };
   if (tile.slot >= 0) {
     UNROLL for (int side = 0; side < SIDES; ++side) usage[side] = usages[tile.slot * layers.count + layer_of(side)];
@@ -56,15 +56,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) lora_expand(
   }
   wait_for_inputs();
 
-  uint4 base[SIDES][STEPS][2];
+  uint4 base[SIDES][2];
   UNROLL for (int side = 0; side < SIDES; ++side)
-    UNROLL for (int step = 0; step < STEPS; ++step)
-      UNROLL for (int half = 0; half < 2; ++half)
-        if (own_rows[half] >= 0 && own_column(step) < end_column)
-          base[side][step][half] =
-              *reinterpret_cast<const uint4*>(y + i64(own_rows[half]) * width + side * outputs + own_column(step));
+    UNROLL for (int half = 0; half < 2; ++half)
+      if (own_rows[half] >= 0 && own_column < end_column)
+        base[side][half] =
+            *reinterpret_cast<const uint4*>(y + i64(own_rows[half]) * width + side * outputs + own_column);
 
-  float changes[SIDES][STEPS][4][4] = {};
+  float changes[SIDES][4][4] = {};
   for (int group = 0; group < max(usage[0].groups, usage[GATED].groups); ++group) {
     if (group) {
       load_weights(group);
@@ -95,28 +94,26 @@ extern "C" __global__ void __launch_bounds__(THREADS) lora_expand(
       const u32* upper = shrunk[side][lane() / 4] + lane() % 4 * 2;
       const u32* lower = shrunk[side][lane() / 4 + 8] + lane() % 4 * 2;
       const u32 left[4] = {upper[0], lower[0], upper[1], lower[1]};
-      UNROLL for (int step = 0; step < STEPS; ++step)
-        UNROLL for (int pair = 0; pair < 4; ++pair) {
-          const u32 right[2] = {weights[side][step][pair].x, weights[side][step][pair].y};
-          mma(changes[side][step][pair], left, right);
-        }
+      UNROLL for (int pair = 0; pair < 4; ++pair) {
+        const u32 right[2] = {weights[side][pair].x, weights[side][pair].y};
+        mma(changes[side][pair], left, right);
+      }
     }
   }
 
-  UNROLL for (int step = 0; step < STEPS; ++step)
-    UNROLL for (int half = 0; half < 2; ++half) {
-      if (own_rows[half] < 0 || own_column(step) >= end_column) continue;
-      Vector result;
-      UNROLL for (int side = 0; side < SIDES; ++side) {
-        Vector values = to_vector(base[side][step][half]);
-        EACH(i) values.at[i] += changes[side][step][i / 2][2 * half + i % 2];
-        if (usage[side].rescales) {
-          const float* from = affine + i64(tile.slot) * 2 * width + side * outputs + own_column(step);
-          const Vector scale = load_vector(from), offset = load_vector(from + width);
-          EACH(i) values.at[i] = values.at[i] * scale.at[i] + offset.at[i];
-        }
-        EACH(i) result.at[i] = side ? result.at[i] * values.at[i] : activated(values.at[i], ACTIVATION);
+  UNROLL for (int half = 0; half < 2; ++half) {
+    if (own_rows[half] < 0 || own_column >= end_column) continue;
+    Vector result;
+    UNROLL for (int side = 0; side < SIDES; ++side) {
+      Vector values = to_vector(base[side][half]);
+      EACH(i) values.at[i] += changes[side][i / 2][2 * half + i % 2];
+      if (usage[side].rescales) {
+        const float* from = affine + i64(tile.slot) * 2 * width + side * outputs + own_column;
+        const Vector scale = load_vector(from), offset = load_vector(from + width);
+        EACH(i) values.at[i] = values.at[i] * scale.at[i] + offset.at[i];
       }
-      store_vector(out + i64(own_rows[half]) * outputs + own_column(step), result);
+      EACH(i) result.at[i] = side ? result.at[i] * values.at[i] : activated(values.at[i], ACTIVATION);
     }
+    store_vector(out + i64(own_rows[half]) * outputs + own_column, result);
+  }
 }

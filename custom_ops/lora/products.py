@@ -28,8 +28,7 @@ from autodeploy.custom_ops.lora.tiles import BASE, most_tiles, slots_of_rows
 GROUP = 16  # Ranks are padded to a multiple of this.
 MAX_LAYERS = 8
 SHRINK = {"WARPS": 8, "STEPS": 4}
-EXPAND = {"WARPS": 4, "STEPS": 2}
-EXPAND_GATED = {"WARPS": 8, "STEPS": 1}
+EXPAND_THREADS = 256  # A block of lora_expand.cu has as many columns.
 
 
 class _Layers(ctypes.Structure):
@@ -144,14 +143,12 @@ def _(
         return torch_path(lora_expand, reason)(*arguments)
     out = _empty_result(*arguments)
     rows, stretches, _, max_rank = sums.shape
-    shape = EXPAND_GATED if gated else EXPAND
-    threads = 32 * shape["WARPS"]
-    blocks = sum(ceil_div(width, threads * shape["STEPS"]) for width in (out.shape[-1:] if gated else widths))
+    blocks = sum(ceil_div(width, EXPAND_THREADS) for width in (out.shape[-1:] if gated else widths))
     layers = _Layers(len(widths), tuple(accumulate(widths, initial=0)))
-    defines = {"BF16": y.dtype == torch.bfloat16, "BY_ROW": assignment.ndim == 1, "GATED": gated, **shape}
-    kernel("lora_expand", ACTIVATION=ACTIVATION_NUMBERS[activation], **defines).launch(
+    defines = {"BF16": y.dtype == torch.bfloat16, "BY_ROW": assignment.ndim == 1, "GATED": gated}
+    kernel("lora_expand", THREADS=EXPAND_THREADS, ACTIVATION=ACTIVATION_NUMBERS[activation], **defines).launch(
         (_tile_count(assignment, rows, len(b)), blocks),
-        threads,
+        EXPAND_THREADS,
         *(out, aligned(y.contiguous()), sums.contiguous(), b, affine, usages, assignment, layers),
         *(rows, stretches, max_rank),
     )

@@ -13,7 +13,7 @@ VOCAB = 12  # So few tokens that a random drafter is often right.
 WIDTH = 64
 TAPS = [1, 2, 3]
 BLOCK = 4
-DFLASH2 = {"conv_kernel_size": 3, "conv_group_size": 16, "selector_rank": 8, "selector_top_k": 9}
+DFLASH2 = {"conv_kernel_size": 3, "conv_group_size": 16, "selector_rank": 8, "selector_top_k": VOCAB - 3}
 
 
 def random_matrix(*shape):
@@ -89,8 +89,9 @@ def save_block_drafter(folder, markov_head_type=None, sizes=None):
 def save_dflash2(folder, sizes=None):
     save_block_drafter(folder, sizes=sizes)
     config = json.loads((folder / "config.json").read_text())
-    config["dflash_config"] |= DFLASH2
     width, vocab = config["hidden_size"], config["vocab_size"]
+    # A random drafter is right only if most tokens are among its candidates.
+    config["dflash_config"] |= DFLASH2 | {"selector_top_k": vocab - 3}
     taps, group, rank, _ = DFLASH2.values()
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
     for name in (f"layers.{layer}.{sublayer}_conv" for layer in range(2) for sublayer in ("attention", "mlp")):
