@@ -12,7 +12,7 @@ from urllib.parse import unquote, urlsplit
 from urllib.request import url2pathname
 
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image
 
 from autodeploy.configs.schema import MultimodalConfig
 from autodeploy.errors import RequestError
@@ -50,6 +50,10 @@ class Reader:
             image = _opened(contents)
             if image.width * image.height > most:
                 raise Image.DecompressionBombError
+            image.load()
+            is_upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
+            if is_upright and image.mode == "RGB" and not image.has_transparency_data:
+                return image  # load_image would only copy it, twice.
             if image.mode.startswith("I;16"):  # Converting it to RGB would make all but the darkest pixels white.
                 image = image.convert("I").point(lambda level: level * (1 / 257))
             return load_image(_backed(image) if image.has_transparency_data else image)

@@ -70,6 +70,9 @@ struct Softmax {
   template <int N>
   DEVICE void mask(const Batch& batch, float (&scores)[N], int key) const {
     if (!CAUSAL) {
+      const int last = key + 2 * N - 1;
+      const int farthest = max(position[1] - key, SEES_SPAN ? 0 : last - position[0]);
+      if (!__any_sync(ALL_LANES, last >= length || farthest >= batch.window)) return;  // most tiles are seen whole
       UNROLL for (int i = 0; i < N; i++) {
         const int column = key + lane() % 4 * 2 + i / 4 * 8 + i % 2;
         const int back = position[i / 2 % 2] - column;

@@ -22,6 +22,8 @@ CONFIG_FILES = ("preprocessor_config.json", "processor_config.json")
 _BEFORE = "Before"
 _AFTER = "After"
 
+_STRIP_VALUES = 1 << 19  # So many fit a core's cache in float32.
+
 
 @dataclass(frozen=True)
 class ProcessorSpec:
@@ -51,9 +53,9 @@ class Processor:
         return template.get("default") if isinstance(template, dict) else template
 
     def rounding_early(self) -> "Processor":
-        """A copy that rounds pixels to the model's dtype as soon as they are normalized.
+        """A copy that normalizes pixels in strips, and rounds each to the model's dtype at once.
 
-        Most of a processor's time goes into moving them about afterwards, which then has half of the bytes to move.
+        Most of a processor's time goes into touching fresh memory. This way no whole picture exists in float32.
         """
         import torch
 
@@ -61,9 +63,12 @@ class Processor:
         if normalize is None:
             return self
 
-        def normalize_and_round(*arguments: Any, **options: Any) -> Any:
-            pixels = normalize(*arguments, **options)
-            return pixels.to(getattr(torch, self._dtype)) if pixels.is_floating_point() else pixels
+        def normalize_and_round(images: torch.Tensor, *arguments: Any, **options: Any) -> torch.Tensor:
+            rounded = torch.empty(images.shape, dtype=getattr(torch, self._dtype))
+            strips = 2 + images.numel() // _STRIP_VALUES  # Even the probe's small pictures are cut, so it checks that.
+            for strip, target in zip(images.chunk(strips, -2), rounded.chunk(strips, -2), strict=True):
+                target.copy_(normalize(strip, *arguments, **options))
+            return rounded
 
         early = copy.copy(self)
         early._processor = copy.copy(self._processor)

@@ -3,6 +3,7 @@ from itertools import accumulate
 import pytest
 import torch
 
+from autodeploy.custom_ops.launch.kernel import Gpu, planning_for
 from autodeploy.custom_ops.vision.packed_attention import packed_attention
 from autodeploy.custom_ops.vision.rotate_patches import rotate_patches
 from tests.custom_ops.fusion_checks import HALVES, assert_rounded, compiling, in_float32, launching, random
@@ -23,6 +24,16 @@ def test_one_kernel_rotates_every_size():
     assert len(kernels) == 1
 
 
+def test_a_small_picture_compiles_the_attention_kernel_of_a_large_one():
+    def kernels(patches):
+        bounds = torch.empty(2, dtype=torch.int32, device="meta")
+        inputs = projected(patches, 16, 72, dtype=torch.bfloat16, device="meta")
+        with planning_for(Gpu(90, 132, 227 << 10)), compiling(90) as take:
+            return take(packed_attention, *inputs, bounds, patches, 0.1)
+
+    assert kernels(64) == kernels(9000) != set()
+
+
 @pytest.mark.gpu
 @HALVES
 @pytest.mark.parametrize("shape", [(1, 2, 8), (333, 16, 72), (1000, 12, 128)])
@@ -38,7 +49,9 @@ def test_the_rope_kernel(dtype, shape):
 @pytest.mark.gpu
 @HALVES
 @pytest.mark.parametrize("head_dim", [16, 64, 72, 80, 128])
-@pytest.mark.parametrize("lengths", [[1], [1500], [64, 64, 16, 4, 300] * 9], ids=["one", "whole", "windows"])
+@pytest.mark.parametrize(
+    "lengths", [[1], [1500], [5003], [64, 64, 16, 4, 300] * 9], ids=["one", "few", "many", "windows"]
+)
 def test_the_attention_kernel(dtype, head_dim, lengths):
     query, key, value = projected(sum(lengths), 4, head_dim, dtype=dtype, device="cuda")
     bounds = torch.tensor([0, *accumulate(lengths)], device="cuda")
