@@ -47,7 +47,7 @@ SETTINGS = {
 EXPERT_COUNTS = "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"
 LAYER_KINDS = "layer_types", "mlp_layer_types", "no_rope_layers"
 SMALL_BUDGETS = {"index_topk": 128, "indexer_budget": 128, "index_topk_blocks": 2, "sparse_topk_blocks": 2}
-TOWER_DEPTHS = "depth", "num_hidden_layers", "vt_num_hidden_layers"
+TOWER_DEPTHS = "depth", "n_layers", "num_hidden_layers", "vt_num_hidden_layers"
 
 
 def spell_out_layer_kinds(config: Section, text: Section) -> None:

@@ -4,6 +4,7 @@ import torch
 from torch.fx import Node
 
 from autodeploy.custom_ops.attention.attention import attention
+from autodeploy.custom_ops.attention.cached_attention import MOST_LATENT
 from autodeploy.custom_ops.attention.latent_attention import latent_attention
 from autodeploy.transforms.graph import TOKENS, argument, call, constants, replace, reshape, value
 from autodeploy.transforms.insert_cached_attention import cached_options, write_to_cache
@@ -46,9 +47,13 @@ def cache_latent_attention(program: Program) -> int:
     count = 0
     for node in program.calls(attention):
         compressed = _compressed(node) if argument(node, "causal") and not argument(node, "bias") else None
-        if compressed and compressed.weight in constant and value(node).dtype == program.dtype:
-            replace(node, _attend(program, node, *compressed))
-            count += 1
+        if not compressed or compressed.weight not in constant or value(node).dtype != program.dtype:
+            continue
+        # A window's keys and values are few, so caching those costs less than leaving the kernels.
+        if program.gpu and argument(node, "window") and value(compressed.latent).shape[-1] > MOST_LATENT:
+            continue
+        replace(node, _attend(program, node, *compressed))
+        count += 1
     return count
 
 

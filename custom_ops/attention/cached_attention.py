@@ -13,6 +13,7 @@ from autodeploy.custom_ops.attention.layer import Layer
 from autodeploy.custom_ops.launch import kernel
 from autodeploy.custom_ops.launch.library import cuda, fake, op, references, torch_path
 
+MOST_LATENT = 512  # The kernels take no wider one.
 _MOST_QUERIES = 256  # at a time: smaller pieces skip more of the masked scores, larger ones cost fewer calls
 _MOST_SCORES = 1 << 25
 
@@ -25,7 +26,7 @@ def unsupported(query: Tensor, cache: Tensor, value_dim: int = 0) -> str | None:
     if query.dtype not in kernel.HALF_DTYPES:
         return f"the attention kernels take bfloat16 and float16, not {str(query.dtype).removeprefix('torch.')}"
     if value_dim and cache.shape[-1] == key_dim:
-        if key_dim % 8 or value_dim % 8 or key_dim > 576 or value_dim > 512:
+        if key_dim % 8 or value_dim % 8 or key_dim > 576 or value_dim > MOST_LATENT:
             return (
                 "the attention kernels take latents up to 512 and their keys up to 576, in multiples of 8, "
                 f"not {value_dim} and {key_dim}"

@@ -7,6 +7,8 @@ from autodeploy.compiler.compiler import traced_program
 from autodeploy.configs.layers import load_config
 from autodeploy.custom_ops.attention.attention import attention
 from autodeploy.custom_ops.attention.latent_attention import latent_attention
+from autodeploy.custom_ops.launch.gpus import CARDS
+from autodeploy.custom_ops.launch.kernel import planning_for
 from autodeploy.errors import ConfigError
 from autodeploy.transforms.cache_latent_attention import cache_latent_attention
 from autodeploy.transforms.fuse_latent_rope import fuse_latent_rope
@@ -77,6 +79,15 @@ def test_ordinary_attention_gives_the_same_from_a_larger_cache(tiny, window):
 def test_each_layer_keeps_its_window(tiny):
     _, program = compiled(tiny("deepseek_v3")[0], kv_cache_config={"max_attention_window": [8, 4096]})
     assert [node.kwargs["window"] for node in program.calls(latent_attention)] == [8, 0] * 2
+
+
+def test_a_sliding_layer_with_too_wide_a_latent_stays_on_the_kernels(tiny):
+    folder, _ = tiny("deepseek_v3", num_hidden_layers=2, first_k_dense_replace=2, kv_lora_rank=520)
+    with planning_for(CARDS["H100"].gpu):
+        _, program = compiled(folder, dtype="bfloat16", kv_cache_config={"max_attention_window": [8, 64]})
+    assert [pool.spec.kind for pool in program.pools] == ["mla", "sliding"]
+    [slow_path] = program.costs.slow_paths
+    assert slow_path.startswith("latent_attention (1 call)")
 
 
 def test_the_backend_setting_covers_latent_attention(tiny):

@@ -85,7 +85,7 @@ def test_references_agree(lengths, group, overlap, kept, tokens_per_block):
         (Layer(64, 512, 128, 4, True, 512, 32), torch.bfloat16),
         (Layer(64, 512, 128, 128, False, 0, 32), torch.bfloat16),
         (Layer(8, 512, 128, 4, True, 0, 16), torch.bfloat16),
-        (Layer(5, 40, 7, 3, True, 50, 10), torch.float16),
+        (Layer(5, 40, 7, 3, True, 150, 10), torch.float16),
     ],
     ids=str,
 )
