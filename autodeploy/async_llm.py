@@ -162,6 +162,7 @@ class AsyncLLM:
         request = await run_in_thread(None, partial(prepare, params, adapter))  # A long prompt would hold up others.
         if adapter:
             adapter.apply_to(request)
+        await self._client.check_grammar(request)
         async with aclosing(self._client.stream([request])) as updates:
             async for outputs in updates:
                 yield as_it_stands(outputs[0])

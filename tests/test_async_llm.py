@@ -3,6 +3,7 @@ import copy
 import random
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from enum import StrEnum
@@ -20,8 +21,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from autodeploy import LLM, AsyncLLM, AutoDeployError, CheckpointError, ConfigError, RequestError, SamplingParams
 from autodeploy.configs.schema import ServerConfig
 from autodeploy.engine import calls
+from autodeploy.engine.child import Call
 from autodeploy.engine.engine_process import _Worker
-from autodeploy.engine.messages import Add
+from autodeploy.engine.messages import Add, Cancel
 from autodeploy.scheduling.sequence import Sequence
 from autodeploy.server.access import guarded
 from autodeploy.server.app import create_app
@@ -237,6 +239,22 @@ def test_a_grammar_that_fails_in_the_engines_process_is_answered():
     [failure] = parent.send.call_args.args[0].events
     assert failure.sequence_id == 7
     assert "Cannot allocate memory" in str(failure.error)
+
+
+def test_an_abandoned_grammar_that_is_still_waiting_is_never_compiled():
+    deployment = Mock(threads=ThreadPoolExecutor(1))
+    parent = SimpleNamespace(send=Mock())
+    may_end = threading.Event()
+    deployment.threads.submit(may_end.wait)
+    worker = _Worker(deployment, parent)
+    for ticket in (1, 2):
+        worker.take(Call(ticket, calls.check_grammar, ({"regex": str(ticket)},), {}))
+    worker.take(Cancel(1))
+    may_end.set()
+    deployment.threads.shutdown()
+    [compiled] = deployment.intake.grammars.matcher.call_args_list
+    assert compiled.args[0].structured_outputs.regex == "2"
+    assert [sent.args[0].ticket for sent in parent.send.call_args_list] == [1, 2]
 
 
 def test_a_start_up_error_keeps_its_class_and_leaves_no_process(tmp_path):

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from autodeploy.core.encoder_input import Tokens
-from autodeploy.core.sampling_params import SamplingParams
+from autodeploy.core.sampling_params import SamplingParams, StructuredOutputsParams
 from autodeploy.engine.encoding.facts import EncoderFacts, Row, Wanted
 
 if TYPE_CHECKING:
@@ -19,11 +19,11 @@ def stats(deployment: "Deployment") -> dict[str, Any]:
     return deployment.stats()
 
 
-def check_grammar(deployment: "Deployment", params: SamplingParams) -> Future[None]:
+def check_grammar(deployment: "Deployment", wanted: StructuredOutputsParams) -> Future[None]:
     """Compile a grammar into the cache, beside the loop. The future's error refuses it."""
 
     def compile_it() -> None:
-        deployment.intake.grammars.matcher(params)
+        deployment.intake.grammars.matcher(SamplingParams(structured_outputs=wanted))
 
     return deployment.threads.submit(compile_it)
 

@@ -15,13 +15,12 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, overload
 
 from autodeploy.configs.schema import Config
 from autodeploy.core.outputs import RequestOutput
-from autodeploy.core.sampling_params import SamplingParams
 from autodeploy.engine import calls, child
 from autodeploy.engine.adapters.catalog import Catalog
 from autodeploy.engine.child import Call, Close, Failed, Reply
 from autodeploy.engine.distributed import torchrun
 from autodeploy.engine.intake import Intake
-from autodeploy.engine.messages import Abort, Add, Ready, Release, Stage, Start, Stepped
+from autodeploy.engine.messages import Abort, Add, Cancel, Ready, Release, Stage, Start, Stepped
 from autodeploy.engine.request import OpenRequests, Request
 from autodeploy.errors import AutoDeployError
 from autodeploy.model.tokenizer import load_tokenizer
@@ -132,15 +131,19 @@ class EngineClient:
 
     def call(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Future[Any]:
         """Have the engine's process run one of the functions in calls.py, between two steps."""
-        reply = Future[Any]()
-        reply.set_running_or_notify_cancel()  # It cannot be called back.
-        ticket = next(self._tickets)
-        message = child.pack(Call(ticket, function, arguments, keywords))
-        with self._lock:
-            self._raise(self.error)
-            self._replies[ticket] = reply
-        self._outbox.put(message)
-        return reply
+        return self._ask(Call(next(self._tickets), function, arguments, keywords))
+
+    async def check_grammar(self, request: Request) -> None:
+        """Raise if the request's grammar does not compile. That can take a minute, so no thread waits for it."""
+        wanted = request.completions[0].sequence.params.structured_outputs
+        if wanted is None:
+            return
+        call = Call(next(self._tickets), calls.check_grammar, (wanted,), {})
+        try:
+            await asyncio.wrap_future(self._ask(call))
+        except asyncio.CancelledError:
+            self._send(Cancel(call.ticket))
+            raise
 
     def stats(self, timeout: float | None = None) -> dict[str, Any]:
         """As of the end of the current step, or the last known if that takes over `timeout` seconds."""
@@ -167,10 +170,17 @@ class EngineClient:
                 enter_stage(message.name)
         self._stats = message.stats
         tokenizer = load_tokenizer(message.tokenizer) if message.tokenizer else None
-        return Intake(tokenizer, message.facts, check_grammar=self._check_grammar)
+        return Intake(tokenizer, message.facts, compiles_grammars=False)
 
-    def _check_grammar(self, params: SamplingParams) -> None:
-        self.call(calls.check_grammar, params).result()
+    def _ask(self, call: Call) -> Future[Any]:
+        reply = Future[Any]()
+        reply.set_running_or_notify_cancel()  # Every call gets its reply, even one that is cancelled.
+        message = child.pack(call)
+        with self._lock:
+            self._raise(self.error)
+            self._replies[call.ticket] = reply
+        self._outbox.put(message)
+        return reply
 
     def _load_adapter(self, location: str) -> str:
         return self.call(calls.load_adapter, location).result()

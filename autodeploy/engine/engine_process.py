@@ -17,7 +17,7 @@ from autodeploy.engine.child import Call, Parent, Reply
 from autodeploy.engine.deployment import Deployment
 from autodeploy.engine.distributed import ranks
 from autodeploy.engine.events import Failure
-from autodeploy.engine.messages import Abort, Add, Ready, Release, Stage, Start, Stepped
+from autodeploy.engine.messages import Abort, Add, Cancel, Ready, Release, Stage, Start, Stepped
 from autodeploy.errors import AutoDeployError
 from autodeploy.runtime.devices import running_on
 from autodeploy.scheduling.sequence import Sequence
@@ -39,6 +39,7 @@ class _Worker:
         self._deployment = deployment
         self._parent = parent
         self._compiling: dict[int, Future[Matcher | None]] = {}  # The keys are sequence ids.
+        self._answering: dict[int, Future[Any]] = {}  # The keys are the tickets of calls.
         self._held: deque[object] = deque()  # The first is a call that waits for the engine to be idle.
 
     def run(self) -> None:
@@ -85,6 +86,8 @@ class _Worker:
                 self._deployment.adapters.collect()
             case Call():
                 self._call(message)
+            case Cancel(ticket) if work := self._answering.get(ticket):
+                work.cancel()
 
     def _add(self, sequence: Sequence) -> None:
         try:
@@ -121,12 +124,15 @@ class _Worker:
         except AutoDeployError as error:
             result = error
         if isinstance(result, Future):
+            self._answering[call.ticket] = result
             result.add_done_callback(partial(self._reply_with, call.ticket))
         else:
             self._parent.send(Reply(call.ticket, result))
 
     def _reply_with(self, ticket: int, done: Future[Any]) -> None:
-        self._parent.send(Reply(ticket, _error_of(done) or done.result()))
+        del self._answering[ticket]
+        result = None if done.cancelled() else _error_of(done) or done.result()
+        self._parent.send(Reply(ticket, result))
 
 
 def _error_of(done: Future[Any]) -> AutoDeployError | None:

@@ -4,7 +4,6 @@ import hashlib
 import itertools
 import math
 import random
-from collections.abc import Callable
 from collections.abc import Sequence as Several
 from dataclasses import dataclass, field, replace
 from reprlib import repr as brief
@@ -51,10 +50,10 @@ class Intake:
         self,
         tokenizer: Any,
         facts: ModelFacts,
-        check_grammar: Callable[[SamplingParams], None] | None = None,
+        compiles_grammars: bool = True,
         is_own: bool = False,
     ) -> None:
-        """Grammars are compiled where the engine is. If that is another process, `check_grammar` asks it to.
+        """Grammars are compiled where the engine is. If that is another process, see `EngineClient.check_grammar`.
 
         With `is_own`, requests come from the user's own program, and may name any file or URL as an image.
         """
@@ -63,7 +62,7 @@ class Intake:
         self.vocab_size = facts.vocab_size
         self.max_seq_len = facts.max_seq_len
         self._facts = facts
-        self._check_grammar = check_grammar
+        self._compiles_grammars = compiles_grammars
         self._generation = GenerationConfig(facts.generation_config, self.vocab_size)
         self._ends = self._generation.ends
         # A fine-tune may end its turns with a token that only its tokenizer names.
@@ -229,8 +228,6 @@ class Intake:
         if pictures:
             first = self.images.attach(first, pictures)
         self._facts.capacity.check(first)
-        if params.structured_outputs and self._check_grammar:
-            self._check_grammar(params)
         completions = [self._completion(first, index, params, named_stops, rules) for index in range(params.n)]
         scores: list[Logprobs | None] | None = None if params.prompt_logprobs is None else [None]
         outputs = [completion.output for completion in completions]
@@ -264,7 +261,7 @@ class Intake:
         output = CompletionOutput(index, logprobs=None if params.logprobs is None else [])
         markers = markers_of(self.tokenizer).texts if rules else None
         detokenizer = None if self.tokenizer is None else Detokenizer(self.tokenizer, first.tokens, params, markers)
-        matcher = None if self._check_grammar else self.matcher(params)
+        matcher = self.matcher(params) if self._compiles_grammars else None
         forced_end = self._generation.forced_end(params)
         return Completion(sequence, output, detokenizer, named_stops, matcher, rules=rules, forced_end=forced_end)
 

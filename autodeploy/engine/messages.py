@@ -44,6 +44,13 @@ class Abort:
 
 
 @dataclass
+class Cancel:
+    """Nobody waits for a call any more. If its work has yet to begin, it never does."""
+
+    ticket: int
+
+
+@dataclass
 class Release:
     """The client has no more use for an adapter that it has loaded."""
 

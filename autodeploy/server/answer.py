@@ -137,6 +137,7 @@ class Answer(ABC):
             requests = await in_thread(self._prepare)
             if held := picture_bytes(requests):
                 current_exchange().until_sent.enter_context(self.service.pictures.taken(held))
+            await self.service.engine.check_grammar(requests[0])  # They all have the same.
             async with aclosing(self.service.run(requests, self._arrived)) as updates:
                 last = await (self._send_stream if self.stream else self._send_whole)(updates, send)
             await send({"type": "http.response.body", "body": last})
