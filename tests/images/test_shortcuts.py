@@ -74,5 +74,5 @@ def test_pixels_are_rounded_early_only_if_that_changes_none(seeing, monkeypatch,
         return inputs
 
     monkeypatch.setattr(own_class, "__call__", call)
-    monkeypatch.setattr(own_class, "rescale_and_normalize", lambda self, pixels: pixels / 3, raising=False)
+    monkeypatch.setattr(own_class, "rescale_and_normalize", lambda self, pixels, *_: pixels.float() / 4, raising=False)
     assert probe(Door(copy.deepcopy(tiny.model)), processor, max_pixels=10_000).rounds_early == is_exact

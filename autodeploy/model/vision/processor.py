@@ -159,7 +159,8 @@ def _call_options(processor: Any) -> dict[str, bool]:
 
 
 def _load(spec: ProcessorSpec, tokenizer: "PreTrainedTokenizerBase") -> Any:
-    """AutoProcessor would also load the parts for video and sound, which need further libraries."""
+    """AutoProcessor would insist on the parts for video and sound, which need further libraries."""
+    import transformers
     from transformers import AutoConfig, ProcessorMixin
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
     from transformers.models.auto.processing_auto import PROCESSOR_MAPPING, AutoProcessor, processor_class_from_name
@@ -177,8 +178,8 @@ def _load(spec: ProcessorSpec, tokenizer: "PreTrainedTokenizerBase") -> Any:
     options |= dict.fromkeys(own_class.get_attributes())
     options["tokenizer"] = tokenizer
     options["image_processor"] = AutoImageProcessor.from_pretrained(spec.folder, **trust)
+    if "video_processor" in options:
+        with suppress(Exception):  # A few processors read its settings, and the others must not fail for want of it.
+            options["video_processor"] = transformers.AutoVideoProcessor.from_pretrained(spec.folder, **trust)
     unchecked = type(own_class.__name__, (own_class,), {"check_argument_for_proper_class": lambda *_: None})
-    try:
-        return unchecked(**options)
-    except AttributeError:  # It reads the settings of a part that was left out.
-        return own_class.from_pretrained(spec.folder, **trust)
+    return unchecked(**options)
