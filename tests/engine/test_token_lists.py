@@ -5,12 +5,13 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 from autodeploy import RequestError
 from autodeploy.text.grammar import masks
 from autodeploy.text.token_filter import TokenFilter
 from tests.helpers import all_logprobs, deploy, greedy, random_tokens, save_tiny
-from tests.text.templates import byte_tokenizer
 
 PROMPT = random_tokens(9)
 NAMED = [7, 200, 31]
@@ -19,9 +20,15 @@ NAMED = [7, 200, 31]
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
-    tokenizer = byte_tokenizer("", with_tokens=False)
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    by_bytes = Tokenizer(models.BPE({letter: token for token, letter in enumerate(alphabet)}, merges=[]))
+    by_bytes.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    by_bytes.decoder = decoders.ByteLevel()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=by_bytes, eos_token="<|end|>")
     tokenizer.save_pretrained(folder)
-    return folder, save_tiny(folder, "llama", vocab_size=len(tokenizer), num_hidden_layers=1)
+    return folder, save_tiny(
+        folder, "llama", vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id, num_hidden_layers=1
+    )
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
