@@ -67,12 +67,15 @@ def test_pixels_are_rounded_early_only_if_that_changes_none(seeing, monkeypatch,
     processor = Processor(spec, tiny.llm.get_tokenizer())
     own_class = type(processor._processor.image_processor)
     own_call = own_class.__call__
+    is_pillows = not hasattr(own_class, "rescale_and_normalize")  # It is then given torchvision's last step.
 
-    def call(self, *arguments, **options):  # It ends as the processors that need torchvision do.
+    def call(self, *arguments, **options):
         inputs = own_call(self, *arguments, **options)
-        inputs["pixel_values"] = afterwards(self.rescale_and_normalize(inputs["pixel_values"]))
+        pixels = inputs["pixel_values"]
+        inputs["pixel_values"] = afterwards(self.rescale_and_normalize(pixels) if is_pillows else pixels)
         return inputs
 
     monkeypatch.setattr(own_class, "__call__", call)
-    monkeypatch.setattr(own_class, "rescale_and_normalize", lambda self, pixels, *_: pixels.float() / 4, raising=False)
+    if is_pillows:
+        monkeypatch.setattr(own_class, "rescale_and_normalize", lambda self, pixels: pixels / 3, raising=False)
     assert probe(Door(copy.deepcopy(tiny.model)), processor, max_pixels=10_000).rounds_early == is_exact
