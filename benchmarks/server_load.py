@@ -1,6 +1,6 @@
 """A seeded soak: valid, clumsy and abandoned requests from many clients, against a small KV pool.
 
-    python benchmarks/server_load.py
+    python benchmarks/server_load.py [MODEL]
 
 It exits 1 on a 5xx, a greedy answer that differs from the one made alone, a block left in use, or memory that grows
 after the first rounds. Other flags are the model's settings.
@@ -160,13 +160,22 @@ async def run(url: str, pid: int, options: argparse.Namespace) -> bool:
     return not soak.outcomes["faults"] and sizes[-1] <= (1 + ALLOWED_GROWTH) * max(sizes[:WARM_ROUNDS])
 
 
+def template_flags(model: str) -> list[str]:
+    """The soak also chats, so a model without a template is given a plain one."""
+    from transformers import AutoTokenizer
+
+    plain = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:"
+    return [] if AutoTokenizer.from_pretrained(model).chat_template else [f"--chat-template={plain}"]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("model", nargs="?", help="one with a chat template; by default a tiny one")
+    parser.add_argument("model", nargs="?", help="by default a tiny one")
     parser.add_argument("--requests", type=int, default=100_000)
     parser.add_argument("--clients", type=int, default=100)
     options, settings = parser.parse_known_args()
-    with serving(options.model or TINY_MODEL, [*([] if options.model else TINY), *SMALL_POOL, *settings]) as server:
+    own = template_flags(options.model) if options.model else TINY
+    with serving(options.model or TINY_MODEL, [*own, *SMALL_POOL, *settings]) as server:
         sound = asyncio.run(run(*server, options))
     sys.exit(0 if sound else "The soak found a fault.")
 

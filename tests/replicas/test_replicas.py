@@ -70,7 +70,9 @@ def test_the_replicas_run_at_the_commands_priority(server):
 
 def test_the_key_and_the_limits_hold(server):
     assert httpx.get(f"{server.url}/health").status_code == 200
-    for path in "/v1/models", "/metrics":
+    assert httpx.post(f"{server.url}/ping").status_code == 200
+    assert eventually(lambda: server.http.get("/load").json() == {"server_load": 0})
+    for path in "/v1/models", "/metrics", "/load":
         assert refusal(httpx.get(server.url + path), 401)["code"] == "invalid_api_key"
     assert refusal(server.http.post("/v1/completions", json={"prompt": [5], "n": limits.N + 1}))["param"] == "n"
     assert "not valid JSON" in refusal(server.http.post("/v1/completions", content=b"{"))["message"]
