@@ -19,12 +19,12 @@ def settings_schema() -> Schema:
     for name, alias in ALIASES.items():
         own = {key: rule for key, rule in _find(schema, alias.setting).items() if key not in ("default", "title")}
         if alias.convert:
-            own = {"type": "boolean"} if alias.is_switch else {"type": ["integer", "string"]}
-        section, _, last = name.rpartition(".")
-        _properties(schema, section)[last] = own | {"description": f"Another name for {alias.setting}."}
+            own = {"type": "boolean"} if alias.is_switch else {"type": ["integer", "string", "object"]}
+        _add(schema, name, own | {"description": f"Another name for {alias.setting}."})
+    for name, accepted in ALREADY_SO.items():
+        _add(schema, name, {"enum": list(accepted), "description": "It is so anyway."})
     top = schema["properties"]
     top |= {name: {"description": f"Not needed: {reason}."} for name, reason in NOT_NEEDED.items()}
-    top |= {name: {"enum": list(values), "description": "It is so anyway."} for name, values in ALREADY_SO.items()}
     # vLLM's files spell a key as its flag.
     top |= {name.replace("_", "-"): {"$ref": f"#/properties/{name}"} for name in top if "_" in name}
     return _DIALECT | schema | {"title": "AutoDeploy settings", "type": ["object", "null"]}
@@ -51,6 +51,15 @@ def _add_short_forms(schema: Schema, own: Schema, section: type[Section]) -> Non
         if others:
             shown = {key: rules.pop(key) for key in ("description", "default") if key in rules}
             own["properties"][name] = {"anyOf": [rules, *others], **shown}
+
+
+def _add(schema: Schema, key: str, rules: Schema) -> None:
+    """A dotted key may be in one of our sections, or in a mapping that only they have."""
+    section, _, name = key.rpartition(".")
+    if section and section not in Config.sections():
+        schema["properties"].setdefault(section, {"type": "object"}).setdefault("properties", {})[name] = rules
+    else:
+        _properties(schema, section)[name] = rules
 
 
 def _properties(schema: Schema, dotted_section: str) -> Schema:

@@ -45,6 +45,8 @@ def test_the_manual_is_current():
         ((FOLDER / "default.yaml").read_text(), True),
         ("{max-model-len: 32k, dtype: half, enforce_eager: true, port: 1, runner: pooling}", True),
         ("{plugins: a.py, transforms: {a: false, b: null}, cuda_graph_config: false, kv_cache_config: null}", True),
+        ("{limit_mm_per_prompt: {image: 2, video: 0}, structured_outputs_config: {backend: auto}}", True),
+        ("limit_mm_per_prompt: {video: 1}", False),
         ("max_seqlen: 8", False),
         ("block_size: 0", False),
         ("server: {api_key: secret}", False),
