@@ -8,6 +8,7 @@ import pytest
 from autodeploy.cli.batch import prepare
 from autodeploy.cli.generate import _record
 from autodeploy.errors import RequestError
+from autodeploy.server.pictures import picture_bytes
 from tests.helpers import greedy
 from tests.server.running import refusal, serving
 from tests.tiny_vision import data_url, errors, generate, picture, saved
@@ -77,6 +78,13 @@ def test_the_image_flag_and_a_batch_file_give_the_chats_prompt(tiny, tmp_path):
     record = json.loads(json.dumps(_record("What?", [str(path)])))
     found = prepare(tiny.llm, record, greedy(), chat=False).completions[0].sequence
     assert (found.tokens, found.hash_keys) == (expected.tokens, expected.hash_keys)
+
+
+def test_the_server_counts_the_pixels_that_a_request_holds(tiny):
+    with_picture = tiny.llm.prepare_chat(asked(URL_PART, QUESTION))
+    side = tiny.model.config.vision_config.image_size
+    assert picture_bytes([with_picture]) >= 3 * side * side * 4
+    assert picture_bytes([tiny.llm.prepare_chat(asked(QUESTION))]) == 0
 
 
 def test_each_of_the_servers_chat_apis_takes_pictures(tiny, tmp_path):

@@ -333,3 +333,22 @@ def test_a_bad_request_is_refused(server, path, body, says):
     assert response.status_code == 400
     assert says in response.json()["error"]["message"]
     assert ("type" in response.json()) == path.startswith("messages")
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        {"type": "object", "propertyNames": {"pattern": "^a"}},
+        {"type": "string", "pattern": "^(?!a)"},
+        {"type": "string", "format": "odd"},
+    ],
+)
+def test_a_format_that_is_not_strict_is_enforced_as_far_as_it_can_be(server, odd):
+    def answer(strict):
+        schema = {"type": "object", "properties": {"a": odd}, "required": ["a"]}
+        wanted = {"type": "json_schema", "json_schema": {"schema": schema, "strict": strict}}
+        body = {"messages": QUESTION, "response_format": wanted, "max_tokens": 6, "enable_thinking": False}
+        return server.http.post("/v1/chat/completions", json=body)
+
+    assert answer(strict=False).json()["choices"][0]["message"]["content"] == '{"a": '
+    refusal(answer(strict=True))
