@@ -48,8 +48,9 @@ PROMPTS = [random_tokens(length, seed=length) for length in (1, 5, 23, 14)]
 CAUSES = {
     "both an encoder and a decoder": "An encoder and a decoder",
     "requires the .* library": "Needs a library that the sweep does not install",
-    r"takes (block_)?indices|sparse attention|indexer": "Sparse attention of another form",
-    "position_bias|adds a bias|mask or a bias": "A bias on the attention scores",
+    "sparse attention|indexer|compressed groups": "Sparse attention of another form",
+    "adds a bias|mask or a bias": "A bias on the attention scores, other than Inkling's",
+    "attention takes": "Attention with further inputs, such as a sink for each token",
     "is not causal|neither causal|Its cache": "A mask that is not causal, windowed or chunked",
     "control flow|depend on their values": "Control flow or shapes that depend on values",
     "another path|only one number|into blocks|depends on the length": "Depends on the sequence's length",

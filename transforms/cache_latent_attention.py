@@ -14,6 +14,8 @@ from autodeploy.transforms.program import Program
 
 aten = torch.ops.aten
 
+_FEW_KEYS = 2048  # Caching so many keys and values costs less than a latent that the kernels do not take.
+
 
 def _filled(target: object, source: object, start: object, end: object) -> Call:
     """target[..., start:end].copy_(source)"""
@@ -49,8 +51,8 @@ def cache_latent_attention(program: Program) -> int:
         compressed = _compressed(node) if argument(node, "causal") and not argument(node, "bias") else None
         if not compressed or compressed.weight not in constant or value(node).dtype != program.dtype:
             continue
-        # A window's keys and values are few, so caching those costs less than leaving the kernels.
-        if program.gpu and argument(node, "window") and value(compressed.latent).shape[-1] > MOST_LATENT:
+        sees_few = (argument(node, "window") or program.max_seq_len) <= _FEW_KEYS
+        if program.gpu and sees_few and value(compressed.latent).shape[-1] > MOST_LATENT:
             continue
         replace(node, _attend(program, node, *compressed))
         count += 1

@@ -84,7 +84,8 @@ def test_each_layer_keeps_its_window(tiny):
 def test_a_sliding_layer_with_too_wide_a_latent_stays_on_the_kernels(tiny):
     folder, _ = tiny("deepseek_v3", num_hidden_layers=2, first_k_dense_replace=2, kv_lora_rank=520)
     with planning_for(CARDS["H100"].gpu):
-        _, program = compiled(folder, dtype="bfloat16", kv_cache_config={"max_attention_window": [8, 64]})
+        windows = {"max_attention_window": [8, 4096]}
+        _, program = compiled(folder, dtype="bfloat16", max_seq_len=4096, kv_cache_config=windows)
     assert [pool.spec.kind for pool in program.pools] == ["mla", "sliding"]
     [slow_path] = program.costs.slow_paths
     assert slow_path.startswith("latent_attention (1 call)")
