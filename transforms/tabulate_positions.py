@@ -1,4 +1,5 @@
 import operator
+from collections.abc import Iterable
 from functools import cache
 
 import torch
@@ -17,6 +18,7 @@ COMPLEX = aten.ones_like.default, aten.polar.default, aten.view_as_real.default
 SPLITS = aten.split.Tensor, aten.split_with_sizes.default, aten.chunk.default, operator.getitem
 SECTIONS = *SPLITS, aten.expand.default, aten.copy.default, aten.slice_scatter.default, aten.select_scatter.default
 MAX_TABLE_BYTES = 128 * 2**20  # beyond this, the memory is worth more than the few launches
+MAX_TOTAL_BYTES = 4 * MAX_TABLE_BYTES  # In some models each layer has angles of its own.
 
 
 @transform
@@ -30,7 +32,7 @@ def tabulate_positions(program: Program) -> int:
         if varying and all(source in derived for source in varying) and _is_per_token(node):
             derived[node] = None
     results = dict.fromkeys(_viewed(node) for node in derived if any(user not in derived for user in node.users))
-    worthwhile = [node for node in results if _is_worth_a_table(node, program)]
+    worthwhile = _worth_a_table(results, program)
 
     @cache
     def tabulated(node: Node) -> Node:
@@ -66,6 +68,13 @@ def _viewed(node: Node) -> Node:
     return _viewed(node.all_input_nodes[0])
 
 
-def _is_worth_a_table(node: Node, program: Program) -> bool:
-    size = value(node).nbytes // TOKENS * program.max_seq_len
-    return value(node).is_floating_point() and size <= MAX_TABLE_BYTES
+def _worth_a_table(results: Iterable[Node], program: Program) -> list[Node]:
+    """The earliest ones go first, since those are the ones that all layers share."""
+    chosen = []
+    room = MAX_TOTAL_BYTES
+    for node in results:
+        size = value(node).nbytes // TOKENS * program.max_seq_len
+        if value(node).is_floating_point() and size <= min(MAX_TABLE_BYTES, room):
+            chosen.append(node)
+            room -= size
+    return chosen

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from autodeploy import ConfigError
+from autodeploy.transforms import tabulate_positions
 from tests.engine.test_sparse_attention import assert_accurate_on_the_kernels, made_dense, needs_shared_functions
 from tests.helpers import (
     assert_matches,
@@ -72,6 +73,12 @@ def test_rejected_drafts_leave_no_entry(saved):
 def test_other_caches_are_refused(saved, cache):
     with pytest.raises(ConfigError, match="max_attention_window"):
         compiled(saved[0], kv_cache_config=cache)
+
+
+def test_the_layers_own_angles_are_tabulated_only_within_a_budget(saved, monkeypatch):
+    monkeypatch.setattr(tabulate_positions, "MAX_TOTAL_BYTES", 3 * 64 * 8 * 4)  # Each table is 64 rows of 8 floats.
+    _, program = compiled(saved[0])
+    assert program.matches["tabulate_positions"] == 3
 
 
 @pytest.mark.gpu
