@@ -125,7 +125,7 @@ class Deployment:
     @cached_property
     def catalog(self) -> Catalog:
         """For a caller in this process."""
-        return Catalog(self._config, self.intake, self.adapters.load, self.adapters.released.append)
+        return Catalog(self._config, self._intake, self.adapters.load, self.adapters.released.append)
 
     def prepare_for(self, sequence: Sequence) -> None:
         """This goes before `engine.add`, and raises if the sequence cannot run now."""
