@@ -11,7 +11,7 @@ from autodeploy.custom_ops.collectives import all_gather, all_reduce
 from autodeploy.custom_ops.compressed.compressed_attention import compressed_attention
 from autodeploy.custom_ops.experts.experts import expert_linear, mix_experts
 from autodeploy.custom_ops.recurrent.scan import scan
-from autodeploy.custom_ops.take import embedding_part
+from autodeploy.custom_ops.take import embedding_part, take
 from autodeploy.errors import ConfigError
 from autodeploy.transforms.gather_logits import vocabulary_projection
 from autodeploy.transforms.graph import argument, call, constants, is_call, value
@@ -104,10 +104,17 @@ class Layers:
     def _embedding(self, node: Node) -> Joined:
         """Cut like the vocabulary projection, so that tied weights stay one tensor."""
         weight = argument(node, "weight")
-        rows = Part.even(0, len(value(weight)), self._ranks)
-        first = int(rows.mask[self._rank].argmax())
-        overlap = self._rank * rows.size - first
-        return Joined(Local(embedding_part, (Need(weight, rows), node.args[1], first, overlap), {}), all_reduce)
+        count = len(value(weight))
+        share = -(-count // self._ranks)
+        first = min(self._rank * share, count - share)  # This is where Part.even starts the rank's stretch.
+        rows: Node | Need
+        if weight.op == "get_attr" and only_user(weight):
+            # A Part has a flag for each row and rank, which for a table of n-grams would take gigabytes.
+            rows = call(node, take, weight, 0, [first, first + share])
+        else:
+            rows = Need(weight, Part.even(0, count, self._ranks))
+        overlap = self._rank * share - first
+        return Joined(Local(embedding_part, (rows, node.args[1], first, overlap), {}), all_reduce)
 
 
 def _stays_with_its_expert(node: Node, choices: Node) -> bool:
