@@ -1,6 +1,7 @@
 """The scheduler's cost in process CPU time, with no model. From the repository root: python -m benchmarks.scheduler"""
 
 import random
+from array import array
 from itertools import count
 from statistics import median
 from time import process_time
@@ -28,7 +29,7 @@ def new_scheduler(windows: list[int], blocks: int, batch: int) -> Scheduler:
 def new_sequence(prompt_len: int, max_tokens: int) -> Sequence:
     """Its first token is its own, so it shares no prefix."""
     number = next(IDS)
-    return Sequence(number, [number, *TEXT[: prompt_len - 1]], PARAMS, prompt_len + max_tokens)
+    return Sequence(number, array("I", [number, *TEXT[: prompt_len - 1]]), PARAMS, prompt_len + max_tokens)
 
 
 def run_step(scheduler: Scheduler) -> None:

@@ -4,6 +4,7 @@ import random
 import subprocess
 import sys
 import threading
+from array import array
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from enum import StrEnum
@@ -234,7 +235,7 @@ def test_a_grammar_that_fails_in_the_engines_process_is_answered():
     deployment, parent = Mock(threads=ThreadPoolExecutor(1)), SimpleNamespace(inbox=SimpleQueue(), send=Mock())
     deployment.intake.matcher.side_effect = OSError("Cannot allocate memory")
     worker = _Worker(deployment, parent)
-    worker.take(Add([Sequence(7, [1], SamplingParams(structured_outputs={"regex": "a"}), 2)]))
+    worker.take(Add([Sequence(7, array("I", [1]), SamplingParams(structured_outputs={"regex": "a"}), 2)]))
     worker.take(parent.inbox.get(timeout=20))
     [failure] = parent.send.call_args.args[0].events
     assert failure.sequence_id == 7

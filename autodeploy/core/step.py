@@ -1,6 +1,6 @@
 """One batch as plain data: what the scheduler asks of the runner, and what comes back."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ class Admission(NamedTuple):
 
     slot: int
     params: SamplingParams  # Every default is filled in, and the seed is the sequence's own.
-    tokens: list[int]  # These are the prompt and all that was generated so far.
+    tokens: Sequence[int]  # These are the prompt and all that was generated so far.
     prompt_len: int
     extras: Mapping[str, object] = {}  # Input providers read these, each under its own name.
 

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import math
 import random
+from array import array
 from collections.abc import Sequence as Several
 from dataclasses import dataclass, field, replace
 from reprlib import repr as brief
@@ -86,7 +87,8 @@ class Intake:
         if images:
             pictures = self._read_images(images, cut)
             if not isinstance(prompt, str):
-                tokens = self.images.expand_tokens(token_ids(prompt, self.vocab_size), pictures)
+                expanded = self.images.expand_tokens(token_ids(prompt, self.vocab_size).tolist(), pictures)
+                tokens = array("I", expanded)
                 return self._request(None, tokens, params, cache_salt, pictures=pictures)
             self.check_length(prompt)
             tokens = token_ids(self.encode(self.images.expand(prompt, pictures), special_tokens), self.vocab_size)
@@ -94,7 +96,7 @@ class Intake:
         if not isinstance(prompt, str):
             if cut is None and isinstance(prompt, list) and len(prompt) > 2 * self.max_seq_len:
                 self._check_room(len(prompt), 1)  # Reading millions of ids only to refuse them would hold the GIL.
-            return self._request(None, self._cut(token_ids(prompt, self.vocab_size), cut, params), params, cache_salt)
+            return self._request(prompt, self._cut(token_ids(prompt, self.vocab_size), cut, params), params, cache_salt)
         if not prompt:
             raise RequestError("The prompt is empty. Give at least one token.")
         if cut:
@@ -118,8 +120,8 @@ class Intake:
             prompt = replace(prompt, guarded=self._part_to_keep(prompt.guarded, cut))
         else:
             self.check_length(prompt.text)
-        tokens, pictures = self.chat_tokens(prompt, cut)
-        tokens = self._cut(token_ids(tokens, self.vocab_size), cut, params)
+        encoded, pictures = self.chat_tokens(prompt, cut)
+        tokens = self._cut(token_ids(encoded, self.vocab_size), cut, params)
         if params.max_tokens and not max_tokens_must_fit:
             params = params.unchecked(max_tokens=max(min(params.max_tokens, self.max_seq_len - len(tokens)), 1))
         rules = prompt.format.rules(prompt, params)
@@ -186,7 +188,7 @@ class Intake:
         check_text(text)
         return leading_part(need_tokenizer(self.tokenizer, "A text prompt"), text, self.max_seq_len, cut.side)
 
-    def _cut(self, tokens: list[int], cut: Cut | None, params: SamplingParams) -> list[int]:
+    def _cut(self, tokens: "array[int]", cut: Cut | None, params: SamplingParams) -> "array[int]":
         if cut is None:
             return tokens
         count = max(self.max_seq_len - (params.max_tokens or 1), 1) if cut.tokens == -1 else cut.tokens
@@ -197,8 +199,8 @@ class Intake:
 
     def _request(
         self,
-        text: str | None,
-        tokens: list[int],
+        prompt: Prompt | None,
+        tokens: "array[int]",
         asked: SamplingParams,
         cache_salt: str | None,
         rules: ReplyRules | None = None,
@@ -206,7 +208,7 @@ class Intake:
     ) -> Request:
         if self._facts.capacity is None:
             raise RequestError("This model does not generate text. Use it to embed, classify or rerank.")
-        self._check(tokens, asked)
+        self._check(len(tokens), asked)
         params = self._generation.filled(asked, len(tokens))
         if params.seed is None:
             params = params.unchecked(seed=self._seeds.getrandbits(63))
@@ -231,9 +233,10 @@ class Intake:
         completions = [self._completion(first, index, params, named_stops, rules) for index in range(params.n)]
         scores: list[Logprobs | None] | None = None if params.prompt_logprobs is None else [None]
         outputs = [completion.output for completion in completions]
-        return Request(RequestOutput(str(number), text, tokens, scores, outputs), completions)
+        text = prompt if isinstance(prompt, str) else None
+        return Request(RequestOutput(str(number), text, _listed(tokens, prompt), scores, outputs), completions)
 
-    def _check(self, tokens: list[int], params: SamplingParams) -> None:
+    def _check(self, prompt_len: int, params: SamplingParams) -> None:
         check_ids("stop_token_ids", params.stop_token_ids, self.vocab_size)
         check_ids("logit_bias", params.logit_bias or (), self.vocab_size)
         check_ids("allowed_token_ids", params.allowed_token_ids or (), self.vocab_size)
@@ -246,7 +249,7 @@ class Intake:
             need_tokenizer(self.tokenizer, "bad_words")
         if params.stop:
             need_tokenizer(self.tokenizer, "A stop string")
-        self._check_room(len(tokens), params.max_tokens or params.min_tokens or 1)
+        self._check_room(prompt_len, params.max_tokens or params.min_tokens or 1)
 
     def _check_room(self, prompt: int, wanted: int) -> None:
         if prompt + wanted > self.max_seq_len:
@@ -280,6 +283,13 @@ def _check_allowed(params: SamplingParams) -> None:
     if not set(params.allowed_token_ids) - suppressed - set(params.stop_token_ids):
         message = "min_tokens or the model's generation settings ban all of allowed_token_ids. Allow more tokens."
         raise RequestError(message, "allowed_token_ids")
+
+
+def _listed(tokens: "array[int]", prompt: Prompt | None) -> list[int]:
+    """The caller's own ints where they will do, since making those of a long prompt anew takes a millisecond."""
+    if isinstance(prompt, list) and len(prompt) == len(tokens) and type(prompt[0]) is type(prompt[-1]) is int:
+        return prompt.copy()
+    return tokens.tolist()
 
 
 def _salt_keys(cache_salt: str | None) -> tuple[HashKey, ...]:

@@ -88,7 +88,7 @@ class ImagePrompts:
     def attach(self, sequence: Sequence, pictures: Several[Picture]) -> Sequence:
         """The sequence with what the cache, the scheduler and the graph's inputs must know of its pictures."""
         image_tokens = self._needs.image_tokens
-        placed = place(sequence.tokens, pictures, image_tokens)
+        placed = place(sequence.tokens.tolist(), pictures, image_tokens)
         if self._needs.bidirectional_layers:
             pieces = [Piece(run.start, run.stop, whole=True) for run in placed_runs(placed, image_tokens)]
         else:

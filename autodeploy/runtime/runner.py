@@ -70,12 +70,13 @@ class Runner:
     def forward(self, step: Step) -> None:
         """Launch the step as far as its logits. `sample` must follow before the next step."""
         self._arriving = Arriving()
-        self._sampler.admit(step.admitted)
-        for admission in step.admitted:
-            self._scored[admission.slot] = None if admission.params.logprobs is None else admission.params
         self._inputs.prepare(self._with_rows(step))
         if step.slots:
             self._launch(step)
+        # Only sampling needs these, so the device need not wait for them.
+        self._sampler.admit(step.admitted)
+        for admission in step.admitted:
+            self._scored[admission.slot] = None if admission.params.logprobs is None else admission.params
 
     @torch.inference_mode()
     def sample(self, step: Step, masks: Masks | None = None) -> Arriving:

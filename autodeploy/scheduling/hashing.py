@@ -1,6 +1,5 @@
 """The hashes by which full blocks are found again. Each covers its block and everything before it."""
 
-from array import array
 from collections import defaultdict
 from functools import lru_cache
 from hashlib import sha256
@@ -22,7 +21,7 @@ def extend_hashes(sequence: Sequence, columns: int, block_size: int, salt: bytes
     run_blocks = max(1, _RUN_TOKENS // block_size)
     while (first := len(hashes)) < columns:
         end = min(columns, (first // run_blocks + 1) * run_blocks)
-        tokens = array("I", sequence.tokens[first * block_size : end * block_size]).tobytes()
+        tokens = sequence.tokens[first * block_size : end * block_size].tobytes()
         own_keys = tuple(keys[column] for column in range(first, end)) if keys else (b"",) * (end - first)
         # An agent sends the same long prompt again and again, so whole runs are remembered.
         hash_blocks = _hash_run if end - first == run_blocks else _hash_blocks

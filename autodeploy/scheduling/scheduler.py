@@ -297,7 +297,7 @@ class Scheduler:
         sequence.horizon = 0
         self._cache.attach(sequence, hit, step)
         if first_time:
-            sequence.tokens = sequence.tokens.copy()  # It is about to grow, and siblings were made from one list.
+            sequence.tokens = sequence.tokens[:]  # It is about to grow, and siblings were made from one array.
             sequence.cached_tokens = sequence.computed
             self.counts.prefix_hit_tokens += sequence.computed
         if self._host:
@@ -306,7 +306,7 @@ class Scheduler:
             gate.started(sequence)
         self._prefilling.append(sequence)
         self._unmet = None
-        tokens = sequence.tokens.copy()
+        tokens = sequence.tokens[:]
         step.admitted.append(Admission(sequence.slot, sequence.params, tokens, sequence.prompt_len, sequence.extras))
 
     def _prefill(self, step: Step) -> list[_Span]:
@@ -393,6 +393,7 @@ def _add_span(step: Step, span: _Span) -> None:
         step.tokens += sequence.tokens[start:end]
     if sequence.prompt_top is not None and sequence.scoring and start == sequence.scored:
         sequence.scored = min(end, sequence.prompt_len - 1)
-        step.scored.append(Scoring(index, sequence.tokens[start + 1 : sequence.scored + 1], sequence.prompt_top))
+        targets = sequence.tokens[start + 1 : sequence.scored + 1].tolist()
+        step.scored.append(Scoring(index, targets, sequence.prompt_top))
     if end >= len(sequence.tokens):
         step.sampled.append(index)

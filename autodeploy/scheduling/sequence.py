@@ -1,5 +1,6 @@
 """One sequence being generated, and how far it has come."""
 
+from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -24,7 +25,9 @@ class HashKey(NamedTuple):
 class Sequence:
     # The caller sets these.
     id: int
-    tokens: list[int]  # The prompt is followed by every committed sample. Siblings share the list until they start.
+    # The prompt is followed by every committed sample. Siblings share them until they start. A list of a long prompt
+    # would take milliseconds to copy, hash and send, which is much of a step when nearly all of it is cached.
+    tokens: "array[int]"
     params: SamplingParams
     max_len: int  # It counts the prompt and the output together.
     stop_tokens: frozenset[int] = frozenset()

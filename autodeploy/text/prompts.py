@@ -34,7 +34,8 @@ def numbered(index: int, count: int) -> Iterator[None]:
         raise
 
 
-def token_ids(prompt: Any, vocab_size: int) -> list[int]:
+def token_ids(prompt: Any, vocab_size: int) -> "array[int]":
+    """As unsigned integers of 32 bits."""
     try:
         if isinstance(prompt, bytes | bytearray | Mapping):
             raise TypeError
@@ -47,7 +48,7 @@ def token_ids(prompt: Any, vocab_size: int) -> list[int]:
         raise RequestError("The prompt is empty. Give at least one token.")
     view = np.asarray(ids)
     check_ids("The prompt", (int(view.min()), int(view.max())), vocab_size)
-    return ids.tolist()
+    return ids if ids.typecode == "I" else array("I", ids)
 
 
 def _packed(ids: Any) -> "array[int]":

@@ -1,6 +1,7 @@
 """The real scheduler on a fake device, whose every cache entry is the token prefix that produced it."""
 
 import zlib
+from array import array
 from collections import defaultdict, deque
 from itertools import count
 
@@ -202,7 +203,7 @@ class FakeEngine:
         if pictures:
             fields["extras"] = {"pictures": pictures}
             fields["hash_keys"] = tuple(HashKey(at, picture) for at, picture in pictures.items())
-        sequence = Sequence(number, list(prompt), number, len(prompt) + max_tokens, **fields)
+        sequence = Sequence(number, array("I", prompt), number, len(prompt) + max_tokens, **fields)
         self.scheduler.add(sequence)
         self.sequences.append(sequence)
         return sequence
@@ -237,7 +238,7 @@ class FakeEngine:
         gains = self.scheduler.commit(step, samples)
         assert [gain and gain.sequence for gain in gains] == expected
         for gain, length in zip(gains, before, strict=True):
-            assert not gain or gain.tokens == gain.sequence.tokens[length:]
+            assert not gain or gain.tokens == gain.sequence.tokens[length:].tolist()
 
     def step(self):
         step = self.launch()
@@ -300,7 +301,7 @@ class FakeEngine:
 
     def _check_result(self, sequence):
         tokens, targets = alone(sequence), self.targets[sequence]
-        wanted = [] if sequence.prompt_top is None else tokens[1 : sequence.prompt_len]
+        wanted = [] if sequence.prompt_top is None else tokens[1 : sequence.prompt_len].tolist()
         if sequence.finish_reason == "abort":
             assert sequence.tokens == tokens[: len(sequence.tokens)] and targets == wanted[: len(targets)]
         else:

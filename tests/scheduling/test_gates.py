@@ -1,3 +1,5 @@
+from array import array
+
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,7 +16,7 @@ def new_scheduler(blocks):
 
 
 def add(scheduler, adapter, new_tokens):
-    sequence = Sequence(0, [1, 2], None, 2 + new_tokens, extras={"adapter": adapter} if adapter else {})
+    sequence = Sequence(0, array("I", [1, 2]), None, 2 + new_tokens, extras={"adapter": adapter} if adapter else {})
     scheduler.add(sequence)
     return sequence
 

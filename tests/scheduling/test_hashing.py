@@ -1,3 +1,5 @@
+from array import array
+
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -10,7 +12,7 @@ TOKENS = list(range(32 * BLOCKS))
 
 
 def hashes(tokens=TOKENS, keys=(), salt=b"", steps=(BLOCKS,)):
-    sequence = Sequence(0, tokens, SamplingParams(), 4000, hash_keys=keys)
+    sequence = Sequence(0, array("I", tokens), SamplingParams(), 4000, hash_keys=keys)
     for columns in steps:
         extend_hashes(sequence, columns, 32, salt)
     return sequence.hashes

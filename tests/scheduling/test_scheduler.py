@@ -83,7 +83,7 @@ def test_next_turn_reuses_prompt_and_output(reuse_blocks, hit):
     engine = FakeEngine([sized(20), sized(20, window=6)], reuse_blocks=reuse_blocks)
     first = engine.add(text(10), max_tokens=11)
     engine.finish()
-    second = engine.add(first.tokens + text(5))
+    second = engine.add([*first.tokens, *text(5)])
     engine.finish()
     assert (first.cached_tokens, second.cached_tokens, engine.scheduler.counts.prefix_hit_tokens) == (0, hit, hit)
 
@@ -174,7 +174,7 @@ def test_overlap_wastes_one_span_after_a_stop():
     assert second.tokens == [PENDING]
     assert engine.scheduler.commit(first, [[42]]) == [(sequence, [42])]
     assert engine.scheduler.commit(second, [[1]]) == [None]
-    assert (sequence.tokens, sequence.finish_reason) == ([*text(3), 42], "stop")
+    assert (list(sequence.tokens), sequence.finish_reason) == ([*text(3), 42], "stop")
 
 
 def test_slot_is_handed_on_while_the_last_sample_is_in_flight():

@@ -1,5 +1,6 @@
 """Three sequences of random tokens: packed whole, and as the scheduler would serve them."""
 
+from array import array
 from dataclasses import replace
 from itertools import accumulate, chain
 from typing import Any, NamedTuple
@@ -57,7 +58,7 @@ class Sample:
         scheduler = Scheduler(pools, chunking=chunking, reuse_blocks=False, **limits)  # type: ignore[arg-type]
         for index, tokens in enumerate(self._sequences):
             prompt = tokens[: max(1, len(tokens) - self._decodes)]
-            scheduler.add(Sequence(index, prompt, SamplingParams(), len(tokens) + 1))
+            scheduler.add(Sequence(index, array("I", prompt), SamplingParams(), len(tokens) + 1))
         served = []
         while step := scheduler.schedule():
             sequences = scheduler.spans(step)

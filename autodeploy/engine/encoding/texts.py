@@ -59,7 +59,7 @@ class Texts:
                 continue
             stop_if_abandoned()
             with numbered(index, len(prompts)):
-                sequences.append(self._from_ids(token_ids(prompt, self._facts.vocab_size), options))
+                sequences.append(self._from_ids(token_ids(prompt, self._facts.vocab_size).tolist(), options))
         return sequences
 
     def for_scoring(self, queries: list[str], documents: list[str], options: Options) -> list[Tokens]:
