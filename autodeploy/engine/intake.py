@@ -8,7 +8,7 @@ from array import array
 from collections.abc import Sequence as Several
 from dataclasses import dataclass, field, replace
 from reprlib import repr as brief
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from autodeploy.configs.schema import ChatConfig
 from autodeploy.core.generation_config import GenerationConfig
@@ -28,6 +28,9 @@ from autodeploy.text.length import Cut, leading_part, too_long
 from autodeploy.text.prompts import Prompt, check_ids, check_text, need_tokenizer, token_ids
 from autodeploy.text.reply.rules import ReplyRules
 from autodeploy.text.token_filter import TokenFilter, endings_of
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _SHORTEN = "Please reduce the length of the input prompt"
 _RAISE = "or raise max_seq_len."
@@ -49,7 +52,7 @@ class ModelFacts:
 class Intake:
     def __init__(
         self,
-        tokenizer: Any,
+        tokenizer: "PreTrainedTokenizerBase | None",
         facts: ModelFacts,
         compiles_grammars: bool = True,
         is_own: bool = False,

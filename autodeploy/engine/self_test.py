@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Interpreter, Node
+from transformers import PreTrainedTokenizerBase
 
 from autodeploy.compiler.planner import Plan
 from autodeploy.configs.schema import Config, SchedulerConfig
@@ -102,7 +103,9 @@ def self_test(plan: Plan, runner: StepRunner, config: Config) -> None:
     )
 
 
-def self_test_with_image(plan: Plan, runner: StepRunner, images: ImageFacts, tokenizer: Any) -> None:
+def self_test_with_image(
+    plan: Plan, runner: StepRunner, images: ImageFacts, tokenizer: PreTrainedTokenizerBase | None
+) -> None:
     """The same for a prompt with a picture, which also warms up the tower."""
     prompts = ImagePrompts(images, tokenizer, is_own=True)
     pictures = prompts.read([dummy_image()])

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.core_model_loading import Concatenate, MergeModulelist, dot_natural_key
 
 from autodeploy.custom_ops.quantized.scheme import dequantize
@@ -44,7 +45,7 @@ class Checkpoint:
 
     def __init__(
         self,
-        model: Any,
+        model: PreTrainedModel,
         paths: list[Path],
         device: torch.device,
         quantization: Quantization | None = None,
@@ -266,7 +267,7 @@ class Checkpoint:
 class RandomWeights:
     """Seeded normal matrices. Vectors, such as norms and biases, stay as transformers initialises them."""
 
-    def __init__(self, model: Any, device: torch.device, packed: dict[str, PackedWeight]) -> None:
+    def __init__(self, model: PreTrainedModel, device: torch.device, packed: dict[str, PackedWeight]) -> None:
         self._packed = packed
         self._matrices = {name: parameter for name, parameter in model.named_parameters() if parameter.ndim > 1}
         self._deviation = getattr(model.config.get_text_config(), "initializer_range", None) or 0.02

@@ -3,11 +3,12 @@
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 _LENGTH_FIELDS = ("max_position_embeddings", "max_seq_len", "seq_length", "max_target_positions")
 
 
-def first_position(model: Any) -> int:
+def first_position(model: PreTrainedModel) -> int:
     """The RoBERTa family and ESM's learnt positions count from just past the padding id, and all others from 0."""
     for module in model.modules():
         like_esm = hasattr(module, "create_position_ids_from_inputs_embeds") and hasattr(module, "position_embeddings")
@@ -16,7 +17,7 @@ def first_position(model: Any) -> int:
     return 0
 
 
-def context_length(model: Any) -> int | None:
+def context_length(model: PreTrainedModel) -> int | None:
     """The longest sequence that the config allows."""
     config = model.config.get_text_config(decoder=True)
     lengths = [getattr(config, field, None) for field in _LENGTH_FIELDS]
@@ -27,13 +28,13 @@ def context_length(model: Any) -> int | None:
     return limit
 
 
-def longrope_switch(model: Any) -> int | None:
+def longrope_switch(model: PreTrainedModel) -> int | None:
     """The length past which longrope takes its long factors."""
     ropes = _rope_parameters(model.config.get_text_config(decoder=True))
     return next((r["original_max_position_embeddings"] for r in ropes if r.get("rope_type") == "longrope"), None)
 
 
-def freeze_rope(model: Any, long: bool) -> None:
+def freeze_rope(model: PreTrainedModel, long: bool) -> None:
     """Fix the frequencies that transformers would choose anew from each batch's largest position.
 
     Otherwise a long sequence would change a short one beside it, and cached keys would go stale. Dynamic rope

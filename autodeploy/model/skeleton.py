@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from autodeploy.errors import UnsupportedModelError
 from autodeploy.model.task import Task
@@ -84,7 +84,7 @@ def _lost_a_table(model: nn.Module) -> bool:
     return any(tensor.is_meta for tensor in (*model.buffers(), *attributes))
 
 
-def _put_in_stand_ins(model: Any, dtype: torch.dtype) -> None:
+def _put_in_stand_ins(model: PreTrainedModel, dtype: torch.dtype) -> None:
     """Give each weight the dtype that loading would, and each meta tensor a stand-in of one element."""
     kept_precise = model._get_dtype_plan(dtype)  # from_pretrained follows it, and from_config does not.
     stand_ins: dict[Tensor, Tensor] = {}  # Tied weights stay one object.

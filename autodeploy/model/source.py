@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Graph
-from transformers import AutoModelForImageTextToText
+from transformers import AutoModelForImageTextToText, PreTrainedModel
 
 from autodeploy.configs.schema import Config
 from autodeploy.custom_ops.launch.kernel import target_gpu
@@ -211,7 +211,7 @@ class Source:
         vision = self.vision if with_tower else None
         if vision:
             reference = Reference(vision.door.model, AutoModelForImageTextToText, config, options)
-        model: Any
+        model: PreTrainedModel
         if not self._has_weights:
             read = self.weights([])
             model = reference.from_weights(vision.beside_the_tower(read, self.device) if vision else read, self.device)

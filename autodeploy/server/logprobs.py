@@ -80,8 +80,9 @@ class LogprobFormatter:
     def _bytes(self, token: int) -> bytes:
         if self._vocabulary is not None:
             return self._vocabulary.decode_bytes([token])
-        known = self._tokenizer is not None and token < len(self._tokenizer)
-        return self._tokenizer.decode([token]).encode() if known else b""
+        if self._tokenizer is None or token >= len(self._tokenizer):
+            return b""
+        return self._tokenizer.decode([token]).encode()
 
 
 def _number(logprob: float) -> float:

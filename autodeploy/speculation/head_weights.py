@@ -1,11 +1,11 @@
 """Where a head's weights come from: its checkpoint, or the target for an embedding or lm_head that it shares."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.fx import Graph
+from transformers import PreTrainedModel
 
 from autodeploy.configs.schema import Config
 from autodeploy.errors import CheckpointError
@@ -74,5 +74,5 @@ class HeadWeights:
         return checkpoint
 
 
-def _name(model: Any, weight: nn.Parameter) -> str:
+def _name(model: PreTrainedModel, weight: nn.Parameter) -> str:
     return next(name for name, parameter in model.named_parameters() if parameter is weight)

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.fx import Graph
+from transformers import PreTrainedModel
 
 from autodeploy.model.calling import is_own_code
 from autodeploy.model.task import Task
@@ -40,7 +41,7 @@ class HeadPart(NamedTuple):
 
 
 class Head(ABC):
-    model: Any  # This is the skeleton that holds the drafter's weights.
+    model: PreTrainedModel  # This is the skeleton that holds the drafter's weights.
     taps: list[int]  # Tap i is the input of the target's layer i, and FINAL_HIDDEN the input of its lm_head.
     options: object = None  # This is whatever shapes the parts besides the model's config.
 
@@ -63,7 +64,7 @@ class Head(ABC):
 
         # The tracer gives a model only tokens and positions. So the features are looked up by token in a table of
         # their own, and that lookup is then replaced by an input.
-        def forward(model: Any, input_ids: Tensor, position_ids: Tensor, **_: object) -> SimpleNamespace:
+        def forward(model: PreTrainedModel, input_ids: Tensor, position_ids: Tensor, **_: object) -> SimpleNamespace:
             features = nn.functional.embedding(input_ids, model.feature_table.weight)
             return SimpleNamespace(logits=part.function(input_ids, position_ids, features))
 
@@ -103,7 +104,7 @@ def norm_like(norm: nn.Module, width: int, eps: float) -> nn.Module:
     return norm_class(width, eps=eps).to(weight.dtype).requires_grad_(False)
 
 
-def give_own_vocabulary(model: Any, size: int) -> None:
+def give_own_vocabulary(model: PreTrainedModel, size: int) -> None:
     """Let the model score only `size` tokens. The target's id for the i-th is i + d2t[i]."""
     model.lm_head = weightless_linear(model.config.hidden_size, size, model.dtype)
     if size != model.config.vocab_size:

@@ -3,13 +3,16 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tokenizers.decoders import DecodeStream
 
 from autodeploy.core.sampling_params import SamplingParams
 from autodeploy.text.conversation.markers import markers_of
 from autodeploy.text.syntax.markup import TOKEN_END, TOKEN_START
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _BROKEN = "\ufffd"  # what the bytes of an incomplete or invalid character decode to
 _WINDOW = 16  # the most tokens that are decoded together
@@ -34,7 +37,7 @@ class Detokenizer:
 
     def __init__(
         self,
-        tokenizer: Any,
+        tokenizer: "PreTrainedTokenizerBase",
         prompt_ids: Sequence[int],
         params: SamplingParams,
         markers: Mapping[int, str] | None = None,
@@ -110,7 +113,7 @@ class Detokenizer:
         return min(matches)[1:] if matches else None
 
 
-def _special_tokens_in(tokenizer: Any, stops: Sequence[str]) -> dict[int, str]:
+def _special_tokens_in(tokenizer: "PreTrainedTokenizerBase", stops: Sequence[str]) -> dict[int, str]:
     """The special tokens whose whole text is in a stop string."""
     if not stops:
         return {}
@@ -134,7 +137,9 @@ class _Decoder:
     token in a row that adds none. Those, and all tokens of a Python tokenizer, are decoded in a short window.
     """
 
-    def __init__(self, tokenizer: Any, prompt_ids: Sequence[int], skip_special_tokens: bool) -> None:
+    def __init__(
+        self, tokenizer: "PreTrainedTokenizerBase", prompt_ids: Sequence[int], skip_special_tokens: bool
+    ) -> None:
         self._tokenizer = tokenizer
         self._backend: Any = getattr(tokenizer, "backend_tokenizer", None)
         self._skip = skip_special_tokens

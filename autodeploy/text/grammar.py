@@ -10,7 +10,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from functools import cache, lru_cache
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,7 @@ from autodeploy.text.json_schema import styled
 
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher, LLTokenizer
+    from transformers import PreTrainedTokenizerBase
 
 log = logging.getLogger("autodeploy")
 
@@ -113,7 +114,7 @@ def _threads() -> "LLExecutor":
 class Grammars:
     """Compiles grammars for one tokenizer. Any thread may use it."""
 
-    def __init__(self, tokenizer: Any, vocab_size: int, ends: set[int]) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase | None", vocab_size: int, ends: set[int]) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._ends = sorted(ends)
@@ -129,9 +130,9 @@ class Grammars:
     def vocabulary(self) -> "LLTokenizer | None":
         """The bytes of every token, if this tokenizer can tell. The first call takes about a second."""
         with self._indexing:
-            if self._vocabulary is None and not self._unusable:
+            if self._vocabulary is None and self._tokenizer is not None and not self._unusable:
                 try:
-                    self._vocabulary = self._index()
+                    self._vocabulary = self._index(self._tokenizer)
                 except ValueError as error:
                     self._unusable = f"Structured output does not work with this model's tokenizer: {error}"
             return self._vocabulary
@@ -143,10 +144,9 @@ class Grammars:
         with self._copying:
             return GrammarMatcher(compiled.state.deep_copy(), compiled.mask_words, compiled.spellings)
 
-    def _index(self) -> "LLTokenizer":
+    def _index(self, tokenizer: "PreTrainedTokenizerBase") -> "LLTokenizer":
         from llguidance import LLTokenizer
 
-        tokenizer = self._tokenizer
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise ValueError("it is written in Python, and llguidance reads only those of the tokenizers library")
         backend = copy.copy(tokenizer.backend_tokenizer)

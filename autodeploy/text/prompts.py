@@ -5,11 +5,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from numbers import Integral
 from reprlib import repr as brief
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from autodeploy.errors import RequestError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 Prompt = str | Sequence[int]
 PromptOrDict = Prompt | Mapping[str, Any]
@@ -80,7 +83,7 @@ def check_text(text: str) -> None:
         raise RequestError(f"The prompt is not valid Unicode at character {error.start}. Repair it.") from None
 
 
-def need_tokenizer(tokenizer: Any, what: str) -> Any:
+def need_tokenizer(tokenizer: "PreTrainedTokenizerBase | None", what: str) -> "PreTrainedTokenizerBase":
     if tokenizer is None:
         raise RequestError(f"{what} needs the tokenizer. Use token ids, or unset skip_tokenizer_init.")
     return tokenizer

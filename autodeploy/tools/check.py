@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import BatchFeature
+from transformers import BatchFeature, PreTrainedModel
 
 from autodeploy.core.outputs import RequestOutput
 from autodeploy.core.sampling_params import SamplingParams
@@ -103,7 +103,7 @@ def _judge(run: _Run, source: Source, dtype: str, fp8_cache: bool) -> Report:
     return Report(dtype, run.lengths, len(ours), "root mean square error", error, allowed, run.quantity)
 
 
-def _spread(run: _Run, model: Any, eager: Tensor) -> float:
+def _spread(run: _Run, model: PreTrainedModel, eager: Tensor) -> float:
     """How far transformers is from itself when it sums in another order. A trained model can magnify that rounding."""
     try:
         model.set_attn_implementation("sdpa")
@@ -126,7 +126,7 @@ def _generate(llm: LLM, source: Source, longest: int) -> _Run:
     results = llm.generate(prompts, neutral, use_tqdm=False)
     with_image = _with_an_image(llm, source, neutral)
 
-    def compare(model: Any, fp8_cache: bool) -> tuple[Tensor, Tensor]:
+    def compare(model: PreTrainedModel, fp8_cache: bool) -> tuple[Tensor, Tensor]:
         pairs = [_logprobs(model, result, fp8_cache) for result in results]
         if with_image:
             pairs.append(_image_logprobs(model, *with_image, fp8_cache))
@@ -155,7 +155,7 @@ def _with_an_image(llm: LLM, source: Source, params: SamplingParams) -> tuple[Re
 
 
 def _image_logprobs(
-    model: Any, result: RequestOutput, inputs: dict[str, Any], fp8_cache: bool
+    model: PreTrainedModel, result: RequestOutput, inputs: dict[str, Any], fp8_cache: bool
 ) -> tuple[Tensor, Tensor]:
     prompt = inputs["input_ids"]
     generated = prompt.new_tensor([result.outputs[0].token_ids[:-1]])
@@ -170,7 +170,7 @@ def _image_logprobs(
     return ours, logits.float().log_softmax(-1)[rows, ids].cpu()
 
 
-def _logprobs(model: Any, result: RequestOutput, fp8_cache: bool) -> tuple[Tensor, Tensor]:
+def _logprobs(model: PreTrainedModel, result: RequestOutput, fp8_cache: bool) -> tuple[Tensor, Tensor]:
     """Those in a result, and the model's for the same tokens."""
     tokens = torch.tensor([result.prompt_token_ids + result.outputs[0].token_ids[:-1]], device=model.device)
     rows, ids, ours = reported(result)
@@ -198,7 +198,7 @@ def _encode(llm: LLM, source: Source, longest: int) -> _Run:
     ours = torch.cat([output.data.flatten() for output in outputs])
     size = ours.square().mean().sqrt().clamp(min=1)  # Some models' states are in the hundreds.
 
-    def compare(model: Any, fp8_cache: bool) -> tuple[Tensor, Tensor]:
+    def compare(model: PreTrainedModel, fp8_cache: bool) -> tuple[Tensor, Tensor]:
         parts = [model.base_model, model] if classifies else [model]
         theirs = [call_model(part, torch.tensor([prompt], device=model.device)) for part in parts for prompt in prompts]
         return ours / size, torch.cat([each.flatten() for each in theirs]).float().cpu() / size

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions
 
 from autodeploy.errors import UnsupportedModelError
@@ -30,14 +31,14 @@ class _Given(nn.Module):
         return BaseModelOutputWithPoolingAndCrossAttentions(last_hidden_state=inputs_embeds, pooler_output=pooled)
 
 
-def head_weights(model: Any) -> set[str]:
+def head_weights(model: PreTrainedModel) -> set[str]:
     """The names of the weights that the head reads: all outside the base model, and its pooler's."""
     pooler = getattr(model.base_model, "pooler", None)
     traced = set(model.base_model.parameters()) - set(pooler.parameters() if pooler else ())
     return {name for name, parameter in model.named_parameters() if parameter not in traced}
 
 
-def classifier_readout(model: Any, weights: Callable[[list[str]], Callable[[str], Tensor]]) -> Readout:
+def classifier_readout(model: PreTrainedModel, weights: Callable[[list[str]], Callable[[str], Tensor]]) -> Readout:
     head = copy.deepcopy(
         model, {id(model.base_model): _Given(copy.deepcopy(getattr(model.base_model, "pooler", None)))}
     )

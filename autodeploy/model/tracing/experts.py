@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from autodeploy.custom_ops.experts.experts import expert_linear, mix_experts
@@ -13,7 +14,7 @@ from autodeploy.model.tracing.hooks import IMPLEMENTATION
 
 
 @contextmanager
-def experts_as_ops(model: Any) -> Iterator[None]:
+def experts_as_ops(model: PreTrainedModel) -> Iterator[None]:
     configs = [module.config for module in model.modules() if hasattr(module, "has_gate") and hasattr(module, "config")]
     previous = [config._experts_implementation for config in configs]
     for config in configs:

@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 from torch.fx import Graph
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedModel
 from transformers.cache_utils import DynamicSlidingWindowLayer
 
 from autodeploy.errors import UnsupportedModelError
@@ -69,7 +70,7 @@ class _SkipIdleGradSwitches(TorchFunctionMode):
 
 
 class _Packed(nn.Module):
-    def __init__(self, model: Any, task: Task, obstacles: Callable[[], Obstacles]) -> None:
+    def __init__(self, model: PreTrainedModel, task: Task, obstacles: Callable[[], Obstacles]) -> None:
         super().__init__()
         self.model = model
         self.generates = task is Task.GENERATE
@@ -96,7 +97,7 @@ class _ExportError(Exception):
         self.obstacles = obstacles
 
 
-def export(model: Any, task: Task) -> Exported:
+def export(model: PreTrainedModel, task: Task) -> Exported:
     def trace_at(length: int) -> Piece | Exception:
         try:
             return _trace_piece(model, task, length)
@@ -121,7 +122,7 @@ def export(model: Any, task: Task) -> Exported:
     return Exported(piece.graph, piece.constants, piece.longest, sorted(piece.evaluated))
 
 
-def _check_cache_layers(model: Any) -> None:
+def _check_cache_layers(model: PreTrainedModel) -> None:
     """We trace a pass with no cache, which does not show a cache that drops keys by a rule of its own."""
     layer_types = getattr(model.config.get_text_config(), "layer_types", None) or ()
     for layer in DynamicSlidingWindowLayer.__subclasses__():
@@ -132,7 +133,7 @@ def _check_cache_layers(model: Any) -> None:
             raise _refusal(model, obstacles)
 
 
-def _trace_piece(model: Any, task: Task, example: int) -> Piece:
+def _trace_piece(model: PreTrainedModel, task: Task, example: int) -> Piece:
     obstacles = Obstacles()
     with lengths.recording_branches(obstacles) as branches:
         try:
@@ -167,7 +168,7 @@ def _trace_piece(model: Any, task: Task, example: int) -> Piece:
     return Piece(graph, constants, evaluated.read, obstacles, shortest, longest, below, above)
 
 
-def _run_export(model: Any, task: Task, length: int, obstacles: Obstacles) -> ExportedProgram:
+def _run_export(model: PreTrainedModel, task: Task, length: int, obstacles: Obstacles) -> ExportedProgram:
     typed = task is not Task.GENERATE and getattr(model.config, "type_vocab_size", 0) > 1
     example = tuple(torch.arange(length, dtype=torch.int32) for _ in range(3 if typed else 2))
     any_length = tuple({0: torch.export.Dim.DYNAMIC} for _ in example)
@@ -199,7 +200,7 @@ def _explain_failure(error: Exception, branches: list[lengths.Branch], example: 
         obstacles.add(Obstacle(f"torch.export fails on it: {first_line or type(error).__name__}", remedy), source)
 
 
-def _refusal(model: Any, obstacles: Obstacles) -> UnsupportedModelError:
+def _refusal(model: PreTrainedModel, obstacles: Obstacles) -> UnsupportedModelError:
     editable = is_own_code(model)
     ending = "" if editable else "\nRun it with transformers instead."
     if editable and _has_built_in_twin(model):
@@ -213,11 +214,11 @@ def _refusal(model: Any, obstacles: Obstacles) -> UnsupportedModelError:
     return UnsupportedModelError(f"{heading}\n{obstacles.describe(editable)}{ending}")
 
 
-def _has_built_in_twin(model: Any) -> bool:
+def _has_built_in_twin(model: PreTrainedModel) -> bool:
     return bool(getattr(model.config, "auto_map", None)) and type(model).__name__ in dir(transformers)
 
 
-def _unlift(program: ExportedProgram, model: Any, obstacles: Obstacles) -> bool:
+def _unlift(program: ExportedProgram, model: PreTrainedModel, obstacles: Obstacles) -> bool:
     """Give the program's graph weights by name and concrete example values, in canonical form, if it can have them."""
     graph = program.graph
     sources = {node: obstacles.source(node.meta.get("stack_trace")) for node in graph.nodes}

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.fx import Graph
+from transformers import PreTrainedModel
 
 from autodeploy.model.tracing.hooks import traced_positions
 
@@ -36,7 +37,7 @@ def after_layer(layer: int) -> str:
 
 
 @contextmanager
-def marking(model: Any, marks: Marks) -> Iterator[None]:
+def marking(model: PreTrainedModel, marks: Marks) -> Iterator[None]:
     decoder = model.get_decoder()
     embeds_itself = False
 

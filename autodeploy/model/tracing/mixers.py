@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn.functional import silu, softplus
 from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedModel
 from transformers.activations import ACT2FN
 
 from autodeploy.custom_ops.recurrent.causal_conv import causal_conv
@@ -27,7 +28,7 @@ from autodeploy.model.tracing.obstacles import Obstacle
 
 
 @contextmanager
-def mixers_as_ops(model: Any) -> Iterator[None]:
+def mixers_as_ops(model: PreTrainedModel) -> Iterator[None]:
     # Code from a checkpoint may mean anything by these names.
     files = {
         sys.modules[name] for part in model.modules() if (name := type(part).__module__).startswith("transformers.")

@@ -5,13 +5,13 @@ import json
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
 import torch
 import transformers
 from torch import Tensor
 from torch.fx import Graph
+from transformers import PreTrainedModel
 
 from autodeploy import custom_ops
 from autodeploy.core import disk_cache
@@ -44,7 +44,9 @@ class Trace:
         return graph
 
 
-def trace(model: Any, task: Task, long_rope: bool, marks: Marks | None = None, extra_key: str = "") -> Trace:
+def trace(
+    model: PreTrainedModel, task: Task, long_rope: bool, marks: Marks | None = None, extra_key: str = ""
+) -> Trace:
     """`long_rope` is what freeze_rope was given: the one thing about the model that its config does not say.
 
     A class of our own making is cached too, given an `extra_key` that spells out all else that shapes its graph.
@@ -59,7 +61,7 @@ def trace(model: Any, task: Task, long_rope: bool, marks: Marks | None = None, e
     return Trace(constants=constants, tp_plan=dict(model.tp_plan or {}), **header)
 
 
-def _build(model: Any, task: Task, marks: Marks | None) -> bytes:
+def _build(model: PreTrainedModel, task: Task, marks: Marks | None) -> bytes:
     with marking(model, marks) if marks else nullcontext():
         graph, constants, limit, evaluated = export(model, task)
     if marks and (lost := set(marks.names) - marked_names(graph)):
@@ -78,7 +80,7 @@ def _build(model: Any, task: Task, marks: Marks | None) -> bytes:
     return safetensors.torch.save({"header": torch.frombuffer(bytearray(header), dtype=torch.uint8), **tensors})
 
 
-def _key(model: Any, long_rope: bool) -> str:
+def _key(model: PreTrainedModel, long_rope: bool) -> str:
     sources = [Path(inspect.getfile(type(model))), Path(graph_helpers.__file__)]
     for package in (Path(__file__).parents[1], Path(custom_ops.__file__).parent):
         sources += sorted(package.rglob("*.py"))

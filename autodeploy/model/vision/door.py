@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import PreTrainedModel
 
 from autodeploy.model.vision.needs import NoImagesError
 from autodeploy.model.vision.pictures import Picture, Shifts
@@ -35,7 +36,7 @@ class Door:
     So a row that arrives as NaN is a text token's, which the graph embeds, and any other row is the tower's.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
         self.decoder = model.get_decoder()
         self.device = torch.device("cpu")

@@ -128,7 +128,7 @@ class Processor:
 class _Listener:
     """A tokenizer that notes the text which a processor gives it. Processors have no common way to return that."""
 
-    def __init__(self, tokenizer: Any, lock: threading.Lock) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", lock: threading.Lock) -> None:
         self.text = ""
         self._tokenizer = tokenizer
         self._lock = lock

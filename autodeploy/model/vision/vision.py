@@ -6,12 +6,11 @@ from dataclasses import asdict
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
-from transformers import AutoModelForImageTextToText
+from transformers import AutoModelForImageTextToText, PreTrainedModel
 
 from autodeploy.configs.schema import Config
 from autodeploy.core import disk_cache
@@ -35,7 +34,11 @@ class Vision:
     """Making one raises NoImagesError if the model's pictures cannot be served. It reads no weight."""
 
     def __init__(
-        self, files: ModelFiles, skeleton: Any, tokenizer_spec: Callable[[], TokenizerSpec | None], config: Config
+        self,
+        files: ModelFiles,
+        skeleton: PreTrainedModel,
+        tokenizer_spec: Callable[[], TokenizerSpec | None],
+        config: Config,
     ) -> None:
         """`skeleton` is the one that is traced, which may be the decoder and its head alone."""
         self._files = files

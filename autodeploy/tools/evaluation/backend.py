@@ -3,7 +3,7 @@
 import logging
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs
@@ -12,6 +12,9 @@ from tqdm.auto import tqdm
 
 from autodeploy.core.sampling_params import SamplingParams
 from autodeploy.errors import RequestError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 log = logging.getLogger("autodeploy")
 
@@ -29,7 +32,7 @@ class Likelihood(NamedTuple):
 
 
 class Backend(TemplateLM):  # type: ignore[misc]
-    def __init__(self, tokenizer: Any, max_seq_len: int) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", max_seq_len: int) -> None:
         super().__init__()
         self.tokenizer = tokenizer
         self._max_seq_len = max_seq_len
