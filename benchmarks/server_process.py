@@ -25,7 +25,7 @@ EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 MOST_GROWTH_BYTES = 500_000_000  # of a server, by one request
 
 _MEMORY_CAP = 2 << 30  # of growth, past which a server is killed rather than take the machine with it
-_TICKS_BETWEEN_SEARCHES = 5  # A search for new processes reads all of /proc.
+_TICKS_BETWEEN_SEARCHES = 5  # for new processes
 
 
 @contextmanager
@@ -55,6 +55,7 @@ class Usage:
         self._server = psutil.Process(pid)
         self._processes = [self._server, *self._server.children()]
         self._helpers: list[psutil.Process] = []  # These begin and end within the block.
+        self._seen = set(psutil.pids())
         self._done = threading.Event()
         self._watcher = threading.Thread(target=self._watch, daemon=True)
         self.grown_bytes = 0  # at the peak
@@ -93,10 +94,15 @@ class Usage:
                 return
 
     def _find_helpers(self) -> None:
-        """One that has yet to run its own command would show its parent's memory."""
-        with suppress(psutil.NoSuchProcess):
-            commands = [process.cmdline() for process in self._processes]
-            self._helpers = [each for each in self._server.children(recursive=True) if each.cmdline() not in commands]
+        """Only new processes are looked at, since reading all of /proc would take the server's CPU."""
+        for pid in set(psutil.pids()) - self._seen:
+            with suppress(psutil.NoSuchProcess):
+                process = psutil.Process(pid)
+                if parent := next((each for each in self._processes if each.pid == process.ppid()), None):
+                    if process.cmdline() == parent.cmdline():
+                        continue  # Until it runs its own command, it shows its parent's memory.
+                    self._helpers.append(process)
+            self._seen.add(pid)
 
 
 def post(url: str, path: str, body: bytes, announced: int | None = None) -> HTTPConnection:

@@ -68,6 +68,7 @@ class Scheduler:
         chunk_unit: int = 1,
         snapshots: SnapshotPoints | None = None,
         scored_chunk: int | None = None,
+        prefill_per_decode: int | None = None,
         gates: tuple[Gate, ...] = (),
         most_pieces: int = 1,
     ) -> None:
@@ -78,6 +79,7 @@ class Scheduler:
         self._gates = gates
         self._most_pieces = most_pieces
         self._scored_chunk = max(scored_chunk, chunk_unit) if scored_chunk and chunking else None
+        self._prefill_per_decode = max(prefill_per_decode, chunk_unit) if prefill_per_decode and chunking else None
         if states := pools[-1].states:
             self._cache: KvCache = HybridCache(pools, max_num_tokens, reuse_blocks, snapshots or SnapshotPoints())
             max_batch_size = min(max_batch_size, states)
@@ -241,7 +243,7 @@ class Scheduler:
     def _admit(self, step: Step) -> None:
         """Start waiting sequences in order, while there are slots, tokens, and blocks for their whole prompts."""
         cache = self._cache
-        budget = self._max_num_tokens - len(self._decoding)
+        budget = self._prefill_budget()
         tokens = budget
         blocks = [pool.available for pool in cache.pools]
         underway: set[bytes] = set()  # what each prefilling sequence offers next
@@ -313,8 +315,7 @@ class Scheduler:
         """Divide the rest of the step among the prompts."""
         while True:
             wanted = [sequence.longest_span for sequence in self._prefilling]
-            budget = self._max_num_tokens - len(self._decoding)
-            lengths = self._divide(list(map(self._wanted, self._prefilling)), budget)
+            lengths = self._divide(list(map(self._wanted, self._prefilling)), self._prefill_budget())
             if self._chunk_unit > 1:
                 lengths = [
                     length if length == rest else whole_units(sequence.computed, length, self._chunk_unit)
@@ -323,7 +324,7 @@ class Scheduler:
             if any(sequence.pieces for sequence in self._prefilling):
                 pairs = zip(self._prefilling, lengths, strict=True)
                 shares = [Chunk(sequence.computed, length, sequence.pieces) for sequence, length in pairs]
-                lengths = fit(shares, budget, self._most_pieces)
+                lengths = fit(shares, self._max_num_tokens - len(self._decoding), self._most_pieces)
             chunks = [
                 _Span(sequence, length)
                 for sequence, length in zip(self._prefilling, lengths, strict=True)
@@ -333,6 +334,12 @@ class Scheduler:
             if chunks or self._decoding:
                 return chunks
             self._preempt()
+
+    def _prefill_budget(self) -> int:
+        """The tokens of a step that prompts may take. Only a piece that must stay whole goes past it."""
+        decoding = len(self._decoding)
+        spare = self._max_num_tokens - decoding
+        return min(spare, decoding * self._prefill_per_decode) if self._prefill_per_decode and decoding else spare
 
     def _wanted(self, sequence: Sequence) -> int:
         """A prompt's token that is scored costs as much as a decode, so a long chunk would stall those that decode."""

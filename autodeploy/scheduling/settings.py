@@ -18,6 +18,8 @@ log = logging.getLogger("autodeploy")
 # The tokens of a scored prompt that about double the time of a decode step.
 _SCORED_CHUNK_ON_GPU = 128
 _SCORED_CHUNK_ON_CPU = 2
+# A CPU takes up to minutes over a full step, for which those that decode would wait, and gains little from its length.
+_PREFILL_PER_DECODE_ON_CPU = 32
 
 
 def check_snapshots(pools: list[Pool], kv: KvCacheConfig) -> None:
@@ -61,6 +63,7 @@ def schedulers(pools: list[SizedPool], config: Config, on_gpu: bool = True) -> C
         snapshots=SnapshotPoints(kv.block_reuse_config.snapshot_interval, kv.block_reuse_config.enable_branch_snapshot),
         gates=(FewValues(ADAPTER, config.max_loras),) if config.uses_lora else (),
         scored_chunk=_SCORED_CHUNK_ON_GPU if on_gpu else _SCORED_CHUNK_ON_CPU,
+        prefill_per_decode=None if on_gpu else _PREFILL_PER_DECODE_ON_CPU,
         most_pieces=config.multimodal_config.max_images_per_step,
     )
 

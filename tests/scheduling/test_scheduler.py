@@ -240,6 +240,18 @@ def test_decode_work_does_not_grow(tenfold):
     assert lines_run_by_decode_steps(**tenfold) == lines_run_by_decode_steps() > 0
 
 
+def test_prompts_may_be_held_to_a_share_for_each_sequence_that_decodes():
+    engine = FakeEngine([sized(64)], max_num_tokens=32)
+    engine.scheduler._prefill_per_decode = 3
+    for start in (0, 100):
+        engine.add(text(4, start), max_tokens=3)
+    engine.step()
+    engine.add(text(60, 200))
+    engine.add(text(9, 300))
+    assert [engine.step().lengths for _ in range(3)] == [[1, 1, 6], [1, 1, 6], [32]]
+    engine.finish()
+
+
 def test_a_scored_prompt_takes_short_chunks_only_beside_a_decode_and_holds_up_no_prompt():
     engine = FakeEngine([sized(64)], max_num_tokens=32)
     engine.scheduler._scored_chunk = 2
