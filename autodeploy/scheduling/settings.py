@@ -19,7 +19,7 @@ log = logging.getLogger("autodeploy")
 _SCORED_CHUNK_ON_GPU = 128
 _SCORED_CHUNK_ON_CPU = 2
 # A CPU takes up to minutes over a full step, for which those that decode would wait, and gains little from its length.
-_PREFILL_PER_DECODE_ON_CPU = 32
+_PREFILL_PER_DECODE_ON_CPU = 16
 
 
 def check_snapshots(pools: list[Pool], kv: KvCacheConfig) -> None:
