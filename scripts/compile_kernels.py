@@ -36,6 +36,7 @@ from autodeploy.custom_ops.sample import sample
 from autodeploy.custom_ops.speculation.continue_suffix import continue_suffix
 from autodeploy.custom_ops.speculation.judge_drafts import judge_drafts
 from autodeploy.custom_ops.speculation.rectangle import rectangle
+from autodeploy.custom_ops.vision.rotate_patches import rotate_patches
 from autodeploy.runtime.batch import decode_shape, mixed_shape
 from autodeploy.runtime.precompile import precompile
 from tests.custom_ops import test_sample
@@ -102,13 +103,15 @@ def recording() -> Iterator[dict[Kernel, Launch]]:
 
 
 def outside_the_model() -> None:
-    """Take the CUDA paths of the ops that the runner calls itself."""
+    """Take the CUDA paths of the ops that the runner and the vision tower call themselves."""
     cuda_paths[sample](*test_sample.arguments(4, 50257, torch.bfloat16, "meta"))
     integers = torch.empty((4, 4), dtype=torch.int32, device="meta")
     row = integers[0]
     cuda_paths[continue_suffix](integers, row, row, 3)
     cuda_paths[judge_drafts](row, row, integers, row, row, integers, row, 0, 9, -1, 0.5)
     cuda_paths[rectangle](row, row, row, 1, 2, 9)
+    heads = torch.empty((64, 16, 72), dtype=torch.bfloat16, device="meta")
+    cuda_paths[rotate_patches](heads, heads, heads[:, 0], heads[:, 0])
 
 
 def launches_on(card: str, folders: list[Path]) -> dict[Kernel, Launch]:
