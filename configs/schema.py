@@ -178,8 +178,13 @@ class CudaGraphConfig(Section):
         return min(self.max_batch_size or possible, possible)
 
 
-_METHODS = {"ngram": "suffix", "ngram_gpu": "suffix", "sa": "suffix", "draft_target": "draft_model"}
-_METHODS |= {"dflash2": "dflash"}
+_METHODS = {
+    "ngram": "suffix",
+    "ngram_gpu": "suffix",
+    "sa": "suffix",
+    "draft_target": "draft_model",
+    "dflash2": "dflash",
+}
 
 
 def _method_name(name: str) -> str:

@@ -28,7 +28,8 @@ class BlockDrafter(Drafter):
         masks = self._idle_rows + current.drafts - 1
         block = F.pad(current.tokens[:, None], (0, masks), value=self._mask_token)
         batch = current.batch(block, 0, current.counts)
-        if (step := self._parts["step"]).network.reads("features"):
+        step = self._parts["step"]
+        if step.network.reads("features"):  # DFlash2's convolutions need each row's place in its block.
             places = torch.arange(block.shape[1], dtype=step.network.hidden_row.dtype, device=block.device)
             batch["features"] = places.repeat(len(block))[:, None]
         # The states are put in the order of the drafts, so that each draft's rows lie together.

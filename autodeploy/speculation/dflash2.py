@@ -27,10 +27,11 @@ class DFlash2(DFlash):
             layer.attention_conv = _Convolutions(*sizes, dtype)
             layer.mlp_conv = _Convolutions(*sizes, dtype)
         rank = head.options["selector_rank"]
-        selector = self.model.candidate_selector = nn.Module()
+        selector = nn.Module()
         selector.hidden_projection = weightless_linear(width, rank, dtype)
         selector.predecessor_codebook = weightless_linear(rank, head.layers.vocab_size, dtype).weight
         selector.successor_codebook = weightless_linear(rank, head.layers.vocab_size, dtype).weight
+        self.model.candidate_selector = selector
 
     def parts(self) -> dict[str, HeadPart]:
         width = self._head.layers.hidden_size

@@ -88,8 +88,7 @@ class _WriteOutWindows(TorchFunctionMode):
     """Differences and averages of neighbours become slices and windows, which shifts.py follows."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        plain: dict[Any, Any] = {torch.diff: _diff, Tensor.diff: _diff, F.avg_pool1d: _average}
-        return plain.get(func, func)(*args, **(kwargs or {}))
+        return _WRITTEN_OUT.get(func, func)(*args, **(kwargs or {}))
 
 
 def _diff(
@@ -114,3 +113,6 @@ def _average(
         return F.avg_pool1d(input, kernel_size, stride, padding, ceil_mode, count_include_pad)
     size = kernel_size if isinstance(kernel_size, int) else kernel_size[0]
     return input.unfold(input.ndim - 1, size, 1).mean(-1)
+
+
+_WRITTEN_OUT: dict[Any, Any] = {torch.diff: _diff, Tensor.diff: _diff, F.avg_pool1d: _average}
