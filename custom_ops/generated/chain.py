@@ -58,6 +58,7 @@ FUNCTIONS = {
     "sigmoid": Function(torch.sigmoid, "sigmoid({})", "float"),
 }
 REDUCTIONS: dict[str, Callable[..., Tensor]] = {"sum": torch.sum, "amax": torch.amax}
+VIEWS = "reshape", "expand", "permute", "slice"  # They only change the place of a value.
 
 
 class Step(NamedTuple):

@@ -1,4 +1,4 @@
-// What the generated kernels call. source.py writes them.
+// What the generated kernels call. section.py writes them.
 #pragma once
 #include "csrc/activation.cuh"
 #include "csrc/vector.cuh"

@@ -5,6 +5,7 @@ import ctypes
 from torch import Tensor
 
 from autodeploy.custom_ops.generated.chain import read_chain
+from autodeploy.custom_ops.generated.section import reads_vectors
 from autodeploy.custom_ops.generated.source import write_kernel
 from autodeploy.custom_ops.launch.kernel import Kernel
 from autodeploy.custom_ops.launch.library import cuda, fake, op
@@ -33,6 +34,9 @@ def _(inputs: list[Tensor], chain: str) -> list[Tensor]:
         bfloat16 = parsed.half_dtype_name == "bfloat16"
         variant = Kernel("generated", (("BF16", bfloat16),), source.text)
         # Views are part of the chain, so its inputs are other ops' own results, and these hardly ever need a copy.
-        dense = [dense_weight(tensor) for tensor in inputs]
-        variant.launch((tokens, source.blocks), source.threads, *outputs, *dense, ctypes.c_int64(tokens))
+        dense = [
+            tensor if tensor.is_contiguous() and not reads_vectors(port) else dense_weight(tensor)
+            for port, tensor in zip(parsed.inputs, inputs, strict=True)
+        ]
+        variant.launch((tokens * source.blocks,), source.threads, *outputs, *dense, ctypes.c_int64(tokens))
     return outputs

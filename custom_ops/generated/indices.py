@@ -73,15 +73,27 @@ class Index:
         """What all of its variables' factors are multiples of. It is 0 if there are none."""
         return math.gcd(*(factor for _, factor in self.terms))
 
-    def below(self, bound: int) -> bool | str:
-        """Whether it is less than `bound`: the answer if all threads agree, or else the condition."""
-        if self.largest < bound:
-            return True
-        if self.smallest >= bound:
-            return False
-        unit = self.alignment
-        units, _ = divmod(Index(0, self.terms), unit)
+    def below(self, bound: int) -> str:
+        """The condition that it is less than `bound`."""
+        units, unit = self._in_units()
         return f"({units} < {-((self.constant - bound) // unit)})"
+
+    def clamped(self, size: int) -> "Index | None":
+        """Itself wherever that is from 0 to `size` - 1, and otherwise some index that is. None if it never is."""
+        units, unit = self._in_units()
+        first = max(units.smallest, -(self.constant // unit))
+        last = min(units.largest, (size - 1 - self.constant) // unit)
+        if first > last:
+            return None
+        if (first, last) == (units.smallest, units.largest):
+            return self
+        inside = Variable(f"min(max({units + -first}, 0), {last - first})", last - first + 1)
+        return (Index.of(inside) + first) * unit + self.constant
+
+    def _in_units(self) -> "tuple[Index, int]":
+        """Its variable part as a multiple of its alignment, which the eight values of a vector have in common."""
+        unit = self.alignment or 1
+        return divmod(Index(0, self.terms), unit)[0], unit
 
 
 def _index(constant: int, factors: dict[Variable, int]) -> Index:

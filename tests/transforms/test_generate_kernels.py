@@ -11,6 +11,7 @@ from autodeploy.compiler.verify.changes import operations
 from autodeploy.compiler.verify.verdict import verify
 from autodeploy.configs.layers import load_config
 from autodeploy.custom_ops.generated.generated import generated
+from autodeploy.custom_ops.generated.indices import Index, Variable
 from autodeploy.custom_ops.generated.source import write_kernel
 from autodeploy.custom_ops.launch.gpus import CARDS
 from autodeploy.custom_ops.launch.kernel import planning_for
@@ -88,6 +89,22 @@ def doubly_stochastic(x, ids, w):
     return (matrix[..., None] * heads(x, 16)[:, :, None]).sum(3)
 
 
+def mixed_streams(x, ids, w):
+    streams = heads(x, 1280)
+    mixing = x[..., :16].reshape(1, -1, 4, 4).softmax(-1)
+    mixed = torch.matmul(mixing.transpose(-1, -2), streams) + streams * w[0, :1280]
+    return mixed, rms(mixed.flatten(2))
+
+
+def many_normed_heads(x, ids, w):
+    """Several blocks share the queries' rows, and others take the key and the gate."""
+    query, key, gate = x.split([48 * 256, 256, 1024], -1)
+    results = [gate.sigmoid()]
+    for normed in (rms(heads(query, 256)), rms(heads(key, 256))):
+        results.append(torch.cat([normed[..., :192], neighbours_swapped(normed[..., 192:], ids, w[:, :64])], -1))
+    return results
+
+
 def heads_first(x, ids, w):
     """The matmul's operand and result both have their heads ahead of their tokens."""
     mixed = torch.bmm(heads(x, 16)[0].transpose(0, 1).tanh(), w[:16, :16].expand(4, 16, 16))
@@ -117,6 +134,12 @@ CASES = {
     "hashed lookup": (hashed_lookup, 64, 1, []),
     "softmax": (lambda x, ids, w: heads(x, 40).softmax(-1).masked_fill(heads(x, 40) < 0, 0), 120, 1, []),
     "doubly stochastic": (doubly_stochastic, 64, 1, []),
+    "mixed streams": (mixed_streams, 5120, 1, []),
+    "a long product": (lambda x, ids, w: heads(x * 2, 32) @ heads(x, 32).transpose(2, 3), 64, 1, ["matmul"]),
+    "a product with a weight": (lambda x, ids, w: heads(x * 2, 4) @ w[:4], 64, 1, ["matmul"]),
+    "a product over tokens": (lambda x, ids, w: x[..., :4].transpose(1, 2) @ (x * 2), 8, 1, ["matmul"]),
+    "many normed heads": (many_normed_heads, 49 * 256 + 1024, 1, []),
+    "normed heads reversed": (lambda x, ids, w: rms(heads(x, 256)).flip(2), 8192, 1, []),
     "read twice": (read_twice, 64, 2, ["roll"]),
     "heads first": (heads_first, 64, 2, ["bmm"]),
     "padded and cut": (lambda x, ids, w: aten.constant_pad_nd(heads(x, 24) * 2, [3, -8, 0, 1], 0.5), 72, 1, []),
@@ -159,12 +182,37 @@ def test_a_chain_takes_what_it_can_and_keeps_the_result(case):
     assert_close(graph, 5, "cpu", 1e-5)
 
 
-def random_function(seed):
-    """A few random moves, joins and reductions of [tokens, 4, 96], whose token axis may end up anywhere."""
+@pytest.mark.parametrize(("case", "shared_out"), [("many normed heads", True), ("normed heads reversed", False)])
+def test_blocks_share_a_tokens_rows_unless_one_needs_anothers(case, shared_out):
+    [node] = generated_for(case, torch.bfloat16).program.calls(generated)
+    assert (write_kernel(node.args[1]).blocks > 4) == shared_out
+
+
+def test_a_clamped_index_is_unchanged_wherever_it_is_inside():
+    rng = random.Random(0)
+    for _ in range(500):
+        count, size = rng.randint(1, 12), rng.randint(1, 40)
+        index = Index.of(Variable("i", count)) * rng.choice([-8, -1, 1, 3, 8]) + rng.randint(-40, 40)
+        clamped = index.clamped(size)
+        for i in range(count):
+            place = eval(str(index), {"i": i})
+            assert eval(index.below(size), {"i": i}) == (place < size)
+            if 0 <= place < size:
+                assert eval(str(clamped), {"i": i}) == place
+            elif clamped is not None:
+                assert 0 <= eval(str(clamped), {"i": i}) < size
+
+
+# A warp holds all of the first, a block the second, and several blocks share the third.
+RANDOM_SHAPES = (4, 6), (4, 96), (16, 384)
+
+
+def random_function(seed, rows, columns):
+    """A few random moves, joins and reductions of [tokens, rows, columns], whose token axis may end up anywhere."""
 
     def function(x, ids, w):
         rng = random.Random(seed)
-        x = x.reshape(-1, 4, 96) * w[0, :96]
+        x = x.reshape(-1, rows, columns) * w[0, :columns]
         tokens = 0
         for _ in range(6):
             axis = rng.choice([each for each in range(3) if each != tokens])
@@ -192,8 +240,9 @@ def random_function(seed):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_random_chains(device):
-    for seed in range(40 if device == "cuda" else 15):
-        graph = SmallGraph(random_function(seed), 384)
+    for seed in range(60 if device == "cuda" else 15):
+        rows, columns = RANDOM_SHAPES[seed % len(RANDOM_SHAPES)]
+        graph = SmallGraph(random_function(seed, rows, columns), rows * columns)
         assert graph.transform("generate_kernels")["generate_kernels"]
         assert_close(graph, 3, device, 1e-5)
 
@@ -211,7 +260,7 @@ def test_the_kernels_of_a_whole_model_are_verified_like_any_rewrite(tiny, device
     assert verdict.compared >= 5
 
 
-@pytest.mark.parametrize(("case", "arch"), [("joined reductions", "sm_80"), ("masked lookup", "sm_90a")])
+@pytest.mark.parametrize(("case", "arch"), [("joined reductions", "sm_80"), ("doubly stochastic", "sm_80"), ("masked lookup", "sm_90a")])
 def test_the_source_compiles(case, arch):
     [node] = generated_for(case, torch.bfloat16).program.calls(generated)
     assert compile_cubin("generated.cu", arch, {"BF16": 1}, write_kernel(node.args[1]).text)

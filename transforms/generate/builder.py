@@ -64,6 +64,8 @@ class Value:
         return self if tuple(shape) == self.shape else self.with_rank(len(shape))._moved("expand", shape)
 
     def permute(self, axes: Sequence[int]) -> "Value":
+        if list(axes) == sorted(axes):
+            return self
         return self._moved("permute", [self.shape[axis] for axis in axes], *axes)
 
     def take(self, axis: int, places: range) -> "Value":

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from autodeploy.custom_ops.generated.generated import generated
-from autodeploy.custom_ops.generated.source import MOST_PARTIALS, MOST_PIECES, count_pieces, shared_reductions
+from autodeploy.custom_ops.generated.layout import MOST_PARTIALS, MOST_PIECES, count_pieces, shared_reductions
 from autodeploy.custom_ops.launch.library import cuda_paths
 from autodeploy.transforms.generate.builder import Builder, NotCoveredError, Value
 from autodeploy.transforms.generate.lowering import Lowered, is_view, lower

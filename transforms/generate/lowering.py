@@ -23,6 +23,8 @@ aten = torch.ops.aten
 Rule = Callable[..., Any]
 Lowered = Value | list[Value]
 
+_LONGEST_PRODUCT = 8  # Each value of a matmul's result costs a thread so many loads.
+
 
 def lower(builder: Builder, node: Node, source: Callable[[Node], Any]) -> Lowered:
     """Add the steps of `node`. `source` gives the values of its arguments."""
@@ -166,6 +168,21 @@ def _softmax(x: Value, dim: int, dtype: object = None) -> Value:
     axes = _axes(x, dim)
     exponentials = (x - x.reduce("amax", axes)).apply("exp")
     return exponentials.apply("div", exponentials.reduce("sum", axes))
+
+
+def _matmul(x: Value, y: Value) -> Value:
+    """Only the product of two matrices that belong to each token, over a short axis, as when streams are mixed.
+
+    cuBLAS would take a whole tile for each token. With a weight or a long axis it is the faster one.
+    """
+    for each in (x, y):
+        axis = token_axis(each.node) if each.node else None
+        if axis is None or axis >= len(each.shape) - 2:
+            raise NotCoveredError
+    if x.shape[-1] > _LONGEST_PRODUCT:
+        raise NotCoveredError
+    products = x.reshape([*x.shape, 1]) * y.reshape([*y.shape[:-2], 1, *y.shape[-2:]])
+    return products.reduce("sum", [len(products.shape) - 2])
 
 
 def _logsumexp(x: Value, dim: Sequence[int], keepdim: bool = False) -> Value:
@@ -365,6 +382,8 @@ _RULES: dict[Any, Rule] = {
     aten.linalg_vector_norm.default: _vector_norm,
     aten.logsumexp.default: _logsumexp,
     aten.softmax.int: _softmax,
+    aten.matmul.default: _matmul,
+    aten.bmm.default: _matmul,
     aten.layer_norm.default: _layer_norm,
     aten.rms_norm.default: _rms_norm,
     aten.cat.default: _cat,
