@@ -5,6 +5,7 @@ import torch
 from torch.fx import Node
 
 from autodeploy.custom_ops.linear.activation import gated_activation
+from autodeploy.custom_ops.linear.float32_linear import float32_linear
 from autodeploy.custom_ops.linear.fused_linear import NO_NORMS, fused_linear
 from autodeploy.custom_ops.linear.norm import add_norm, norm
 from autodeploy.transforms.fuse_activations import activation_name
@@ -24,10 +25,15 @@ def fuse_linears(program: Program) -> int:
     """Each linear layer takes our small-batch matmul, along with the norm before it and the activation after it."""
     constant = hoist_constants(program.graph)
     linears = [node for node in program.calls(aten.linear.default) if is_plain(node, constant)]
-    linears = [node for node in linears if value(node).dtype == program.dtype]  # not a router that keeps to float32
-    for linear in linears:
+    usual = [node for node in linears if value(node).dtype == program.dtype]
+    for linear in usual:
         _fuse(linear)
-    return len(linears)
+    # A model in half precision may keep a router or a gate in float32.
+    wider = [node for node in linears if node not in usual and value(node).dtype == torch.float32 and program.gpu]
+    wider = [node for node in wider if argument(node, "bias") is None]
+    for linear in wider:
+        replace(linear, call(linear, float32_linear, *linear.args[:2]))
+    return len(usual) + len(wider)
 
 
 def is_plain(linear: Node, constant: set[Node]) -> bool:

@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from autodeploy.custom_ops.launch.kernel import current_gpu, kernel
-from autodeploy.custom_ops.launch.library import cuda, fake, op, torch_path
+from autodeploy.custom_ops.launch.library import cuda, cuda_paths, fake, op, torch_path
 from autodeploy.custom_ops.launch.vectors import aligned, ceil_div, dense_weight, obstacle
+from autodeploy.custom_ops.linear.float32_linear import float32_linear
 
 _WARPS = 4
-_THREADS = 256  # that share a row of float32 weights
 _LANES, _MAX_EXPERTS = 32, 1024  # a warp has a lane for each choice or group, and all scores in its registers
 _VECTOR_TOKENS = 16  # beyond this, cuBLAS
 
@@ -143,16 +143,14 @@ def _obstacle(rule: Rule) -> str | None:
 
 def _logits(x: Tensor, weight: Tensor) -> Tensor:
     """In float32. Products of half-precision values are exact in it, so they need no cast first."""
-    wide, few = weight.dtype != x.dtype, len(x) <= _VECTOR_TOKENS
-    if obstacle(x, x.shape[1]) or (wide and not (few and weight.dtype == torch.float32)):
+    if weight.dtype == torch.float32:
+        return cuda_paths[float32_linear](x, weight)
+    if obstacle(x, x.shape[1]) or weight.dtype != x.dtype:
         return F.linear(x.float(), weight.float())
-    if not few:
+    if len(x) > _VECTOR_TOKENS:
         return torch.mm(x, weight.T, out_dtype=torch.float32)
     x, logits = aligned(x), x.new_empty((len(x), len(weight)), dtype=torch.float32)
-    defines = {"BF16": x.dtype == torch.bfloat16, "INPUTS": x.shape[1]}
-    operands = logits, x, x.stride(0), dense_weight(weight), len(weight)
-    if wide:
-        kernel("wide_router_logits", THREADS=_THREADS, **defines).launch((len(weight), len(x)), _THREADS, *operands)
-    else:
-        kernel("router_logits", FP8=False, **defines).launch((ceil_div(len(weight), 2), len(x)), 32, *operands)
+    kernel("router_logits", FP8=False, BF16=x.dtype == torch.bfloat16, INPUTS=x.shape[1]).launch(
+        (ceil_div(len(weight), 2), len(x)), 32, logits, x, x.stride(0), dense_weight(weight), len(weight)
+    )
     return logits

@@ -46,7 +46,7 @@ def test_choices_differ_and_end_with_the_shared_experts(rule, tokens):
 
 
 @CAPABILITIES
-@pytest.mark.parametrize(("dtype", "name"), [(torch.bfloat16, "router_logits"), (torch.float32, "wide_router_logits")])
+@pytest.mark.parametrize(("dtype", "name"), [(torch.bfloat16, "router_logits"), (torch.float32, "float32_linear")])
 def test_one_token_compiles_all_that_any_batch_needs(capability, dtype, name):
     def variants(tokens):
         x, weight, *rest = router(RULES["groups"], tokens, device="meta")
@@ -94,7 +94,7 @@ def test_the_kernel(name, tokens, hidden, dtype):
 def test_float32_weights_are_not_rounded(name, tokens, hidden, dtype):
     x, *rest = router(rule := RULES[name], tokens, hidden, "cuda", torch.float32)
     args = x.to(dtype), *rest
-    with launching("route", *["wide_router_logits"] * (tokens <= 16)):
+    with launching("route", *["float32_linear"] * (tokens <= 16)):
         result = route(*args, **rule._asdict())
     assert_like_float32(result, args, rule)
 

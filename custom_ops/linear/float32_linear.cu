@@ -1,11 +1,17 @@
-// router_logits.cu for the float32 weights that some models keep. A block takes one output of one token.
-// Definitions: INPUTS (a row's length) and THREADS.
+// A linear layer with float32 weights, for a few tokens. A block takes one output of one token.
+// Definitions: INPUTS (a row's length), THREADS, and WIDE if the rows are float32 too.
 #include "csrc/vector.cuh"
+
+#if WIDE
+typedef float input_t;
+#else
+typedef half_t input_t;
+#endif
 
 constexpr int VECTORS = ceil_div(INPUTS, 8 * THREADS);
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    wide_router_logits(float* logits, const half_t* x, int x_stride, const float* weight, int outputs) {
+    float32_linear(float* result, const input_t* x, int x_stride, const float* weight, int outputs) {
   const auto column = [](int v) { return 8 * (v * THREADS + int(threadIdx.x)); };
   start_next_kernel();
   Vector weights[VECTORS] = {};
@@ -18,5 +24,5 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     EACH(i) sum += row.at[i] * weights[v].at[i];
   }
   sum = block_reduce<warp_sum>(sum);
-  if (threadIdx.x == 0) logits[blockIdx.y * outputs + blockIdx.x] = sum;
+  if (threadIdx.x == 0) result[blockIdx.y * outputs + blockIdx.x] = sum;
 }
