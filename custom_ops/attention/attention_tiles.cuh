@@ -5,9 +5,10 @@
 constexpr int STAGE_BYTES = KEY_TILE_BYTES + (LATENT ? 0 : VALUE_TILE_BYTES);
 constexpr int KEY_PITCH = 128;
 
-DEVICE void copy_stage(u32 stage, const Batch& batch, const Work& work, const CacheTile<THREADS>& source) {
-  source.copy<KEY_DIM, KEY_PANELS>(stage, work, batch.keys);
-  if (!LATENT) source.copy<VALUE_DIM, VALUE_PANELS>(stage + KEY_TILE_BYTES, work, batch.values);
+template <int COPIERS>
+DEVICE void copy_stage(u32 stage, const Batch& batch, const Work& work, const CacheTile<COPIERS>& source) {
+  source.template copy<KEY_DIM, KEY_PANELS>(stage, work, batch.keys);
+  if (!LATENT) source.template copy<VALUE_DIM, VALUE_PANELS>(stage + KEY_TILE_BYTES, work, batch.values);
 }
 
 // The pair of query columns that a lane holds where mma expects one from the eight columns of `chunk`.

@@ -33,8 +33,9 @@ class MmaTiling(NamedTuple):
         stages = self.STAGES * self.KEYS * _staged_bytes(layer)
         scores = self.threads(layer) * min(self.KEYS, 32) // 2 * 4 if layer.column_warps > 1 else 0
         queries = self.rows * layer.key_panels * _PANEL_BYTES if self.USES_WGMMA else 0
+        handover = 128 * (self.KEYS + 16) if self.USES_WGMMA and layer.column_warps > 1 else 0  # of wide_rows.cuh
         partial_results = 16 * self.WARPS * layer.partial_floats * 4  # these take the stages' place in the end
-        return max(stages + max(scores, queries), partial_results)
+        return max(stages + max(scores, queries + handover), partial_results)
 
     def resident_blocks(self, gpu: Gpu, layer: Layer) -> int:
         by_registers = min(2, max(1, _THREADS_PER_SM // self.threads(layer)))

@@ -1,7 +1,7 @@
 // The two products of attention on Hopper's wgmma, for 64 rows of a warpgroup.
 //
 // A warpgroup's registers cannot hold 64 rows that are wider than 256. Then two warpgroups have the same rows, and each
-// computes all their scores and its own columns of their results.
+// computes its own columns of their results.
 #pragma once
 #include "attention/softmax.cuh"
 #include "csrc/wgmma.cuh"
