@@ -1,26 +1,17 @@
-// What the kernels that score an indexer's keys share.
+// What the kernels that score an indexer's keys on mma.sync share.
 //
 // A warp takes a part of one token's candidates. It keeps that token's queries in its registers, and streams the keys
 // straight from the paged cache. A block's warps take neighbouring tokens, so in a prompt they find each other's keys
 // in L1. A lane reads eight neighbouring columns where mma would give it scattered pairs. Queries and keys use the same
 // order, so the product is the same.
 //
-// Definitions: HEADS, DIM, TOKENS_PER_BLOCK, and WARPS in a block. A part has at least SMALLEST_PART candidates, since
-// for fewer, reading the queries would take too long.
+// Definitions: WARPS in a block, of which the GPU runs a WAVE at once. A part is a multiple of PART_UNIT candidates. It
+// has at least USUAL_PART, so that reading the queries takes little of the time, unless warps would be left idle.
 #pragma once
 #include "csrc/mma.cuh"
-#include "indexer/selection.cuh"
+#include "indexer/scoring.cuh"
 
 constexpr int STEPS = ceil_div(DIM, 32);
-
-struct Scoring {  // mirrored in select_keys.py
-  const half_t* query;   // [tokens, HEADS, DIM]
-  const float* weights;  // [tokens, HEADS]
-  const half_t* cache;
-  const int *table, *slots, *positions;
-  int table_stride, score_stride, tokens;
-  int parts;  // of each token. The grid has a warp for each
-};
 
 // This warp's candidates. Making it waits for the inputs, unless there are none.
 struct Part {
@@ -31,12 +22,14 @@ struct Part {
   DEVICE Part(const Scoring& scoring) {
     const int warp = blockIdx.x * WARPS + threadIdx.x / 32;
     token = warp % scoring.tokens;
-    blocks = scoring.table + i64(scoring.slots[token]) * scoring.table_stride;
+    blocks = scoring.blocks_of(token);
     const int candidates = candidates_of(scoring.positions[token]);
-    const int size = ceil_div(candidates, SMALLEST_PART * scoring.parts) * SMALLEST_PART;
+    const int fewest = min(USUAL_PART, candidates / max(1, WAVE / scoring.tokens));
+    const int size = ceil_div(max(fewest, ceil_div(candidates, scoring.parts)), PART_UNIT) * PART_UNIT;
     begin = warp / scoring.tokens * size;
-    end = candidates > KEPT ? min(candidates, begin + size) : 0;  // a token that keeps them all needs no scores
-    if (begin < end || warp == 0) wait_for_inputs();              // one idle warp keeps the kernels in order
+    // A token that keeps all its candidates needs no scores.
+    end = candidates > KEPT && !scoring.is_in_team(token) ? min(candidates, begin + size) : 0;
+    if (begin < end || warp == 0) wait_for_inputs();  // One idle warp keeps the kernels in order.
   }
 };
 
@@ -64,11 +57,7 @@ struct KeyTile {
   // Row i is the key at `position_of(i)`.
   template <class PositionOf>
   DEVICE void load(const Scoring& scoring, const Part& part, PositionOf position_of) {
-    UNROLL for (int r = 0; r < 2; r++) {
-      const u32 position = position_of(8 * r + lane() / 4);
-      const i64 row = i64(part.blocks[position / TOKENS_PER_BLOCK]) * TOKENS_PER_BLOCK + position % TOKENS_PER_BLOCK;
-      rows[r].load(scoring.cache + row * DIM);
-    }
+    UNROLL for (int r = 0; r < 2; r++) rows[r].load(scoring.key(part.blocks, position_of(8 * r + lane() / 4)));
   }
 
   // Adds the products with tiles of eight heads. Element i of a tile is row i / 2, and head lane % 4 * 2 + i % 2.

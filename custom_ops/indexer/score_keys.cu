@@ -23,7 +23,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) score_keys(float* score
   // Candidates past the end repeat the last, so nothing stale is read.
   const auto keys_from = [&](int first) {
     KeyTile tile;
-    tile.load(scoring, part, [&](int row) { return (min(first + row, part.end - 1) + 1) * GROUP_SIZE - 1; });
+    tile.load(scoring, part, [&](int row) { return last_of_group(min(first + row, part.end - 1)); });
     return tile;
   };
   const auto weight_of = [&](int head) { return head < HEADS ? scoring.weights[part.token * HEADS + head] : 0.f; };

@@ -1,6 +1,5 @@
 """Score each token's earlier keys, and list the best: over packed whole sequences, and over a paged cache."""
 
-import ctypes
 from itertools import pairwise
 from typing import Any
 
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from autodeploy.custom_ops.attention.kv_cache import check_cache
 from autodeploy.custom_ops.attention.layer import pinned_length
+from autodeploy.custom_ops.indexer.scoring_kernels import score
 from autodeploy.custom_ops.indexer.selection import Selection
 from autodeploy.custom_ops.launch.kernel import kernel
 from autodeploy.custom_ops.launch.library import cuda, fake, op, torch_path
@@ -17,18 +17,7 @@ from autodeploy.custom_ops.launch.vectors import aligned, ceil_div, obstacle
 _MOST_PRODUCTS = 1 << 24  # that the reference holds at once
 _MOST_SCORES = 1 << 26  # that the kernels hold at once. A longer step goes in slabs of tokens
 _MOST_DIM = 256
-_SCORING_WARPS = 8  # in a block
-_MOST_SCORING_WARPS = 1 << 14  # in a grid, since even an idle one takes time
-_FEWEST_KEYS = 256  # that one warp scores
-
-
-class _Scoring(ctypes.Structure):
-    """`Scoring` of key_tiles.cuh."""
-
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("query", "weights", "cache", "table", "slots", "positions")),
-        *((name, ctypes.c_int) for name in ("table_stride", "score_stride", "tokens", "parts")),
-    )
+_SLAB_UNIT = 32  # tokens, so that no slab ends inside a team of score_keys_wgmma.cu
 
 
 @op()
@@ -126,7 +115,7 @@ def _(query: Tensor, *args: object, **sizes: int) -> Tensor:
 @cuda(cached_select_keys)
 def _(*tensors: Any, **sizes: int) -> Tensor:
     query, weights, cache, table, slots, positions = tensors
-    tokens, heads, dim = query.shape
+    tokens, _, dim = query.shape
     if reason := obstacle(query, dim, _MOST_DIM):
         return torch_path(cached_select_keys, reason)(*tensors, **sizes)
     selection = Selection(**sizes)
@@ -142,28 +131,15 @@ def _(*tensors: Any, **sizes: int) -> Tensor:
     # A multiple of four, since top_keys loads so many scores at once.
     score_stride = 4 * ceil_div(pinned_length(table, tokens_per_block, window=0), 4 * selection.group_size)
     slab_tokens = max(1, min(tokens, _MOST_SCORES // (lists * score_stride)))
+    if _SLAB_UNIT < slab_tokens < tokens:
+        slab_tokens -= slab_tokens % _SLAB_UNIT
     scores = query.new_empty((slab_tokens, lists, score_stride), dtype=torch.float32)
 
-    smallest_part = ceil_div(_FEWEST_KEYS, selection.group_size) if selection.by_head else _FEWEST_KEYS
-    scorer = kernel(
-        "score_blocks" if selection.by_head else "score_keys",
-        **selection.defines(),
-        BF16=query.dtype == torch.bfloat16,
-        HEADS=heads,
-        DIM=dim,
-        TOKENS_PER_BLOCK=tokens_per_block,
-        WARPS=_SCORING_WARPS,
-        SMALLEST_PART=smallest_part,
-    )
     threads = 256 if selection.by_head else 1024  # A head has few groups to choose from.
     selector = kernel("top_keys", **selection.defines(), THREADS=threads)
     for start in range(0, tokens, slab_tokens):
         slab = slice(start, start + slab_tokens)
-        count = len(positions[slab])
-        parts = max(1, min(ceil_div(score_stride, smallest_part), _MOST_SCORING_WARPS // count))
-        inputs = query[slab], None if weights is None else weights[slab], cache, table, slots[slab], positions[slab]
-        pointers = [None if tensor is None else tensor.data_ptr() for tensor in inputs]
-        scoring = _Scoring(*pointers, table.stride(0), score_stride, count, parts)
-        scorer.launch((ceil_div(count * parts, _SCORING_WARPS),), 32 * _SCORING_WARPS, scores, scoring)
-        selector.launch((count, lists), threads, selected[slab], scores, score_stride, positions[slab])
+        own_weights = None if weights is None else weights[slab]
+        score(scores, selection, query[slab], own_weights, cache, table, slots[slab], positions[slab])
+        selector.launch((len(positions[slab]), lists), threads, selected[slab], scores, score_stride, positions[slab])
     return selected

@@ -62,7 +62,9 @@ def test_compiles(monkeypatch):
         query, weights, *rest = arguments(20, 72, [(3, 9)], "meta")
         cuda_paths[cached_select_keys](query, weights, *rest, budget=4, group_size=2)
         cuda_paths[cached_select_keys](query, None, *rest, budget=4, group_size=2, local_groups=1)
-    assert list(cubins) == ["score_keys", "top_keys", "score_blocks"]
+    with kernel.planning_for(CARDS["H100"].gpu):
+        cuda_paths[cached_select_keys](*arguments(32, 128, [(64, 90)], "meta"), budget=4, group_size=2)
+    assert list(cubins) == ["score_keys", "top_keys", "score_blocks", "score_keys_wgmma"]
     assert all(cubin.result() for cubin in cubins.values())
 
 
@@ -81,6 +83,9 @@ def test_scratch_memory_does_not_grow_with_the_square_of_the_context():
     ("heads", "dim", "budget", "group_size", "layer"),
     [
         (64, 128, 2048, 1, {}),
+        (32, 128, 512, 4, {"dtype": torch.float16}),
+        (16, 64, 100, 1, {"tokens_per_block": 5}),
+        (128, 128, 2048, 1, {}),
         (4, 128, 2048, 4, {"dtype": torch.float16}),
         (70, 16, 6, 1, {"tokens_per_block": 5}),
         (20, 200, 100, 3, {}),
@@ -88,10 +93,12 @@ def test_scratch_memory_does_not_grow_with_the_square_of_the_context():
 )
 def test_kernels(heads, dim, budget, group_size, layer, monkeypatch):
     monkeypatch.setattr(module, "_MOST_SCORES", 300 * 20000 // group_size)
-    sequences = [(1, 20000), (1, 1), (300, 2200), (40, 40), (1, 2049), (7, 9000)]
+    sequences = [(1, 20000), (1, 1), (300, 2200), (40, 40), (1, 2049), (37, 9000)]
     args = arguments(heads, dim, sequences, "cuda", **layer)
-    with launching(*["score_keys", "top_keys"] * 2):
-        selected = cached_select_keys(*args, budget=budget, group_size=group_size)
+    kernel.launches.clear()
+    selected = cached_select_keys(*args, budget=budget, group_size=group_size)
+    assert kernel.launches["score_keys"] == kernel.launches["top_keys"] == 2
+    assert ("score_keys_wgmma" in kernel.launches) == (heads % 16 == 0 and kernel.current_gpu().capability == 90)
     assert torch.equal(selected, references[cached_select_keys](*args, budget=budget, group_size=group_size))
 
 
