@@ -1,6 +1,6 @@
 // What scan_chunks.cuh needs of one chunk and one head, apart from the state. The grid is (chunks, heads).
 // Definitions: NORMALIZE and those of scan_chunks.cuh.
-#include "recurrent/scan_chunks.cuh"
+#include "recurrent/key_decay.cuh"
 
 constexpr int PITCH = CHUNK + 4;  // keeps a warp's transposed stores in different banks
 
@@ -34,10 +34,10 @@ DEVICE void times_keys(float (&sums)[CHUNK / 2], float* norms, u32 tile, u32 key
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 4)
-    prepare_chunks(half_t* triangles, Factors* factors, const half_t* query, int query_stride, const half_t* key,
-                   int key_stride, const float* step, int step_stride, const float* decay, int decay_stride,
-                   const float* rate, float scale, const Span* spans, int span_count) {
+extern "C" __global__ void __launch_bounds__(THREADS, KEY_DECAY ? 3 : 4)
+    prepare_chunks(half_t* triangles, Factors* factors, const KeyDecay decayed, const half_t* query, int query_stride,
+                   const half_t* key, int key_stride, const float* step, int step_stride, const float* decay,
+                   int decay_stride, const float* rate, float scale, const Span* spans, int span_count) {
   __shared__ float g[CHUNK], steps[CHUNK], query_norms[CHUNK], key_norms[CHUNK];
   const u32 queries = shared_base(), keys = queries + KEY_BYTES;
   const int head = blockIdx.y, group = head / (HEADS / GROUPS), warp = threadIdx.x / 32;
@@ -51,10 +51,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4)
   copy_tokens<KEY_DIM>(queries, query + first * query_stride + group * KEY_DIM, query_stride, count);
   copy_tokens<KEY_DIM>(keys, key + first * key_stride + group * KEY_DIM, key_stride, count);
   commit_copies();
+  const float head_rate = rate ? rate[head] : 1.f;
+  if (KEY_DECAY) {
+    float* const kept = decayed.kept + (i64(blockIdx.x) * HEADS + head) * KEY_DIM;
+    sum_decays(kept, decay + first * decay_stride + head * KEY_DIM, decay_stride, head_rate, count);
+  }
   if (warp == 0) {
     float before = 0.f;
     UNROLL for (int t = lane(), half = 0; half < 2; t += 32, half++) {
-      float sum = t < count ? decay[(first + t) * decay_stride + head] * (rate ? rate[head] : 1.f) : 0.f;
+      float sum = t < count && !KEY_DECAY ? decay[(first + t) * decay_stride + head] * head_rate : 0.f;
       steps[t] = t < count ? step[(first + t) * step_stride + head] : 0.f;
       for (int offset = 1; offset < 32; offset *= 2)
         if (const float earlier = __shfl_up_sync(ALL_LANES, sum, offset); lane() >= offset) sum += earlier;
@@ -67,6 +72,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4)
   float scores[CHUNK / 2] = {}, overlaps[CHUNK / 2] = {};
   times_keys(scores, query_norms, queries, keys);
   times_keys(overlaps, key_norms, keys, keys);
+  if (KEY_DECAY) {
+    store_decayed(decayed.rows + first * DECAYED_STRIDE + head * 3 * KEY_DIM, count);
+    decay_products(scores, overlaps, queries, keys);
+  }
   __syncthreads();
 
   const auto row = [&](int t) { return triangles + ((first + t) * HEADS + head) * TRIANGLES; };

@@ -1,10 +1,11 @@
 // The recurrence of scan.py. Each row of a head's state evolves on its own, so a block keeps 32 rows that share their
-// keys in registers, 8 lanes to a row, and walks a span token by token. Tokens come through shared memory in tiles.
+// keys in registers, and walks a span token by token. Eight lanes share OWN_ROWS rows. Tokens come through shared
+// memory in tiles.
 // Definitions: GROUPS, HEADS, KEY_DIM, VALUE_DIM, KEY_DECAY (a decay for each value of the key), RATES (for each head:
-// 0, 1 or KEY_DIM), DELTA_RULE, NORMALIZE and those of state.cuh.
+// 0, 1 or KEY_DIM), OWN_ROWS, DELTA_RULE, NORMALIZE and those of state.cuh.
 #include "recurrent/state.cuh"
 
-constexpr int WARPS = 8, ROWS = 32, LANES = 8;
+constexpr int WARPS = 8 / OWN_ROWS, ROWS = 32, LANES = 8;
 constexpr int GROUP_ROWS = HEADS / GROUPS * VALUE_DIM, GROUP_BLOCKS = (GROUP_ROWS + ROWS - 1) / ROWS;
 constexpr int QUADS = (KEY_DIM + 31) / 32, WIDTH = 32 * QUADS;  // a lane holds 4 of every 32 values, padded with zeros
 constexpr int TOKEN_BYTES = 4 * ((2 + KEY_DECAY) * WIDTH + 3 * ROWS);
@@ -16,6 +17,7 @@ struct alignas(16) Quad {
 };
 
 #define EACH_VALUE(quad, i) UNROLL for (int quad = 0; quad < QUADS; ++quad) UNROLL for (int i = 0; i < 4; ++i)
+#define EACH_ROW(r) UNROLL for (int r = 0; r < OWN_ROWS; ++r)
 
 // This lane's part of a vector of `size` values.
 DEVICE void load(Quad (&to)[QUADS], const float* from, int size = WIDTH) {
@@ -67,25 +69,30 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, QUADS <= 4 && PLAIN_DEC
   __shared__ alignas(16) float queries[TILE][WIDTH], keys[TILE][WIDTH], key_decays[KEY_DECAY ? TILE : 1][WIDTH];
   __shared__ float values[TILE][ROWS], steps[TILE][ROWS], decays[TILE][ROWS];  // results replace the values
   const Batch batch{STATE_ARGUMENTS};
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, mine = threadIdx.x / LANES;
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, mine = threadIdx.x / LANES * OWN_ROWS;
   const int group = blockIdx.x / GROUP_BLOCKS, last_row = (group + 1) * GROUP_ROWS - 1;
   const int first_row = group * GROUP_ROWS + blockIdx.x % GROUP_BLOCKS * ROWS;
-  // A thread scans one row, and moves another's tokens in and out. Rows past the group's last repeat it, unsaved.
-  const int row = min(first_row + mine, last_row), size = first_row + mine <= last_row ? KEY_DIM : 0;
+  // A thread scans its rows, and moves another's tokens in and out. Rows past the group's last repeat it, unsaved.
+  const auto row = [&](int r) { return min(first_row + mine + r, last_row); };
+  const auto size = [&](int r) { return first_row + mine + r <= last_row ? KEY_DIM : 0; };
   const int moved = min(first_row + lane, last_row), moved_head = moved / VALUE_DIM;
   start_next_kernel();
   wait_for_inputs();
-  const float row_skip = skip ? skip[row / VALUE_DIM] : 0.f, head_rate = RATES == 1 ? rate[moved_head] : 1.f;
-  Quad rates[QUADS];
-  if (RATES > 1) load(rates, rate + row / VALUE_DIM * KEY_DIM, KEY_DIM);
+  const float head_rate = RATES == 1 ? rate[moved_head] : 1.f;
+  float skips[OWN_ROWS];
+  Quad rates[OWN_ROWS][QUADS];
+  EACH_ROW(r) {
+    skips[r] = skip ? skip[row(r) / VALUE_DIM] : 0.f;
+    if (RATES > 1) load(rates[r], rate + row(r) / VALUE_DIM * KEY_DIM, KEY_DIM);
+  }
 
   for (int index = blockIdx.y; index < batch.spans(); index += gridDim.y) {
     const Span span = batch.span(index);
     if (!span.length) continue;
     const int start = span.end - span.length;
-    float* const own = batch.state(span.slot) + row * KEY_DIM;
-    Quad state[QUADS];
-    load(state, own, start ? size : 0);
+    Quad state[OWN_ROWS][QUADS];
+    EACH_ROW(r) load(state[r], batch.state(span.slot) + row(r) * KEY_DIM, start ? size(r) : 0);
+    const auto save = [&](float* to) { EACH_ROW(r) store(to + row(r) * KEY_DIM, state[r], size(r)); };
 
     for (int position = start; position < span.end;) {
       const int count = min(min(TILE, span.end - position), TOKENS_PER_BLOCK - position % TOKENS_PER_BLOCK);
@@ -111,7 +118,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, QUADS <= 4 && PLAIN_DEC
         new_query[i].stage(queries[t], scale);
         new_key[i].stage(keys[t], 1.f);
         if (KEY_DECAY) {
-          UNROLL for (int j = 0; j < QUADS; ++j) key_decays[t][32 * j + lane] = new_key_decay[i].at[j] * head_rate;
+          UNROLL for (int j = 0; j < QUADS; ++j) {
+            const float exponent = new_key_decay[i].at[j] * head_rate;
+            key_decays[t][32 * j + lane] = RATES > 1 ? exponent : __expf(exponent);
+          }
         }
         values[t][lane] = new_value[i];
         steps[t][lane] = new_step[i];
@@ -122,18 +132,23 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, QUADS <= 4 && PLAIN_DEC
 #pragma unroll 2
       for (int t = 0; t < count; ++t) {
         Quad vector[QUADS];
-        const float row_decay = decays[t][mine], row_value = values[t][mine];
         if (KEY_DECAY) load(vector, key_decays[t]);
-        EACH_VALUE(quad, i) {
-          const float exponent = (KEY_DECAY ? vector[quad].at[i] : row_decay) * (RATES > 1 ? rates[quad].at[i] : 1.f);
-          state[quad].at[i] *= PLAIN_DECAY ? row_decay : __expf(exponent);
+        EACH_ROW(r) EACH_VALUE(quad, i) {
+          // Unless each value has a rate of its own, the staging has taken the exponential.
+          const float staged = KEY_DECAY ? vector[quad].at[i] : decays[t][mine + r];
+          state[r][quad].at[i] *= RATES > 1 ? __expf(staged * rates[r][quad].at[i]) : staged;
         }
         load(vector, keys[t]);
-        const float change = steps[t][mine] * (DELTA_RULE ? row_value - dot(state, vector) : row_value);
-        EACH_VALUE(quad, i) state[quad].at[i] += change * vector[quad].at[i];
+        float row_values[OWN_ROWS];
+        EACH_ROW(r) {
+          row_values[r] = values[t][mine + r];
+          const float change = steps[t][mine + r] * (row_values[r] - (DELTA_RULE ? dot(state[r], vector) : 0.f));
+          EACH_VALUE(quad, i) state[r][quad].at[i] += change * vector[quad].at[i];
+        }
         load(vector, queries[t]);
-        const float output = dot(state, vector) + row_skip * row_value;
-        if (threadIdx.x % LANES == 0) values[t][mine] = output;  // the shuffles have waited for the other lanes' reads
+        EACH_ROW(r) row_values[r] = dot(state[r], vector) + skips[r] * row_values[r];
+        // The shuffles have waited for the other lanes' reads.
+        if (threadIdx.x % LANES == 0) EACH_ROW(r) values[t][mine + r] = row_values[r];
       }
       __syncthreads();
 
@@ -142,8 +157,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, QUADS <= 4 && PLAIN_DEC
         for (int t = warp; t < count; t += WARPS)
           result[(first_token + t) * (HEADS * VALUE_DIM) + moved] = to_scalar(values[t][lane]);
       position += count;
-      if (float* const snapshot = batch.snapshot(span.slot, position)) store(snapshot + row * KEY_DIM, state, size);
+      if (float* const snapshot = batch.snapshot(span.slot, position)) save(snapshot);
     }
-    store(own, state, size);
+    save(batch.state(span.slot));
   }
 }

@@ -1,4 +1,4 @@
-// The recurrence of scan.py on tensor cores, CHUNK tokens at a time, for one decay to a head.
+// The recurrence of scan.py on tensor cores, CHUNK tokens at a time.
 //
 // Let g be the running sum of a chunk's log decays, S the state before it, and Q and K have any norm applied. Then
 //   U = MIXING (V - exp(g) K S^T) are the changes that its tokens make to the state. Without the delta rule U = V,
@@ -6,7 +6,9 @@
 //   the state after token t is exp(g[t]) S + the sum over s <= t of exp(g[t] - g[s]) outer(U[s], K[s]).
 // The triangles MIXING and SCORES do not depend on S, so prepare_chunks.cu computes them for all chunks at once, and
 // scan_chunks.cu walks each span. Norms, steps and the scale go into these and the Factors: Q and K are never rounded.
-// Definitions: GROUPS, HEADS, KEY_DIM, DELTA_RULE and those of state.cuh.
+//
+// With KEY_DECAY each value of the key has its own g. The decays then go into copies of Q and K, and not the Factors.
+// Definitions: GROUPS, HEADS, KEY_DIM, KEY_DECAY, DELTA_RULE and those of state.cuh.
 #pragma once
 #include "csrc/mma.cuh"
 #include "recurrent/state.cuh"
@@ -20,6 +22,13 @@ struct alignas(16) Factors {  // of a token and a head
   float query;                // exp(g) times the query's
   float g, write;             // the key's norm, and without the delta rule its step
 };
+
+struct KeyDecay {  // what prepare_chunks.cu hands on with KEY_DECAY
+  half_t* rows;    // [tokens, HEADS, 3, KEY_DIM]: exp(g) Q, exp(g) K, and K decayed to the end of its chunk
+  float* kept;     // [chunks, HEADS, KEY_DIM]: exp(g) at the end of a chunk
+};
+
+constexpr int DECAYED_STRIDE = HEADS * 3 * KEY_DIM;
 
 // Starts copying WIDTH values of each token of a chunk, and zeros from token `count` on.
 template <int WIDTH>

@@ -70,6 +70,13 @@ class ChunkedScan(Scan):
         assert_rounded(result.flatten(1), expected.flatten(1).float(), 2)
 
 
+class SuddenDecays(ChunkedScan):
+    def inputs(self, tokens, dtype):
+        """Some values forget all at once, so that the exponential of a sum with the wrong sign would overflow."""
+        *others, decay = super().inputs(tokens, dtype)
+        return [*others, decay.masked_fill(torch.rand_like(decay) < 0.05, -100)]
+
+
 class GatedDelta(Case):
     cached = cached_gated_delta
 
@@ -109,6 +116,7 @@ SMALL = {
     "dilated conv": Convolution(300, taps=3, dilation=3, silu=False, bias=False),
     "delta rule": Scan(2, 4, 8, 3),
     "delta rule by key": Scan(2, 2, 36, 40, decays=36),
+    "ssm by key and rate": Scan(3, 3, 12, 7, decays=12, rates=12),
     "ssm": Scan(2, 6, 4, 5, rates=1),
     "ssm by key": Scan(1, 70, 16, 1, rates=16),
     "gated delta": GatedDelta(2, 4, 8, 4),
@@ -119,7 +127,9 @@ REAL = {
     "narrower delta rule": ChunkedScan(3, 3, 64, 192),
     "wide gated delta": GatedDelta(2, 4, 128, 128),
     "uneven gated delta": GatedDelta(1, 3, 64, 256),
-    "wide delta rule by key": Scan(2, 2, 128, 128, decays=128),
+    "wide delta rule by key": ChunkedScan(2, 2, 128, 128, decays=128),
+    "sudden decays by key": SuddenDecays(2, 2, 64, 64, decays=64),
+    "wide ssm by key": ChunkedScan(2, 2, 128, 64, decays=128, rates=1),
     "wide ssm": ChunkedScan(1, 4, 128, 64, rates=1),
     "widest ssm": Scan(2, 2, 256, 64, rates=1),
 }
@@ -191,7 +201,7 @@ def test_references_continue_from_states_and_snapshots(name, lengths, block, see
     ("name", "kernels"),
     [
         ("wide conv", ["causal_conv"]),
-        ("wide delta rule by key", ["scan"]),
+        ("sudden decays by key", ["prepare_chunks", "scan", "scan_chunks"]),
         ("widest ssm", ["scan"]),
         ("wide ssm", ["prepare_chunks", "scan", "scan_chunks"]),
         ("uneven gated delta", ["causal_conv", "gated_delta_step", "gated_norm", "prepare_chunks", "scan_chunks"]),
@@ -220,7 +230,7 @@ def test_kernels(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["wide delta rule", "wide ssm", "wide gated delta"])
+@pytest.mark.parametrize("name", ["wide delta rule", "wide delta rule by key", "wide ssm", "wide gated delta"])
 def test_long_and_many_prompts(name):
     check(CASES[name], [700, 129], 32, dtype=torch.bfloat16, device="cuda")
     check(CASES[name], [9] * 50, 1, dtype=torch.bfloat16, device="cuda")
