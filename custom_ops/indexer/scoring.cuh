@@ -1,6 +1,6 @@
 // The inputs of the kernels that score an indexer's keys.
 //
-// Definitions: HEADS, DIM, TOKENS_PER_BLOCK, and TEAM_TOKENS, which is 0 unless score_keys_wgmma.cu may run.
+// Definitions: HEADS, DIM, TOKENS_PER_BLOCK, and TEAM_TOKENS, which is 0 unless a kernel of teams.cuh may run.
 #pragma once
 #include "indexer/selection.cuh"
 
@@ -11,7 +11,7 @@ struct Scoring {  // mirrored in scoring_kernels.py
   const int *table, *slots, *positions;
   int table_stride, score_stride, tokens;
   int parts;  // of each token's candidates, where a warp takes each
-  int teams;  // The grid of score_keys_wgmma.cu covers so many.
+  int teams;  // The grid of teams.cuh covers so many.
 
   DEVICE const int* blocks_of(int token) const { return table + i64(slots[token]) * table_stride; }
 
@@ -19,7 +19,7 @@ struct Scoring {  // mirrored in scoring_kernels.py
     return cache + (i64(blocks[position / TOKENS_PER_BLOCK]) * TOKENS_PER_BLOCK + position % TOKENS_PER_BLOCK) * DIM;
   }
 
-  // Whether score_keys_wgmma.cu scores this token. A sequence's tokens are neighbours, so a team's two ends tell.
+  // Whether a kernel of teams.cuh scores this token. A sequence's tokens are neighbours, so a team's two ends tell.
   DEVICE bool is_in_team(int token) const {
     if constexpr (TEAM_TOKENS > 0) {
       const int first = token - token % TEAM_TOKENS;

@@ -14,9 +14,10 @@ _MOST_WARPS = 1 << 14  # in a grid, since even an idle one takes time
 _USUAL_KEYS = 256  # that one warp scores, unless that would leave the GPU idle
 _TILE_KEYS = 16
 
-# These must equal score_keys_wgmma.cu's.
+# These must equal teams.cuh's.
 _TEAM_HEADS = 512
-_STAGED_KEYS = 256
+_TEAM_TILE_KEYS = 64
+_STAGED_KEYS = 4 * _TEAM_TILE_KEYS
 _TEAM_THREADS = 384
 _TEAM_WAVES = 4  # of blocks, since the teams of a step may have unequal work
 _FEWEST_TOKENS = 64  # A smaller step hardly has a prompt, and would only pay for the launch.
@@ -44,7 +45,8 @@ def score(
     """Fill `scores`, of [tokens, lists, candidates], for the tokens that cannot keep all their candidates."""
     gpu = current_gpu()
     tokens, heads, dim = query.shape
-    has_wgmma = gpu.capability == 90 and not selection.by_head and heads in (16, 32, 64, 128) and dim in (64, 128)
+    whole_tiles = not selection.by_head or selection.group_size % _TEAM_TILE_KEYS == 0
+    has_wgmma = gpu.capability == 90 and whole_tiles and heads in (4, 8, 16, 32, 64, 128) and dim in (64, 128)
     team_tokens = _TEAM_HEADS // heads if has_wgmma else 0
     teams = tokens // team_tokens if team_tokens and tokens >= _FEWEST_TOKENS else 0
     defines = {
@@ -61,8 +63,9 @@ def score(
     pointers = [None if each is None else each.data_ptr() for each in (query, weights, cache, table, slots, positions)]
     scoring = _Scoring(*pointers, table.stride(0), scores.shape[2], tokens, parts, teams)
 
+    name = "score_blocks" if selection.by_head else "score_keys"
     kernel(
-        "score_blocks" if selection.by_head else "score_keys",
+        name,
         **defines,
         WARPS=_WARPS,
         WAVE=wave,
@@ -72,4 +75,4 @@ def score(
     if teams:
         grid = teams, max(1, _TEAM_WAVES * gpu.multiprocessors // teams)
         shared = (_TEAM_HEADS + _STAGED_KEYS) * dim * query.itemsize + 128  # The rest is for the barriers.
-        kernel("score_keys_wgmma", **defines).launch(grid, _TEAM_THREADS, scores, scoring, shared=shared)
+        kernel(f"{name}_wgmma", **defines).launch(grid, _TEAM_THREADS, scores, scoring, shared=shared)

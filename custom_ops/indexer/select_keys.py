@@ -17,7 +17,7 @@ from autodeploy.custom_ops.launch.vectors import aligned, ceil_div, obstacle
 _MOST_PRODUCTS = 1 << 24  # that the reference holds at once
 _MOST_SCORES = 1 << 26  # that the kernels hold at once. A longer step goes in slabs of tokens
 _MOST_DIM = 256
-_SLAB_UNIT = 32  # tokens, so that no slab ends inside a team of score_keys_wgmma.cu
+_SLAB_UNIT = 128  # tokens, so that no slab ends inside a team of teams.cuh
 
 
 @op()

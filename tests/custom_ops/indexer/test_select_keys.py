@@ -64,7 +64,9 @@ def test_compiles(monkeypatch):
         cuda_paths[cached_select_keys](query, None, *rest, budget=4, group_size=2, local_groups=1)
     with kernel.planning_for(CARDS["H100"].gpu):
         cuda_paths[cached_select_keys](*arguments(32, 128, [(64, 90)], "meta"), budget=4, group_size=2)
-    assert list(cubins) == ["score_keys", "top_keys", "score_blocks", "score_keys_wgmma"]
+        query, _, *rest = arguments(4, 128, [(128, 128)], "meta")
+        cuda_paths[cached_select_keys](query, None, *rest, budget=128, group_size=64, local_groups=1)
+    assert list(cubins) == ["score_keys", "top_keys", "score_blocks", "score_keys_wgmma", "score_blocks_wgmma"]
     assert all(cubin.result() for cubin in cubins.values())
 
 
@@ -84,6 +86,7 @@ def test_scratch_memory_does_not_grow_with_the_square_of_the_context():
     [
         (64, 128, 2048, 1, {}),
         (32, 128, 512, 4, {"dtype": torch.float16}),
+        (8, 128, 300, 2, {}),
         (16, 64, 100, 1, {"tokens_per_block": 5}),
         (128, 128, 2048, 1, {}),
         (4, 128, 2048, 4, {"dtype": torch.float16}),
@@ -92,22 +95,23 @@ def test_scratch_memory_does_not_grow_with_the_square_of_the_context():
     ],
 )
 def test_kernels(heads, dim, budget, group_size, layer, monkeypatch):
-    monkeypatch.setattr(module, "_MOST_SCORES", 300 * 20000 // group_size)
-    sequences = [(1, 20000), (1, 1), (300, 2200), (40, 40), (1, 2049), (37, 9000)]
+    monkeypatch.setattr(module, "_MOST_SCORES", 400 * 20000 // group_size)
+    sequences = [(1, 20000), (1, 1), (300, 2200), (40, 40), (1, 2049), (37, 9000), (260, 10000)]
     args = arguments(heads, dim, sequences, "cuda", **layer)
     kernel.launches.clear()
     selected = cached_select_keys(*args, budget=budget, group_size=group_size)
     assert kernel.launches["score_keys"] == kernel.launches["top_keys"] == 2
-    assert ("score_keys_wgmma" in kernel.launches) == (heads % 16 == 0 and kernel.current_gpu().capability == 90)
+    assert ("score_keys_wgmma" in kernel.launches) == (dim % 64 == 0 and kernel.current_gpu().capability == 90)
     assert torch.equal(selected, references[cached_select_keys](*args, budget=budget, group_size=group_size))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("heads", "dim", "sizes"), [(4, 128, (2048, 128, 1)), (11, 40, (100, 20, 2))])
+@pytest.mark.parametrize(("heads", "dim", "sizes"), [(4, 128, (2048, 128, 1)), (8, 64, (384, 192, 1)), (11, 40, (100, 20, 2))])
 def test_kernels_by_blocks(heads, dim, sizes):
-    query, _, *rest = arguments(heads, dim, [(1, 20000), (1, 1), (300, 2200), (40, 40), (7, 9000)], "cuda")
+    query, _, *rest = arguments(heads, dim, [(1, 20000), (1, 1), (300, 2300), (40, 40), (270, 9000)], "cuda")
     options = dict(zip(("budget", "group_size", "local_groups"), sizes, strict=True))
-    with launching("score_blocks", "top_keys"):
+    has_teams = dim % 64 == 0 and kernel.current_gpu().capability == 90
+    with launching("score_blocks", *["score_blocks_wgmma"] * has_teams, "top_keys"):
         selected = cached_select_keys(query, None, *rest, **options)
     assert torch.equal(selected, references[cached_select_keys](query, None, *rest, **options))
 
