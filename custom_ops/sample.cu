@@ -2,7 +2,7 @@
 // BLOCKS blocks of THREADS threads share a row, as a cluster. They read it several times, mostly from L2, and after
 // each pass every thread learns the pass's result. No float is added atomically, so results repeat exactly.
 // The logits are FP16, BF16 or FP32.
-#include "csrc/common.cuh"
+#include "csrc/cluster.cuh"
 
 constexpr int FAILED = -1;
 constexpr int IN_PROMPT = 1, STOPS = 2, BIASED = 4, GENERATED = 8;
@@ -36,29 +36,6 @@ struct alignas(16) Group {
 };
 
 // ---- Working together across a row's blocks
-
-#if BLOCKS > 1
-#define CLUSTER __cluster_dims__(BLOCKS, 1, 1)
-DEVICE void sync_row() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
-
-// A block must be running before another writes to its shared memory.
-DEVICE void announce_start() { asm volatile("barrier.cluster.arrive.relaxed;"); }
-DEVICE void wait_for_all_to_start() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
-
-template <typename T>
-DEVICE T* in_block(T* shared, int block) {
-  asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(block));
-  return shared;
-}
-#else
-#define CLUSTER
-DEVICE void sync_row() { __syncthreads(); }
-DEVICE void announce_start() {}
-DEVICE void wait_for_all_to_start() {}
-
-template <typename T>
-DEVICE T* in_block(T* shared, int) { return shared; }
-#endif
 
 __shared__ u64 warp_results[2][BLOCKS * WARPS];  // two, so that a reduction needs only one barrier
 __shared__ u32 block_counts[DIGITS][BINS], row_counts[DIGITS][BINS];

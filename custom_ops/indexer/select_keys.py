@@ -10,13 +10,14 @@ from autodeploy.custom_ops.attention.kv_cache import check_cache
 from autodeploy.custom_ops.attention.layer import pinned_length
 from autodeploy.custom_ops.indexer.scoring_kernels import score
 from autodeploy.custom_ops.indexer.selection import Selection
-from autodeploy.custom_ops.launch.kernel import kernel
+from autodeploy.custom_ops.launch.kernel import current_gpu, kernel
 from autodeploy.custom_ops.launch.library import cuda, fake, op, torch_path
 from autodeploy.custom_ops.launch.vectors import aligned, ceil_div, obstacle
 
 _MOST_PRODUCTS = 1 << 24  # that the reference holds at once
 _MOST_SCORES = 1 << 26  # that the kernels hold at once. A longer step goes in slabs of tokens
 _MOST_DIM = 256
+_MOST_FOR_ONE_BLOCK = 8192  # candidates, as in top_keys.cu
 _SLAB_UNIT = 128  # tokens, so that no slab ends inside a team of teams.cuh
 
 
@@ -136,10 +137,20 @@ def _(*tensors: Any, **sizes: int) -> Tensor:
     scores = query.new_empty((slab_tokens, lists, score_stride), dtype=torch.float32)
 
     threads = 256 if selection.by_head else 1024  # A head has few groups to choose from.
-    selector = kernel("top_keys", **selection.defines(), THREADS=threads)
+    blocks = _blocks_for_a_list(slab_tokens * lists, score_stride)
+    selector = kernel("top_keys", **selection.defines(), THREADS=threads, BLOCKS=blocks)
     for start in range(0, tokens, slab_tokens):
         slab = slice(start, start + slab_tokens)
         own_weights = None if weights is None else weights[slab]
         score(scores, selection, query[slab], own_weights, cache, table, slots[slab], positions[slab])
-        selector.launch((len(positions[slab]), lists), threads, selected[slab], scores, score_stride, positions[slab])
+        grid = len(positions[slab]) * blocks, lists
+        selector.launch(grid, threads, selected[slab], scores, score_stride, positions[slab])
     return selected
+
+
+def _blocks_for_a_list(lists: int, candidates: int) -> int:
+    """A few long lists would leave most of the GPU idle, so a cluster shares each."""
+    gpu = current_gpu()
+    if gpu.capability < 90 or candidates <= _MOST_FOR_ONE_BLOCK:
+        return 1
+    return next((blocks for blocks in (8, 4, 2) if lists * blocks <= gpu.multiprocessors), 1)

@@ -1,16 +1,33 @@
 // Selects each token's best candidates by their scores, and lists their tokens' positions in order.
-// The grid is (tokens, a token's lists).
+// The grid is (tokens x BLOCKS, a token's lists).
 //
 // A radix select finds the lowest score that is kept, digit by digit from the top. Of the candidates that tie with it,
 // the earliest are kept.
 //
-// Definitions: THREADS in a block.
+// Definitions: THREADS in a block, and BLOCKS that share a long list of scores, as a cluster.
+#include "csrc/cluster.cuh"
 #include "indexer/selection.cuh"
 
 constexpr int DIGIT_BITS = 11;
 constexpr int BINS = 1 << DIGIT_BITS;
 constexpr int THREAD_BINS = BINS / THREADS;
 constexpr int RUN = 4;  // neighbouring scores that a lane loads at once
+constexpr int MOST_FOR_ONE = 8192;  // candidates. For so few, the blocks would take longer to meet than they save
+
+// The blocks that share a token's scores: the whole cluster, or only its first.
+struct Cluster {
+  int size, own;
+
+  DEVICE void sync() const { size > 1 ? sync_row() : __syncthreads(); }
+
+  // The sum of a value in shared memory over the first `count` blocks.
+  DEVICE int sum(int* value, int count) const {
+    if (size == 1) return count ? *value : 0;
+    int total = 0;
+    UNROLL for (int block = 0; block < BLOCKS; block++) total += block < count ? *in_block(value, block) : 0;
+    return total;
+  }
+};
 
 // The sum of `value` over the warp's lanes up to this one.
 DEVICE int warp_sums(int value) {
@@ -36,9 +53,9 @@ struct Scores {
   const float* row;
   int begin, end;  // of this warp's stretch
 
-  DEVICE Scores(const float* row, int count) : row(row) {
-    const int stretch = ceil_div(count, THREADS * RUN) * 32 * RUN;
-    begin = threadIdx.x / 32 * stretch;
+  DEVICE Scores(const float* row, int count, const Cluster& cluster) : row(row) {
+    const int stretch = ceil_div(count, cluster.size * THREADS * RUN) * 32 * RUN;
+    begin = (cluster.own * THREADS + threadIdx.x) / 32 * stretch;
     end = min(count, begin + stretch);
   }
 
@@ -53,6 +70,7 @@ struct Scores {
       UNROLL for (int i = 0; i < AT_ONCE; i++)
         if (first_of(i) < end) bits[i] = *reinterpret_cast<const uint4*>(row + first_of(i));
       UNROLL for (int i = 0; i < AT_ONCE; i++) {
+        if (base + 32 * i * RUN >= end) break;
         const u32 ranks[RUN] = {rank(bits[i].x), rank(bits[i].y), rank(bits[i].z), rank(bits[i].w)};
         visit(first_of(i), ranks, end - first_of(i));
       }
@@ -68,30 +86,35 @@ struct Cutoff {
   int ties;
 };
 
-DEVICE Cutoff find_cutoff(const Scores& scores) {
-  __shared__ int counts[BINS];
+DEVICE Cutoff find_cutoff(const Scores& scores, const Cluster& cluster) {
+  __shared__ int by_digit[ceil_div(32, DIGIT_BITS)][BINS];  // Another block may still be reading the last digit's.
   __shared__ Cutoff found;
   Cutoff cutoff = {0, KEPT};  // so far only its upper digits
   UNROLL for (int unknown = 32; unknown > 0; unknown -= DIGIT_BITS) {
     const int shift = max(0, unknown - DIGIT_BITS);
     const u32 known = unknown == 32 ? 0 : ~0u << unknown % 32;
+    int* const counts = by_digit[(32 - unknown) / DIGIT_BITS];
     UNROLL for (int i = 0; i < THREAD_BINS; i++) counts[threadIdx.x * THREAD_BINS + i] = 0;
     __syncthreads();
     scores.scan([&](int, const u32(&ranks)[RUN], int real) {
       UNROLL for (int i = 0; i < RUN; i++)
         if (i < real && (ranks[i] & known) == cutoff.rank) atomicAdd(counts + ((ranks[i] & ~known) >> shift), 1);
     });
-    __syncthreads();
+    cluster.sync();
 
+    int in_bin[THREAD_BINS];
     int own = 0;
-    UNROLL for (int i = 0; i < THREAD_BINS; i++) own += counts[threadIdx.x * THREAD_BINS + i];
+    UNROLL for (int i = 0; i < THREAD_BINS; i++) {
+      in_bin[i] = cluster.sum(counts + threadIdx.x * THREAD_BINS + i, cluster.size);
+      own += in_bin[i];
+    }
     const int through = warp_sums(own);
     int better = sum_of_earlier_warps(through) + through - own;
     UNROLL for (int i = 0; i < THREAD_BINS; i++) {
       const u32 bin = threadIdx.x * THREAD_BINS + i;
-      if (better < cutoff.ties && cutoff.ties <= better + counts[bin])
+      if (better < cutoff.ties && cutoff.ties <= better + in_bin[i])
         found = {cutoff.rank | bin << shift, cutoff.ties - better};
-      better += counts[bin];
+      better += in_bin[i];
     }
     __syncthreads();
     cutoff = found;
@@ -99,8 +122,8 @@ DEVICE Cutoff find_cutoff(const Scores& scores) {
   return cutoff;
 }
 
-DEVICE void list_the_best(int* list, const Scores& scores) {
-  const Cutoff cutoff = find_cutoff(scores);
+DEVICE void list_the_best(int* list, const Scores& scores, const Cluster& cluster) {
+  const Cutoff cutoff = find_cutoff(scores, cluster);
   int own_better = 0;
   int own_ties = 0;
   scores.scan([&](int, const u32(&ranks)[RUN], int real) {
@@ -110,8 +133,18 @@ DEVICE void list_the_best(int* list, const Scores& scores) {
     }
   });
   // How many of each kind come before the warp's next run.
-  int better = sum_of_earlier_warps(__reduce_add_sync(ALL_LANES, own_better));
-  int ties = sum_of_earlier_warps(__reduce_add_sync(ALL_LANES, own_ties));
+  const int warp_better = __reduce_add_sync(ALL_LANES, own_better);
+  const int warp_ties = __reduce_add_sync(ALL_LANES, own_ties);
+  int better = sum_of_earlier_warps(warp_better);
+  int ties = sum_of_earlier_warps(warp_ties);
+  if (cluster.size > 1) {
+    __shared__ int block_better, block_ties;
+    if (threadIdx.x == THREADS - 1) block_better = better + warp_better, block_ties = ties + warp_ties;
+    cluster.sync();
+    better += cluster.sum(&block_better, cluster.own);
+    ties += cluster.sum(&block_ties, cluster.own);
+    cluster.sync();  // No block may end while another reads its counts.
+  }
   scores.scan([&](int first, const u32(&ranks)[RUN], int real) {
     int both = 0;  // the two counts in one integer, so that one scan sums them
     UNROLL for (int i = 0; i < RUN; i++)
@@ -135,20 +168,23 @@ DEVICE void list_the_best(int* list, const Scores& scores) {
 }
 
 // selected: [tokens, lists, WIDTH]. scores: [tokens, lists, score_stride], a multiple of RUN.
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void CLUSTER __launch_bounds__(THREADS)
     top_keys(int* selected, const float* scores, int score_stride, const int* positions) {
   start_next_kernel();
-  const i64 row = i64(blockIdx.x) * gridDim.y + blockIdx.y;
-  const int position = positions[blockIdx.x];
+  const int token = blockIdx.x / BLOCKS;
+  const i64 row = i64(token) * gridDim.y + blockIdx.y;
+  const int position = positions[token];
   const int candidates = candidates_of(position);
+  const Cluster cluster = {candidates > MOST_FOR_ONE ? BLOCKS : 1, int(blockIdx.x % BLOCKS)};
+  if (cluster.own >= cluster.size) return;
   int* list = selected + row * WIDTH;
   wait_for_inputs();
   // What is left of the list after the best is the tail, or else all tokens, followed by -1.
   const int listed = candidates > KEPT ? KEPT * GROUP_SIZE : 0;
   const int first_unlisted = candidates > KEPT ? candidates * GROUP_SIZE : 0;
-  for (int i = listed + threadIdx.x; i < WIDTH; i += THREADS) {
+  for (int i = listed + cluster.own * THREADS + threadIdx.x; i < WIDTH; i += cluster.size * THREADS) {
     const int key = first_unlisted + i - listed;
     list[i] = key <= position ? key : -1;
   }
-  if (listed) list_the_best(list, Scores(scores + row * score_stride, candidates));
+  if (listed) list_the_best(list, Scores(scores + row * score_stride, candidates, cluster), cluster);
 }
