@@ -95,7 +95,7 @@ def _fits(result: Node, found: Found, constant: set[Node]) -> bool:
         and constant.issuperset(weights)
         # One row for each token, so that a column of the result is a row of the weight.
         and all(value(linear).numel() == TOKENS * value(linear).shape[-1] for linear in linears)
-        and {value(node).dtype for node in (conv, found["norm_weight"], *weights)} == {dtype}
+        and {value(node).dtype for node in (conv, argument(conv, "weight"), found["norm_weight"], *weights)} == {dtype}
         and value(found["a"]).shape[-1] == value(argument(scan, "decay"))[0].numel() == heads
         and alike(result, found["normed"])
         and value(found["gate"]).shape == value(result).shape

@@ -1,15 +1,21 @@
 // The causal convolution, one thread for a channel. The first blocks take a span each: its first tokens, which read
 // the state, and then every write of its state, so that no two threads meet there. The rest take TILE packed rows
 // each, and compute those that lie deep enough in their span to need no state.
-// Definitions: CHANNELS, TAPS, DILATION, SILU, THREADS, TILE and those of state.cuh.
+// Definitions: CHANNELS, TAPS, DILATION, SILU, THREADS, TILE, WIDE for float32 weights, and those of state.cuh.
 #include "csrc/activation.cuh"
 #include "recurrent/state.cuh"
+
+#if WIDE
+typedef float weight_t;
+#else
+typedef scalar_t weight_t;
+#endif
 
 constexpr int HISTORY = (TAPS - 1) * DILATION;
 
 extern "C" __global__ void __launch_bounds__(THREADS, HISTORY <= 3 ? 5 : 1)
-    causal_conv(scalar_t* __restrict__ result, const scalar_t* x, int x_stride, int tokens, const scalar_t* weight,
-                const scalar_t* bias, const int* slots, STATE_PARAMETERS) {
+    causal_conv(scalar_t* __restrict__ result, const scalar_t* x, int x_stride, int tokens, const weight_t* weight,
+                const weight_t* bias, const int* slots, STATE_PARAMETERS) {
   __shared__ float history[HISTORY][THREADS];
   const Batch batch{STATE_ARGUMENTS};
   const int channel = blockIdx.x * THREADS + threadIdx.x;

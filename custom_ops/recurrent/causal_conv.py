@@ -50,7 +50,10 @@ def _advance(
 def causal_conv(
     x: Tensor, weight: Tensor, bias: Tensor | None, positions: Tensor, *, dilation: int, silu: bool
 ) -> Tensor:
-    """x: [tokens, channels], weight: [channels, taps], all of one dtype. A sequence starts where `positions` is 0."""
+    """x: [tokens, channels], weight: [channels, taps]. A sequence starts where `positions` is 0.
+
+    The result has x's dtype, and so have the weight and the bias, unless they are float32.
+    """
     return over_sequences(partial(_advance, x, weight, bias, dilation, silu), positions, state_shape(weight, dilation))
 
 
@@ -90,8 +93,11 @@ def _(*args: Any, **options: Any) -> Tensor:
     x, weight, bias, slots, states, table, decodes, prefills = args
     if obstacle := unsupported(weight, options["dilation"]):
         return torch_path(cached_causal_conv, obstacle)(*args, **options)
-    if x.shape[1] != len(weight) or any(it is not None and it.dtype != x.dtype for it in (weight, bias)):
-        raise ValueError(f"The convolution kernel needs a weight and bias of {x.dtype} for {x.shape[1]} channels.")
+    dtypes = {each.dtype for each in (weight, bias) if each is not None}
+    if x.shape[1] != len(weight) or dtypes not in ({x.dtype}, {torch.float32}):
+        raise ValueError(
+            f"The convolution kernel needs a weight and bias of {x.dtype} or float32 for {x.shape[1]} channels."
+        )
     weight = dense_weight(weight)
     bias = None if bias is None else dense_weight(bias)
     result = x.new_empty(x.shape)
@@ -101,6 +107,7 @@ def _(*args: Any, **options: Any) -> Tensor:
     kernel(
         "causal_conv",
         **scalar_defines(x.dtype),
+        WIDE=weight.dtype == torch.float32,
         CHANNELS=len(weight),
         TAPS=weight.shape[1],
         DILATION=options["dilation"],

@@ -83,7 +83,9 @@ def _convolution(
 ) -> Tensor:
     [x] = _only_sequence(hidden_states)
     fused = activation in ("silu", "swish")
-    result = causal_conv(x.t().to(weight.dtype), weight, bias, traced_positions(), dilation=dilation, silu=fused)
+    # The op computes in float32, so it needs no wider copy of x if its result is only rounded again.
+    rows = x.t() if weight.dtype == torch.float32 and (fused or not activation) else x.t().to(weight.dtype)
+    result = causal_conv(rows, weight, bias, traced_positions(), dilation=dilation, silu=fused)
     if activation and not fused:
         result = ACT2FN[activation](result)
     return result.to(x.dtype)[None].transpose(1, 2)

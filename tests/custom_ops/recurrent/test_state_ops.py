@@ -44,6 +44,11 @@ class Convolution(Case):
         return [torch.randn(tokens, self.channels).to(dtype)]
 
 
+class Float32Convolution(Convolution):
+    def weights(self, dtype):
+        return super().weights(torch.float32)
+
+
 class Scan(Case):
     whole, cached = scan, cached_scan
 
@@ -114,6 +119,7 @@ class GatedDelta(Case):
 SMALL = {
     "conv": Convolution(5),
     "dilated conv": Convolution(300, taps=3, dilation=3, silu=False, bias=False),
+    "conv with float32 weights": Float32Convolution(70),
     "delta rule": Scan(2, 4, 8, 3),
     "delta rule by key": Scan(2, 2, 36, 40, decays=36),
     "ssm by key and rate": Scan(3, 3, 12, 7, decays=12, rates=12),
