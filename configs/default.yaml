@@ -104,4 +104,5 @@ transforms:
   keep_tables_on_host: {}
   tabulate_positions: {}
   share_attention_plans: {}
+  replace_top_k: {}
   generate_kernels: {}

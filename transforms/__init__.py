@@ -23,6 +23,7 @@ from autodeploy.transforms import (  # noqa: F401
     pack_cpu_weights,
     pack_experts,
     quantize_fp8,
+    replace_top_k,
     share_attention_plans,
     sparsify_experts,
     tabulate_positions,

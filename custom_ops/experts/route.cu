@@ -2,17 +2,11 @@
 // Definitions: WARPS, EXPERTS, TOP_K, SIGMOID, BY_LOGITS, GROUPS, TOP_GROUPS, GROUP_BEST, NORMALIZE, SHARED and
 // SHARED_GATE.
 #include "csrc/activation.cuh"
-#include "csrc/mma.cuh"
+#include "experts/ranking.cuh"
 
 constexpr int HELD = ceil_div(EXPERTS, 32), GROUP_SIZE = EXPERTS / GROUPS;
 
 #define EACH_HELD(i, expert) UNROLL for (int i = 0, expert = lane(); i < HELD; i++, expert += 32)
-
-// Integers in the order of the floats. None is 0, which marks what cannot be chosen: even NaNs choose real experts.
-DEVICE u32 ordered(float value) {
-  const u32 bits = __float_as_uint(value);
-  return max(bits >> 31 ? ~bits : bits | 1u << 31, 1u);
-}
 
 // A bit for each of the TOP_GROUPS groups whose GROUP_BEST best `merits` have the largest sum.
 DEVICE u32 best_groups(const float (&merits)[HELD]) {
@@ -76,16 +70,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
     const bool is_open = open >> expert / GROUP_SIZE & 1;
     keys[i] = expert < EXPERTS && (is_open || closed > -INF) ? ordered(is_open ? merits[i] : closed) : 0;
   }
-  int choice = EXPERTS + lane() - TOP_K;  // lane k ends with the k-th choice, and the shared experts follow
-  UNROLL for (int k = 0; k < TOP_K; k++) {
-    u32 best = 0, first = EXPERTS;
-    EACH_HELD(i, expert) best = max(best, keys[i]);
-    best = __reduce_max_sync(ALL_LANES, best);
-    EACH_HELD(i, expert) first = min(first, keys[i] == best ? expert : EXPERTS);
-    first = __reduce_min_sync(ALL_LANES, first);
-    EACH_HELD(i, expert) if (expert == first) keys[i] = 0;
-    if (lane() == k) choice = first;
-  }
+  const int choice = take_largest<TOP_K>(keys, EXPERTS + lane() - TOP_K);  // The shared experts follow the chosen.
 
   float weight = lane() < TOP_K ? all_scores[threadIdx.x / 32][choice] : 0.f;
   if (NORMALIZE) weight /= warp_sum(weight) + eps;

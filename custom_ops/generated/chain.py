@@ -73,6 +73,7 @@ class Step(NamedTuple):
     slice: with `options` of (axis, start, stride). The stride may be negative.
     cat: its operands, joined along the axis `options[0]`.
     sum, amax: along the last axis, which keeps a size of 1.
+    gather: for each entry of its second operand, the value of its first at that place of the axis `options[0]`.
     lookup: the rows of input number `options[0]`, a matrix of weights, that its operand names.
     """
 
@@ -161,6 +162,9 @@ class Chain(NamedTuple):
                 return operands[0].index_select(axis + 1, places)
             case "cat", [axis]:
                 return torch.cat([part.expand(tokens, *part.shape[1:]) for part in operands], axis + 1)
+            case "gather", [axis]:
+                source, places = (each.expand(tokens, *each.shape[1:]) for each in operands)
+                return source.gather(axis + 1, places)
             case "lookup", [number]:
                 return inputs[number].reshape(self.inputs[number].shape)[operands[0]]
         raise ValueError(f"A chain has no such step as {step}.")

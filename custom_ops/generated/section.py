@@ -70,6 +70,7 @@ class SectionWriter:
         self._names: dict[str, str] = {}  # of the expressions so far
         self._values: dict[tuple[int, Place], str] = {}
         self._partials: dict[int, int] = {}  # for each row, of the reductions so far
+        self._gathers = 0  # that are being written. Their places are computed, so their loads cannot come first
 
     def code(self) -> str:
         chain = self._chain
@@ -153,11 +154,14 @@ class SectionWriter:
                 return f"__shfl_sync(ALL_LANES, {self._value(number, own_place)}, {ravel(place, step.shape)})"
         if step.op == "cat":
             return self._joined(step, place)
+        if step.op == "gather":
+            return self._gathered(step, place)
         if step.op == "scalar":
             return _literal(step)
         if step.op == "input":
             port = self._chain.inputs[step.options[0]]
-            part = self._before_inputs if port.token_axis is None else self._loads
+            usual_part = self._before_inputs if port.token_axis is None else self._loads
+            part = self._body if self._gathers else usual_part
             return self._load(f"in{step.options[0]}", port, ravel(place, step.shape), part)
         if step.op == "lookup":
             port = self._chain.inputs[step.options[0]]
@@ -197,6 +201,16 @@ class SectionWriter:
             start += size
         *earlier, (_, last) = choices
         return " : ".join([*(f"{condition} ? {value}" for condition, value in earlier), last])
+
+    def _gathered(self, step: Step, place: Place) -> str:
+        source, places = step.operands
+        [axis] = step.options
+        size = self._shape(source)[axis]
+        index = Variable(self._name("int", f"checked_row({self._value(places, place)}, {size})", self._body), size)
+        self._gathers += 1
+        value = self._value(source, _with_index(place, axis, Index.of(index)))
+        self._gathers -= 1
+        return value
 
     def _reduction(self, number: int, place: Place) -> str:
         step = self._chain.steps[number]

@@ -105,6 +105,17 @@ def many_normed_heads(x, ids, w):
     return results
 
 
+def unknown_router(x, ids, w):
+    scores = F.softplus(x * w[0]).sqrt()
+    chosen = scores.gather(-1, (ids[None, :, None] * w[1, :6].float().abs().mul(9).long()) % 40)
+    return chosen / chosen.sum(-1, keepdim=True)
+
+
+def gathered_heads(x, ids, w):
+    order = (ids[None, :, None, None] + w[1, :3, None].float().abs().mul(9).long()) % 4
+    return rms(heads(x, 32)).gather(2, order.expand(-1, -1, -1, 24))
+
+
 def heads_first(x, ids, w):
     """The matmul's operand and result both have their heads ahead of their tokens."""
     mixed = torch.bmm(heads(x, 16)[0].transpose(0, 1).tanh(), w[:16, :16].expand(4, 16, 16))
@@ -140,6 +151,9 @@ CASES = {
     "a product over tokens": (lambda x, ids, w: x[..., :4].transpose(1, 2) @ (x * 2), 8, 1, ["matmul"]),
     "many normed heads": (many_normed_heads, 49 * 256 + 1024, 1, []),
     "normed heads reversed": (lambda x, ids, w: rms(heads(x, 256)).flip(2), 8192, 1, []),
+    "unknown router": (unknown_router, 40, 1, []),
+    "gathered heads": (gathered_heads, 128, 1, []),
+    "gathered tokens": (lambda x, ids, w: (x * 2).gather(1, (ids * 0).long()[None, :, None]), 8, 1, ["gather"]),
     "read twice": (read_twice, 64, 2, ["roll"]),
     "heads first": (heads_first, 64, 2, ["bmm"]),
     "padded and cut": (lambda x, ids, w: aten.constant_pad_nd(heads(x, 24) * 2, [3, -8, 0, 1], 0.5), 72, 1, []),
@@ -260,7 +274,9 @@ def test_the_kernels_of_a_whole_model_are_verified_like_any_rewrite(tiny, device
     assert verdict.compared >= 5
 
 
-@pytest.mark.parametrize(("case", "arch"), [("joined reductions", "sm_80"), ("doubly stochastic", "sm_80"), ("masked lookup", "sm_90a")])
+@pytest.mark.parametrize(
+    ("case", "arch"), [("joined reductions", "sm_80"), ("doubly stochastic", "sm_80"), ("masked lookup", "sm_90a")]
+)
 def test_the_source_compiles(case, arch):
     [node] = generated_for(case, torch.bfloat16).program.calls(generated)
     assert compile_cubin("generated.cu", arch, {"BF16": 1}, write_kernel(node.args[1]).text)

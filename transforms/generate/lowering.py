@@ -266,6 +266,12 @@ def _repeat(x: Value, repeats: list[int]) -> Value:
     return x
 
 
+def _gather(x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value:
+    if not (x.node and index.node) or token_axis(x.node) != token_axis(index.node):
+        raise NotCoveredError
+    return x.builder.step("gather", [x, index], index.shape, x.kind, x.axis(dim))
+
+
 def _slice_scatter(x: Value, new: Value, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Value:
     axis = x.axis(dim)
     places = range(x.shape[axis])[start:end:step]
@@ -393,6 +399,7 @@ _RULES: dict[Any, Rule] = {
     aten.flip.default: _flip,
     aten.repeat_interleave.self_int: _repeat_interleave,
     aten.repeat.default: _repeat,
+    aten.gather.default: _gather,
     aten.slice_scatter.default: _slice_scatter,
     aten.copy.default: lambda x, new, non_blocking=False: new.expand(x.shape),
     aten.contiguous.default: lambda x, memory_format=None: x,

@@ -106,7 +106,9 @@ def test_kernels(heads, dim, budget, group_size, layer, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("heads", "dim", "sizes"), [(4, 128, (2048, 128, 1)), (8, 64, (384, 192, 1)), (11, 40, (100, 20, 2))])
+@pytest.mark.parametrize(
+    ("heads", "dim", "sizes"), [(4, 128, (2048, 128, 1)), (8, 64, (384, 192, 1)), (11, 40, (100, 20, 2))]
+)
 def test_kernels_by_blocks(heads, dim, sizes):
     query, _, *rest = arguments(heads, dim, [(1, 20000), (1, 1), (300, 2300), (40, 40), (270, 9000)], "cuda")
     options = dict(zip(("budget", "group_size", "local_groups"), sizes, strict=True))
