@@ -80,6 +80,7 @@ DEPLOYMENTS = [
     Deployment("qwen3_next", HYBRID, {}),
     Deployment("deepseek_v3", ONE_LAYER | {"first_k_dense_replace": 0}, {}),
     Deployment("nemotron_h", {}, {}),
+    Deployment("kimi_linear", HYBRID | {"mlp_layer_types": ["dense", "sparse"]}, {}),
     Deployment("bert", ONE_LAYER | {"architectures": ["BertModel"]}, {}),
     Deployment("llama", LLAMA, {"enable_lora": True}),
     Deployment("deepseek_v32", ONE_LAYER, {}),

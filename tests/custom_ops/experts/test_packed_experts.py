@@ -65,7 +65,7 @@ def kernels(tokens, top_k, count):
     return ["packed_tiles_wgmma" if wgmma else "packed_tiles"] * 2 + ["mix_experts"] + ["sort_by_expert"] * (pairs > 32)
 
 
-@pytest.mark.parametrize(("name", "kind"), zip(FORMATS, [*VARIANTS, "no gate"], strict=True))
+@pytest.mark.parametrize(("name", "kind"), list(zip(FORMATS, [*VARIANTS, "no gate"], strict=True)))
 def test_the_reference_is_the_layer_on_the_stored_values(name, kind):
     args, wide, keywords = layers(name, kind, 5, 2, 3, 168, 40, dtype=torch.float32)
     torch.testing.assert_close(packed_experts(*args, **keywords), exact(wide, keywords))
@@ -94,7 +94,7 @@ def test_slabs_that_would_be_misread_are_refused():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("sizes", SIZES, ids=str)
-@pytest.mark.parametrize(("name", "kind"), zip(FORMATS, [*VARIANTS, "no gate"], strict=True))
+@pytest.mark.parametrize(("name", "kind"), list(zip(FORMATS, [*VARIANTS, "no gate"], strict=True)))
 def test_layers(name, kind, sizes, either_gpu):  # noqa: F811
     dtype = torch.float16 if name == "int4" else torch.bfloat16
     args, wide, keywords = layers(name, kind, *sizes, device="cuda", dtype=dtype)
