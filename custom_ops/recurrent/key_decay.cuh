@@ -6,7 +6,7 @@
 #include "csrc/vector.cuh"
 #include "recurrent/scan_chunks.cuh"
 
-// The running sums g lie after the queries and keys. The padding keeps a warp's rows in different banks.
+// The running sums g, in powers of two, lie after the queries and keys. The padding spreads a warp over the banks.
 DEVICE float* sums_of(int token) {
   return reinterpret_cast<float*>(shared_memory + 2 * KEY_BYTES) + token * (KEY_DIM + 8);
 }
@@ -17,8 +17,8 @@ DEVICE void sum_decays(float* kept, const float* decay, int stride, float rate, 
   float own[CHUNK];  // All reads are issued before the first is used.
   UNROLL for (int t = 0; t < CHUNK; t++) own[t] = t < count ? decay[t * stride + threadIdx.x] : 0.f;
   float sum = 0.f;
-  UNROLL for (int t = 0; t < CHUNK; t++) sums_of(t)[threadIdx.x] = sum += own[t] * rate;
-  kept[threadIdx.x] = __expf(sum);
+  UNROLL for (int t = 0; t < CHUNK; t++) sums_of(t)[threadIdx.x] = sum += own[t] * (rate * LOG2E);
+  kept[threadIdx.x] = fast_exp2(sum);
 }
 
 // Fills the chunk's rows of KeyDecay::rows, from its first token and its head on.
@@ -29,9 +29,9 @@ DEVICE void store_decayed(half_t* rows, int count) {
     const Vector g = load_vector(sums_of(t) + column), last = load_vector(sums_of(CHUNK - 1) + column);
     Vector query = load_vector(own), key = load_vector(own + KEY_BYTES / 2), key_at_end;
     EACH(i) {
-      key_at_end.at[i] = key.at[i] * __expf(last.at[i] - g.at[i]);
-      key.at[i] *= __expf(g.at[i]);
-      query.at[i] *= __expf(g.at[i]);
+      key_at_end.at[i] = key.at[i] * fast_exp2(last.at[i] - g.at[i]);
+      key.at[i] *= fast_exp2(g.at[i]);
+      query.at[i] *= fast_exp2(g.at[i]);
     }
     half_t* const target = rows + t * DECAYED_STRIDE + column;
     store_vector(target, query);
@@ -40,16 +40,47 @@ DEVICE void store_decayed(half_t* rows, int count) {
   }
 }
 
-// The 16 x 16 block (row, column) of a tile as an operand, with each token's decay to or from `split_for(token)`.
+// A lane's eight values of a 16 x 16 block, in the order of row_of and column_of.
+struct Block {
+  float at[8];
+};
+
+// For the block (row, column), each token's decay to or from `split_for(token)`.
 template <class SplitFor>
-DEVICE void load_decayed(u32 (&operand)[4], u32 tile, int row, int column, SplitFor split_for) {
-  load_matrices<false>(operand, tile + by_columns(row, column));
-  UNROLL for (int i = 0; i < 4; i++) {
-    const int token = 16 * row + row_of(2 * i), split = split_for(token), d = 16 * column + column_of(2 * i);
+DEVICE Block decays(int row, int column, SplitFor split_for) {
+  Block factors;
+  UNROLL for (int i = 0; i < 8; i += 2) {
+    const int token = 16 * row + row_of(i), split = split_for(token), d = 16 * column + column_of(i);
     const float2 later = *reinterpret_cast<const float2*>(sums_of(max(token, split)) + d);
     const float2 earlier = *reinterpret_cast<const float2*>(sums_of(min(token, split)) + d);
-    const float2 two = unpack(operand[i]);
-    operand[i] = pack(two.x * __expf(later.x - earlier.x), two.y * __expf(later.y - earlier.y));
+    factors.at[i] = fast_exp2(later.x - earlier.x);
+    factors.at[i + 1] = fast_exp2(later.y - earlier.y);
+  }
+  return factors;
+}
+
+DEVICE Block load_decayed(u32 tile, int row, int column, Block factors) {
+  u32 pairs[4];
+  load_matrices<false>(pairs, tile + by_columns(row, column));
+  EACH(i) factors.at[i] *= i % 2 ? unpack(pairs[i / 2]).y : unpack(pairs[i / 2]).x;
+  return factors;
+}
+
+DEVICE u32 to_tf32(float value) {
+  u32 bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+  return bits;
+}
+
+// sums += a b^T. In bfloat16 the operands' rounding would show wherever a query is nearly at right angles to a key.
+DEVICE void add_products(float (&sums)[8], const Block& a, const Block& b) {
+  UNROLL for (int i = 0; i < 8; i += 4) {
+    UNROLL for (int j = 0; j < 4; j += 2)
+      asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9},"
+          " {%0, %1, %2, %3};"
+          : "+f"(sums[2 * j]), "+f"(sums[2 * j + 1]), "+f"(sums[2 * j + 2]), "+f"(sums[2 * j + 3])
+          : "r"(to_tf32(a.at[i])), "r"(to_tf32(a.at[i + 2])), "r"(to_tf32(a.at[i + 1])), "r"(to_tf32(a.at[i + 3])),
+            "r"(to_tf32(b.at[i + j])), "r"(to_tf32(b.at[i + j + 1])));
   }
 }
 
@@ -66,16 +97,11 @@ DEVICE void decay_products(float (&scores)[CHUNK / 2], float (&overlaps)[CHUNK /
     const auto split_for = [&](int token) { return within ? (token & -2 * half) + half - 1 : 16 * warp - 1; };
     float new_scores[8] = {}, new_overlaps[8] = {};
     _Pragma("unroll 2") for (int d = 0; d < KEY_STEPS; d++) {
-      u32 query[4], key[4];
-      load_decayed(query, queries, warp, d, split_for);
-      load_decayed(key, keys, warp, d, split_for);
-      u32 other[4] = {key[0], key[1], key[2], key[3]};
-      if (!within) load_decayed(other, keys, other_warp, d, split_for);
-      UNROLL for (int j = 0; j < 2; j++) {
-        const u32 eight_keys[2] = {other[j], other[j + 2]};
-        mma(new_scores + 4 * j, query, eight_keys);
-        mma(new_overlaps + 4 * j, key, eight_keys);
-      }
+      const Block factors = decays(warp, d, split_for);
+      const Block query = load_decayed(queries, warp, d, factors), key = load_decayed(keys, warp, d, factors);
+      const Block other = within ? key : load_decayed(keys, other_warp, d, decays(other_warp, d, split_for));
+      add_products(new_scores, query, other);
+      add_products(new_overlaps, key, other);
     }
     UNROLL for (int i = 0; i < CHUNK / 2; i++) {
       const bool parted = !within || ((16 * warp + row_of(i)) ^ column_of(i)) >> pass == 1;
