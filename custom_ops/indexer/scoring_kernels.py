@@ -19,7 +19,7 @@ _TEAM_HEADS = 512
 _TEAM_TILE_KEYS = 64
 _STAGED_KEYS = 4 * _TEAM_TILE_KEYS
 _TEAM_THREADS = 384
-_TEAM_WAVES = 4  # of blocks, since the teams of a step may have unequal work
+_TEAM_WAVES = range(4, 9)  # of blocks. There are several, since the teams of a step may have unequal work
 _FEWEST_TOKENS = 64  # A smaller step hardly has a prompt, and would only pay for the launch.
 
 
@@ -73,6 +73,12 @@ def score(
         PART_UNIT=1 if selection.by_head else _TILE_KEYS,
     ).launch((ceil_div(tokens * parts, _WARPS),), 32 * _WARPS, scores, scoring)
     if teams:
-        grid = teams, max(1, _TEAM_WAVES * gpu.multiprocessors // teams)
+        grid = teams, _team_parts(teams, gpu.multiprocessors)
         shared = (_TEAM_HEADS + _STAGED_KEYS) * dim * query.itemsize + 128  # The rest is for the barriers.
         kernel(f"{name}_wgmma", **defines).launch(grid, _TEAM_THREADS, scores, scoring, shared=shared)
+
+
+def _team_parts(teams: int, multiprocessors: int) -> int:
+    """Into how many parts to cut a team's keys, so that the last wave of blocks is nearly full."""
+    choices = [max(1, waves * multiprocessors // teams) for waves in _TEAM_WAVES]
+    return min(choices, key=lambda parts: ceil_div(teams * parts, multiprocessors) / parts)

@@ -17,7 +17,7 @@ from autodeploy.custom_ops.launch.vectors import aligned, ceil_div, obstacle
 _MOST_PRODUCTS = 1 << 24  # that the reference holds at once
 _MOST_SCORES = 1 << 26  # that the kernels hold at once. A longer step goes in slabs of tokens
 _MOST_DIM = 256
-_MOST_FOR_ONE_BLOCK = 8192  # candidates, as in top_keys.cu
+_MOST_FOR_ONE_BLOCK = 12288  # candidates, as in top_keys.cu
 _SLAB_UNIT = 128  # tokens, so that no slab ends inside a team of teams.cuh
 
 

@@ -12,22 +12,26 @@ constexpr int DIGIT_BITS = 11;
 constexpr int BINS = 1 << DIGIT_BITS;
 constexpr int THREAD_BINS = BINS / THREADS;
 constexpr int RUN = 4;  // neighbouring scores that a lane loads at once
-constexpr int MOST_FOR_ONE = 8192;  // candidates. For so few, the blocks would take longer to meet than they save
+constexpr int DIGITS = ceil_div(32, DIGIT_BITS);
+constexpr int MOST_FOR_ONE = 12288;  // candidates. For so few, the blocks would take longer to meet than they save
 
 // The blocks that share a token's scores: the whole cluster, or only its first.
 struct Cluster {
   int size, own;
 
-  DEVICE void sync() const { size > 1 ? sync_row() : __syncthreads(); }
-
-  // The sum of a value in shared memory over the first `count` blocks.
-  DEVICE int sum(int* value, int count) const {
-    if (size == 1) return count ? *value : 0;
-    int total = 0;
-    UNROLL for (int block = 0; block < BLOCKS; block++) total += block < count ? *in_block(value, block) : 0;
-    return total;
+  // Adds to an integer in the shared memory of each block from `first` on. sync_row() shows them the sums.
+  DEVICE void add(int* total, int value, int first = 0) const {
+    for (int block = first; value && block < size; block++) atomicAdd(in_block(total, block), value);
   }
 };
+
+// What a cluster's blocks add to each other.
+struct Totals {
+  int counts[DIGITS][BINS];
+  int earlier_better, earlier_ties;
+};
+
+__shared__ Totals totals;
 
 // The sum of `value` over the warp's lanes up to this one.
 DEVICE int warp_sums(int value) {
@@ -87,27 +91,29 @@ struct Cutoff {
 };
 
 DEVICE Cutoff find_cutoff(const Scores& scores, const Cluster& cluster) {
-  __shared__ int by_digit[ceil_div(32, DIGIT_BITS)][BINS];  // Another block may still be reading the last digit's.
+  __shared__ int counts[BINS];
   __shared__ Cutoff found;
   Cutoff cutoff = {0, KEPT};  // so far only its upper digits
   UNROLL for (int unknown = 32; unknown > 0; unknown -= DIGIT_BITS) {
     const int shift = max(0, unknown - DIGIT_BITS);
     const u32 known = unknown == 32 ? 0 : ~0u << unknown % 32;
-    int* const counts = by_digit[(32 - unknown) / DIGIT_BITS];
     UNROLL for (int i = 0; i < THREAD_BINS; i++) counts[threadIdx.x * THREAD_BINS + i] = 0;
     __syncthreads();
     scores.scan([&](int, const u32(&ranks)[RUN], int real) {
       UNROLL for (int i = 0; i < RUN; i++)
         if (i < real && (ranks[i] & known) == cutoff.rank) atomicAdd(counts + ((ranks[i] & ~known) >> shift), 1);
     });
-    cluster.sync();
-
-    int in_bin[THREAD_BINS];
-    int own = 0;
-    UNROLL for (int i = 0; i < THREAD_BINS; i++) {
-      in_bin[i] = cluster.sum(counts + threadIdx.x * THREAD_BINS + i, cluster.size);
-      own += in_bin[i];
+    __syncthreads();
+    int* in_bin = counts + threadIdx.x * THREAD_BINS;
+    if (cluster.size > 1) {
+      int* const in_all_blocks = totals.counts[(32 - unknown) / DIGIT_BITS] + threadIdx.x * THREAD_BINS;
+      UNROLL for (int i = 0; i < THREAD_BINS; i++) cluster.add(in_all_blocks + i, in_bin[i]);
+      sync_row();
+      in_bin = in_all_blocks;
     }
+
+    int own = 0;
+    UNROLL for (int i = 0; i < THREAD_BINS; i++) own += in_bin[i];
     const int through = warp_sums(own);
     int better = sum_of_earlier_warps(through) + through - own;
     UNROLL for (int i = 0; i < THREAD_BINS; i++) {
@@ -138,12 +144,13 @@ DEVICE void list_the_best(int* list, const Scores& scores, const Cluster& cluste
   int better = sum_of_earlier_warps(warp_better);
   int ties = sum_of_earlier_warps(warp_ties);
   if (cluster.size > 1) {
-    __shared__ int block_better, block_ties;
-    if (threadIdx.x == THREADS - 1) block_better = better + warp_better, block_ties = ties + warp_ties;
-    cluster.sync();
-    better += cluster.sum(&block_better, cluster.own);
-    ties += cluster.sum(&block_ties, cluster.own);
-    cluster.sync();  // No block may end while another reads its counts.
+    if (threadIdx.x == THREADS - 1) {
+      cluster.add(&totals.earlier_better, better + warp_better, cluster.own + 1);
+      cluster.add(&totals.earlier_ties, ties + warp_ties, cluster.own + 1);
+    }
+    sync_row();
+    better += totals.earlier_better;
+    ties += totals.earlier_ties;
   }
   scores.scan([&](int first, const u32(&ranks)[RUN], int real) {
     int both = 0;  // the two counts in one integer, so that one scan sums them
@@ -177,6 +184,10 @@ extern "C" __global__ void CLUSTER __launch_bounds__(THREADS)
   const int candidates = candidates_of(position);
   const Cluster cluster = {candidates > MOST_FOR_ONE ? BLOCKS : 1, int(blockIdx.x % BLOCKS)};
   if (cluster.own >= cluster.size) return;
+  if (cluster.size > 1) {
+    for (int i = threadIdx.x; i < sizeof(Totals) / sizeof(int); i += THREADS) reinterpret_cast<int*>(&totals)[i] = 0;
+    sync_row();
+  }
   int* list = selected + row * WIDTH;
   wait_for_inputs();
   // What is left of the list after the best is the tail, or else all tokens, followed by -1.

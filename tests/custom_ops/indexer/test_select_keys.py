@@ -121,7 +121,7 @@ def test_kernels_by_blocks(heads, dim, sizes):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("short_ones", "budget"), [(0, 2048), (20, 2048), (50, 9000)])
 def test_blocks_share_the_scores_of_a_few_long_sequences(short_ones, budget):
-    sequences = [(2, 40000), (1, 8193), (1, 8192), (1, 17001), *[(1, 5)] * short_ones]
+    sequences = [(2, 40000), (1, 12289), (1, 12288), (1, 17001), *[(1, 5)] * short_ones]
     args = arguments(4, 32, sequences, "cuda")
     selected = cached_select_keys(*args, budget=budget, group_size=1)
     assert torch.equal(selected, references[cached_select_keys](*args, budget=budget, group_size=1))
