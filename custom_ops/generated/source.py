@@ -16,6 +16,7 @@ extern "C" __global__ void __launch_bounds__({threads}) generated({parameters}, 
 {sections}}}
 """
 
+# Warps that a section does not need end at once. Its barriers do not wait for those.
 _SECTION = """\
   if (const int block = int(blockIdx.x % {blocks}) - {first_block}; 0 <= block && block < {section.blocks}) {{
     if (threadIdx.x >= {section.threads}) return;

@@ -81,7 +81,8 @@ def test_too_many_choices_take_the_torch_path(caplog):
 def test_the_kernel(name, tokens, hidden, dtype):
     rule = RULES[name]
     args = router(rule, tokens, hidden, "cuda", dtype)
-    with launching("route", *["router_logits"] * (hidden > 72)):
+    logits_kernels = ["float32_linear"] if dtype == torch.float32 else ["router_logits"] * (tokens <= 16)
+    with launching("route", *logits_kernels):
         result = route(*args, **rule._asdict())
     assert_like_float32(result, args, rule)
 
