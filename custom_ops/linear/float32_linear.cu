@@ -1,17 +1,12 @@
 // A linear layer with float32 weights, for a few tokens. A block takes one output of one token.
 // Definitions: INPUTS (a row's length), THREADS, and WIDE if the rows are float32 too.
 #include "csrc/vector.cuh"
-
-#if WIDE
-typedef float input_t;
-#else
-typedef half_t input_t;
-#endif
+#include "csrc/widths.cuh"
 
 constexpr int VECTORS = ceil_div(INPUTS, 8 * THREADS);
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    float32_linear(float* result, const input_t* x, int x_stride, const float* weight, int outputs) {
+    float32_linear(float* result, const wide_or_half_t* x, int x_stride, const float* weight, int outputs) {
   const auto column = [](int v) { return 8 * (v * THREADS + int(threadIdx.x)); };
   start_next_kernel();
   Vector weights[VECTORS] = {};

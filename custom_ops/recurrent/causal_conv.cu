@@ -3,19 +3,14 @@
 // each, and compute those that lie deep enough in their span to need no state.
 // Definitions: CHANNELS, TAPS, DILATION, SILU, THREADS, TILE, WIDE for float32 weights, and those of state.cuh.
 #include "csrc/activation.cuh"
+#include "csrc/widths.cuh"
 #include "recurrent/state.cuh"
-
-#if WIDE
-typedef float weight_t;
-#else
-typedef scalar_t weight_t;
-#endif
 
 constexpr int HISTORY = (TAPS - 1) * DILATION;
 
 extern "C" __global__ void __launch_bounds__(THREADS, HISTORY <= 3 ? 5 : 1)
-    causal_conv(scalar_t* __restrict__ result, const scalar_t* x, int x_stride, int tokens, const weight_t* weight,
-                const weight_t* bias, const int* slots, STATE_PARAMETERS) {
+    causal_conv(scalar_t* __restrict__ result, const scalar_t* x, int x_stride, int tokens,
+                const wide_or_half_t* weight, const wide_or_half_t* bias, const int* slots, STATE_PARAMETERS) {
   __shared__ float history[HISTORY][THREADS];
   const Batch batch{STATE_ARGUMENTS};
   const int channel = blockIdx.x * THREADS + threadIdx.x;
