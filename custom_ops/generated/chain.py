@@ -73,7 +73,7 @@ class Step(NamedTuple):
     slice: with `options` of (axis, start, stride). The stride may be negative.
     cat: its operands, joined along the axis `options[0]`.
     sum, amax: along the last axis, which keeps a size of 1.
-    gather: for each entry of its second operand, the value of its first at that place of the axis `options[0]`.
+    gather: torch.gather of its first operand along the axis `options[0]`, with its second as the index.
     lookup: the rows of input number `options[0]`, a matrix of weights, that its operand names.
     """
 

@@ -17,7 +17,7 @@ MOST_PARTIALS = 1024  # floats of shared memory for one reduction
 
 _THREADS = 128
 _MOST_THREADS = 512
-_GIVEN = "input", "scalar"
+_LEAVES = "input", "scalar"  # These steps compute nothing.
 
 
 class Reduction(NamedTuple):
@@ -76,7 +76,7 @@ def spread_steps(chain: Chain) -> set[int]:
             [number] = step.operands
             while chain.steps[number].op in VIEWS:
                 [number] = chain.steps[number].operands
-            if chain.steps[number].op not in _GIVEN and math.prod(chain.steps[number].shape) <= WARP:
+            if chain.steps[number].op not in _LEAVES and math.prod(chain.steps[number].shape) <= WARP:
                 spread.add(number)
     return spread
 
@@ -85,25 +85,26 @@ def divide(chain: Chain) -> list[tuple[int, ...]]:
     """The outputs of each section. Unrelated work runs side by side, unless one block can do it all in one turn."""
     every_output = tuple(range(len(chain.outputs)))
     spread = spread_steps(chain)
-    if not spread and _count_pieces(chain, every_output) <= _MOST_THREADS:
+    if not spread and _most_pieces(chain, every_output) <= _MOST_THREADS:
         return [every_output]
 
     groups: list[tuple[int, ...]] = []
     for output in every_output:
         related = [group for group in groups if any(_share_work(chain, output, other) for other in group)]
-        groups = [group for group in groups if group not in related] + [(*sum(related, ()), output)]
+        groups = [group for group in groups if group not in related]
+        groups.append((*_merged(related), output))
 
     def is_elementwise(group: tuple[int, ...]) -> bool:
         steps = _steps_behind(chain, group)
         return not (steps & spread or shared_reductions(chain.steps, steps))
 
-    elementwise = sum(filter(is_elementwise, groups), ())
+    elementwise = _merged(filter(is_elementwise, groups))
     return [group for group in groups if not is_elementwise(group)] + ([elementwise] if elementwise else [])
 
 
 def layouts(chain: Chain, outputs: tuple[int, ...], least_threads: int = 0) -> list[Section]:
     """The ways to lay out a section, with the best first. The last one always works."""
-    pieces = _count_pieces(chain, outputs)
+    pieces = _most_pieces(chain, outputs)
     wanted = max(_THREADS, least_threads)
     reductions = shared_reductions(chain.steps, _steps_behind(chain, outputs))
     if not reductions:
@@ -116,16 +117,21 @@ def layouts(chain: Chain, outputs: tuple[int, ...], least_threads: int = 0) -> l
 
     if pieces <= _MOST_THREADS:
         return [in_parts(1)]
+    # Every value must divide evenly. Take the fewest parts that a block's threads cover in one turn.
     most = math.gcd(*(each.rows for each in reductions), *(count_pieces(chain.outputs[each]) for each in outputs))
     enough = (parts for parts in range(1, most) if most % parts == 0 and pieces // parts <= wanted)
     return [in_parts(next(enough, most)), in_parts(1)]
+
+
+def _merged(groups: Iterable[tuple[int, ...]]) -> tuple[int, ...]:
+    return tuple(output for group in groups for output in group)
 
 
 def _whole_warps(pieces: int, turns: int) -> int:
     return WARP * ceil_div(pieces, WARP * turns)
 
 
-def _count_pieces(chain: Chain, outputs: tuple[int, ...]) -> int:
+def _most_pieces(chain: Chain, outputs: tuple[int, ...]) -> int:
     """In the largest value that the threads share out."""
     reductions = shared_reductions(chain.steps, _steps_behind(chain, outputs))
     stored = [count_pieces(chain.outputs[output]) for output in outputs]
@@ -144,5 +150,5 @@ def _share_work(chain: Chain, first: int, second: int) -> bool:
     """Whether two outputs need the same large value. A small one, such as a rotation's angles, is computed twice."""
     size = min(math.prod(chain.outputs[output].shape) for output in (first, second))
     common = _steps_behind(chain, [first]) & _steps_behind(chain, [second])
-    computed = [chain.steps[number] for number in common if chain.steps[number].op not in (*VIEWS, *_GIVEN)]
+    computed = [chain.steps[number] for number in common if chain.steps[number].op not in (*VIEWS, *_LEAVES)]
     return any(math.prod(step.shape) >= size for step in computed) or bool(shared_reductions(chain.steps, common))

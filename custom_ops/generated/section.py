@@ -70,7 +70,8 @@ class SectionWriter:
         self._names: dict[str, str] = {}  # of the expressions so far
         self._values: dict[tuple[int, Place], str] = {}
         self._partials: dict[int, int] = {}  # for each row, of the reductions so far
-        self._gathers = 0  # that are being written. Their places are computed, so their loads cannot come first
+        # How many gathers are being written. Their loads need a computed place, so they cannot come first.
+        self._gathers = 0
 
     def code(self) -> str:
         chain = self._chain
@@ -81,8 +82,8 @@ class SectionWriter:
         # Later kernels read the batch's metadata without waiting. One that reads integers comes first in a step, so
         # it holds them back until whatever wrote the metadata has finished.
         first = any(port.token_axis is not None and not port.dtype.is_floating_point for port in chain.inputs)
-        before.insert(len(before) if first else 0, "start_next_kernel();")
-        return "\n".join([*before, *self._loads, *self._body, *self._stores])
+        opening = [*before, "start_next_kernel();"] if first else ["start_next_kernel();", *before]
+        return "\n".join([*opening, *self._loads, *self._body, *self._stores])
 
     def _turns(self, pieces: int) -> list[Turn]:
         """A thread past the end repeats the last piece, so that only its stores need a condition."""

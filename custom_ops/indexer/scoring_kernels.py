@@ -19,6 +19,7 @@ _TEAM_HEADS = 512
 _TEAM_TILE_KEYS = 64
 _STAGED_KEYS = 4 * _TEAM_TILE_KEYS
 _TEAM_THREADS = 384
+
 _TEAM_WAVES = range(4, 9)  # of blocks. There are several, since the teams of a step may have unequal work
 _FEWEST_TOKENS = 64  # A smaller step hardly has a prompt, and would only pay for the launch.
 
@@ -59,7 +60,8 @@ def score(
     }
     usual_part = ceil_div(_USUAL_KEYS, selection.group_size) if selection.by_head else _USUAL_KEYS
     wave = gpu.multiprocessors * _WARPS
-    parts = max(1, wave // tokens, min(ceil_div(scores.shape[2], usual_part), _MOST_WARPS // tokens))
+    parts_at_pinned_length = min(ceil_div(scores.shape[2], usual_part), _MOST_WARPS // tokens)
+    parts = max(1, wave // tokens, parts_at_pinned_length)
     pointers = [None if each is None else each.data_ptr() for each in (query, weights, cache, table, slots, positions)]
     scoring = _Scoring(*pointers, table.stride(0), scores.shape[2], tokens, parts, teams)
 

@@ -8,9 +8,9 @@ from autodeploy.custom_ops.launch.kernel import current_gpu, kernel
 from autodeploy.custom_ops.launch.library import cuda, fake, op
 from autodeploy.custom_ops.launch.vectors import VECTOR, as_rows, dense_weight
 
-# Every token reads all the weights, so beyond these cuBLAS is faster.
+# Every token reads all the weights, so larger cases are left to cuBLAS.
 _MOST_TOKENS = 16
-_MOST_OUTPUTS = 1088
+_MOST_OUTPUTS = 1088  # It holds `route`'s 1,024 experts and the gate of the shared ones.
 _THREAD_INPUTS = 64  # A thread keeps at most so many weights in its registers.
 _THREADS = 256, 512
 
